@@ -1,0 +1,160 @@
+"""The base of every immutable description: layers, losses, optimizers and schedules."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
+
+import numpy as np
+
+from minidx.errors import ConfigError
+from minidx.shapes import Size
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a field accepts. It goes in the field's `Annotated` type."""
+
+    wants: str
+    accepts: Callable[[Any], bool]
+
+    def check(self, name: str, value: object) -> None:
+        if not self.accepts(plain(value)):
+            raise ConfigError(f"{name} must be {self.wants}, not {value!r}")
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_number(value: object) -> bool:
+    return is_whole(value) or (isinstance(value, float) and math.isfinite(value))
+
+
+def optional(rule: Rule) -> Rule:
+    return Rule(f"{rule.wants}, or None", lambda value: value is None or rule.accepts(value))
+
+
+def one_of(*choices: object) -> Rule:
+    return Rule(" or ".join(map(repr, choices)), lambda value: value in choices)
+
+
+COUNT = Rule("a whole number of 1 or more", lambda v: is_whole(v) and v >= 1)
+WHOLE = Rule("a whole number of 0 or more", lambda v: is_whole(v) and v >= 0)
+NUMBER = Rule("a finite number", is_number)
+POSITIVE = Rule("a number above 0", lambda v: is_number(v) and v > 0)
+NON_NEGATIVE = Rule("a number of 0 or more", lambda v: is_number(v) and v >= 0)
+BELOW_ONE = Rule("a number from 0 up to, but not, 1", lambda v: is_number(v) and 0 <= v < 1)
+FRACTION = Rule("a number from 0 to 1", lambda v: is_number(v) and 0 <= v <= 1)
+FLAG = Rule("True or False", lambda v: isinstance(v, bool))
+
+Count: TypeAlias = Annotated[int, COUNT]
+Whole: TypeAlias = Annotated[int, WHOLE]
+Positive: TypeAlias = Annotated[float, POSITIVE]
+NonNegative: TypeAlias = Annotated[float, NON_NEGATIVE]
+BelowOne: TypeAlias = Annotated[float, BELOW_ONE]
+Fraction: TypeAlias = Annotated[float, FRACTION]
+
+
+def plain(value: object) -> object:
+    """NumPy values as Python's and lists as tuples, so that a config hashes and serialises."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+REGISTRY: dict[str, type["Config"]] = {}
+"""Every imported description by its JSON type name. Loading looks here and imports nothing."""
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "minidx"
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Config:
+    """A frozen dataclass, equal by value, whose fields are checked against their annotations.
+
+    A subclass that only serves as a base passes `abstract=True`, and gets no JSON type name.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls, *, abstract: bool = False) -> None:
+        super().__init_subclass__()
+        dataclass(frozen=True, repr=False, init="__init__" not in vars(cls))(cls)
+        taken = REGISTRY.get(cls.__name__)
+        if not abstract and not (taken and is_built_in(taken)):
+            REGISTRY[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        for name, hint in field_types(type(self)).items():
+            value = plain(getattr(self, name))
+            if rule := rule_for(hint):
+                rule.check(f"{type(self).__name__}: {name}", value)
+            object.__setattr__(self, name, value)
+        self._check()
+
+    def _check(self) -> None:
+        """Refuse fields that are each valid, but not together."""
+
+    def _assign(self, values: Mapping[str, object]) -> None:
+        vars(self).update(values)
+        self.__post_init__()
+
+    @classmethod
+    def _from_fields(cls, values: Mapping[str, object]) -> Self:
+        """An instance from all of its fields, whatever the form of the constructor."""
+        instance = object.__new__(cls)
+        instance._assign(values)
+        return instance
+
+    def __repr__(self) -> str:
+        arguments = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.default is dataclasses.MISSING and not field.kw_only:
+                arguments.append(repr(value))
+            elif value != field.default:
+                arguments.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def cached_by_class(function: F) -> F:
+    """`lru_cache`, keeping the signature: mypy doesn't take a dataclass's class for hashable."""
+    return typing.cast(F, functools.lru_cache(maxsize=1024)(function))
+
+
+@cached_by_class
+def field_types(cls: type[Config]) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def is_size_variable(hint: object) -> bool:
+    return isinstance(hint, TypeVar) and hint.__bound__ in (Size, int)
+
+
+def rule_for(hint: Any) -> Rule | None:
+    if typing.get_origin(hint) is Annotated:
+        return next((note for note in hint.__metadata__ if isinstance(note, Rule)), None)
+    if typing.get_origin(hint) is typing.Literal:
+        return one_of(*typing.get_args(hint))
+    if is_size_variable(hint):
+        return COUNT
+    cls = typing.get_origin(hint) or hint
+    if isinstance(cls, type) and issubclass(cls, Config):
+        return instance_of(cls)
+    return {float: NUMBER, bool: FLAG}.get(cls)
+
+
+def instance_of(cls: type) -> Rule:
+    noun = cls.__name__.removeprefix("Any")
+    return Rule(f"an instance of {noun}", lambda value: isinstance(value, cls))

@@ -1,0 +1,44 @@
+"""The errors that minidx raises. Each message says what is wrong, where, and what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class MinidxError(Exception):
+    """The base of every error that minidx raises."""
+
+
+class ShapeError(MinidxError, ValueError):
+    """Two shapes, or two gradient structures, don't fit."""
+
+
+class ConfigError(MinidxError, ValueError):
+    """An argument, a JSON config or a combination of settings is invalid."""
+
+
+class DataError(MinidxError, ValueError):
+    """The data can't be used as it is."""
+
+
+class CheckpointError(MinidxError):
+    """A model file or checkpoint can't be written or read."""
+
+
+class DivergenceError(MinidxError):
+    """Training left the finite numbers. The model keeps its last finite weights."""
+
+
+class MissingExtraError(MinidxError, ImportError):
+    """A feature needs a package that is not installed."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import inside the block into advice on which extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"this needs the package {error.name!r}, which comes with minidx's {extra!r} extra: "
+            f'run `pip install ".[{extra}]"` in the minidx checkout'
+        ) from error

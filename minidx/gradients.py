@@ -1,0 +1,383 @@
+"""Typed nested containers that hold both parameters and gradients, and mirror the net."""
+
+from __future__ import annotations
+
+import enum
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    NamedTuple,
+    Self,
+    SupportsFloat,
+    TypeAlias,
+    TypeVar,
+    TypeVarTuple,
+)
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from minidx.errors import ConfigError, DataError, ShapeError
+from minidx.shapes import Array, Shape
+
+
+class GradClass(enum.Enum):
+    """The role of a parameter, which decides whether it is regularised."""
+
+    CONNECTIVE = "connective"
+    BIAS = "bias"
+    ACTIVATION = "activation"
+    OTHER = "other"
+
+    @property
+    def should_regularize(self) -> bool:
+        """Whether l1, l2 and weight decay apply by default."""
+        return self is GradClass.CONNECTIVE
+
+    def __repr__(self) -> str:
+        return f"GradClass.{self.name}"
+
+
+class ClassMarker:
+    """The base of the markers that a `ClassWrapper` takes."""
+
+    grad_class: ClassVar[GradClass]
+
+
+class ClassBias(ClassMarker):
+    """Marks biases."""
+
+    grad_class = GradClass.BIAS
+
+
+class ClassActivation(ClassMarker):
+    """Marks an activation's parameters, such as Swish's beta."""
+
+    grad_class = GradClass.ACTIVATION
+
+
+Path: TypeAlias = tuple[int, ...]
+
+
+class Leaf(NamedTuple):
+    """One array of a container: the indices that lead to it, a writable view, and its class."""
+
+    path: Path
+    array: Array
+    grad_class: GradClass
+
+
+def class_by_rank(rank: int) -> GradClass:
+    return GradClass.CONNECTIVE if rank > 1 else GradClass.OTHER
+
+
+class Gradients:
+    """The base of the containers. In-place methods return `None`."""
+
+    # Without this, `np.float32(2) * grads` would try to turn the container into an array.
+    __array_ufunc__ = None
+
+    def _leaves(self, path: Path) -> Iterator[Leaf]:
+        raise NotImplementedError
+
+    def _rebuilt(self, replace: Callable[[Array], Array]) -> Self:
+        """The same structure around other arrays."""
+        raise NotImplementedError
+
+    def _describe(self) -> str:
+        """The top level of the structure. Two containers mix if all their levels read the same."""
+        raise NotImplementedError
+
+    def _members(self, path: Path) -> list[tuple[Path, Gradients]]:
+        return []
+
+    @staticmethod
+    def of(nested: object) -> Gradients:
+        """A container with a copy of the arrays in `nested`, which tuples group."""
+        return _wrap(nested).copy()
+
+    def leaves(self) -> Iterator[Leaf]:
+        """Each array as `(path, array, grad_class)`, depth first. The arrays are writable views."""
+        return self._leaves(())
+
+    def _arrays(self) -> list[Array]:
+        return [leaf.array for leaf in self.leaves()]
+
+    def iter(self) -> Iterator[float]:
+        """Every scalar, depth first, arrays in row-major order."""
+        return (value for value, _ in self.iter_with_class())
+
+    def iter_with_class(self) -> Iterator[tuple[float, GradClass]]:
+        """Every scalar with its class, in the order of `iter`."""
+        for leaf in self.leaves():
+            for value in leaf.array.ravel().tolist():
+                yield value, leaf.grad_class
+
+    @property
+    def size(self) -> int:
+        """The number of scalars."""
+        return sum(array.size for array in self._arrays())
+
+    def to_vector(self) -> Array:
+        """A flat copy, in the order of `iter`."""
+        arrays = self._arrays()
+        return np.concatenate(arrays, axis=None) if arrays else np.zeros(0, np.float32)
+
+    def _around(self, vector: Array) -> Self:
+        """The same structure as views onto `vector`."""
+        start = 0
+
+        def next_view(array: Array) -> Array:
+            nonlocal start
+            start += array.size
+            return vector[start - array.size : start].reshape(array.shape)
+
+        return self._rebuilt(next_view)
+
+    def copy(self) -> Self:
+        """An independent container with the same values."""
+        return self._around(self.to_vector())
+
+    def zeros_like(self) -> Self:
+        """An independent container of zeros."""
+        return self._around(np.zeros_like(self.to_vector()))
+
+    def _difference(self, other: object, path: Path = ()) -> str | None:
+        theirs = other._describe() if isinstance(other, Gradients) else type(other).__name__
+        if not isinstance(other, Gradients) or self._describe() != theirs:
+            where = "".join(f"[{index}]" for index in path) or "the top"
+            return f"at {where}: {self._describe()} here, {theirs} in the other"
+        for (below, mine), (_, its) in zip(self._members(path), other._members(path), strict=True):
+            if found := mine._difference(its, below):
+                return found
+        return None
+
+    def _pairs(self, other: Gradients) -> list[tuple[Array, Array]]:
+        if found := self._difference(other):
+            raise ShapeError(f"the structures differ {found}; both must come from the same net")
+        mine, theirs = self._arrays(), other._arrays()
+        # Overlapping slices of one container must not read what has just been written.
+        if not set(map(id, mine)).isdisjoint(map(id, theirs)):
+            theirs = [array.copy() for array in theirs]
+        return list(zip(mine, theirs, strict=True))
+
+    def assign(self, source: Self | Array | list[float]) -> None:
+        """Take the values of a container, or of a flat vector in the order of `iter`."""
+        if not isinstance(source, Gradients):
+            vector = _float_array(source)
+            if vector.shape != (self.size,):
+                raise ShapeError(
+                    f"assign needs a vector of shape {(self.size,)}, not {vector.shape}"
+                )
+            source = self._around(vector.copy())
+        for mine, theirs in self._pairs(source):
+            mine[...] = theirs
+
+    def merge(self, other: Self, weight: SupportsFloat) -> None:
+        """Become `(1 - weight) * self + weight * other`, for a weight from 0 to 1."""
+        share = float(weight)
+        if not 0 <= share <= 1:
+            raise ConfigError(f"merge needs a weight from 0 to 1, not {weight!r}")
+        for mine, theirs in self._pairs(other):
+            mine[...] = (1 - share) * mine + share * theirs
+
+    def add(self, other: Self) -> None:
+        """Add `other`, in place."""
+        for mine, theirs in self._pairs(other):
+            mine += theirs
+
+    def scale(self, s: SupportsFloat) -> None:
+        """Multiply by the number `s`, in place."""
+        factor = float(s)
+        for array in self._arrays():
+            array *= factor
+
+    def dot(self, other: Self) -> float:
+        """The sum of the products of corresponding scalars, accumulated in float64."""
+        pairs = self._pairs(other)
+        return float(sum(np.multiply(a, b, dtype=np.float64).sum() for a, b in pairs))
+
+    def _normalised(self) -> tuple[float, Array]:
+        """The largest magnitude and the vector divided by it, whose squares can't overflow."""
+        vector = self.to_vector().astype(np.float64)
+        largest = float(np.abs(vector).max(initial=0))
+        return largest, vector / largest if 0 < largest < math.inf else vector
+
+    def norm(self) -> float:
+        """The Euclidean length."""
+        largest, vector = self._normalised()
+        return largest * math.sqrt(vector @ vector)
+
+    def cosine_similarity(self, other: Self) -> float | None:
+        """The cosine of the angle to `other`, or `None` if either is all zeros."""
+        self._pairs(other)
+        (_, a), (_, b) = self._normalised(), other._normalised()
+        lengths = math.sqrt((a @ a) * (b @ b))
+        return float(np.clip(a @ b / lengths, -1, 1)) if lengths else None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Gradients) or self._difference(other):
+            return False
+        return all(np.array_equal(mine, theirs) for mine, theirs in self._pairs(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __iadd__(self, other: Self) -> Self:
+        self.add(other)
+        return self
+
+    def __isub__(self, other: Self) -> Self:
+        for mine, theirs in self._pairs(other):
+            mine -= theirs
+        return self
+
+    def __imul__(self, s: SupportsFloat) -> Self:
+        if not isinstance(s, numbers.Real) and getattr(s, "shape", None) != ():
+            raise TypeError(f"gradients are multiplied by a number, not by {type(s).__name__}")
+        self.scale(s)
+        return self
+
+    def __add__(self, other: Self) -> Self:
+        return self.copy().__iadd__(other)
+
+    def __radd__(self, other: Self) -> Self:
+        return self + other
+
+    def __sub__(self, other: Self) -> Self:
+        return self.copy().__isub__(other)
+
+    def __mul__(self, s: SupportsFloat) -> Self:
+        return self.copy().__imul__(s)
+
+    def __rmul__(self, s: SupportsFloat) -> Self:
+        return self * s
+
+    def __neg__(self) -> Self:
+        return self * -1
+
+
+S = TypeVar("S", bound=Shape)
+G = TypeVar("G", bound=Gradients)
+M = TypeVar("M", bound=ClassMarker)
+Gs = TypeVarTuple("Gs")
+
+
+class ArrayGrads(Gradients, Generic[S]):
+    """An array of fixed shape. Its class is `OTHER` for rank 1 and `CONNECTIVE` above."""
+
+    def __init__(self, array: ArrayLike) -> None:
+        self._array = _float_array(array)
+
+    @property
+    def array(self) -> np.ndarray[S, np.dtype[np.floating[Any]]]:
+        """The values, as a writable view. Assigning to it writes into the view."""
+        return self._array
+
+    @array.setter
+    def array(self, values: ArrayLike) -> None:
+        self.assign(type(self)(values))
+
+    def _leaves(self, path: Path) -> Iterator[Leaf]:
+        yield Leaf(path, self._array, class_by_rank(self._array.ndim))
+
+    def _rebuilt(self, replace: Callable[[Array], Array]) -> Self:
+        return type(self)(replace(self._array))
+
+    def _describe(self) -> str:
+        return f"an array of shape {self._array.shape}"
+
+    def __repr__(self) -> str:
+        return f"ArrayGrads({self._array!r})"
+
+
+class ClassWrapper(Gradients, Generic[G, M]):
+    """Gives everything in `inner` the class of `marker`."""
+
+    def __init__(self, inner: G, marker: type[M]) -> None:
+        self._inner = inner
+        self.marker = marker
+
+    @property
+    def inner(self) -> G:
+        """The wrapped container. Assigning to it copies the values in."""
+        return self._inner
+
+    @inner.setter
+    def inner(self, values: G) -> None:
+        self._inner.assign(values)
+
+    def _leaves(self, path: Path) -> Iterator[Leaf]:
+        for leaf in self._inner._leaves(path):
+            yield leaf._replace(grad_class=self.marker.grad_class)
+
+    def _rebuilt(self, replace: Callable[[Array], Array]) -> Self:
+        return type(self)(self._inner._rebuilt(replace), self.marker)
+
+    def _describe(self) -> str:
+        return f"a {self.marker.__name__} wrapper"
+
+    def _members(self, path: Path) -> list[tuple[Path, Gradients]]:
+        return [(path, self._inner)]
+
+    def __repr__(self) -> str:
+        return f"ClassWrapper({self._inner!r}, {self.marker.__name__})"
+
+
+# A real tuple gets typed indexing and unpacking from every checker. Its + and * are replaced on
+# purpose, which mypy reports as a clash of the bases.
+class TupleGrads(Gradients, tuple[*Gs]):  # type: ignore[misc]
+    """A tuple of containers. Member `k` of a `Sequential`'s tuple belongs to layer `k`."""
+
+    def _members(self, path: Path) -> list[tuple[Path, Gradients]]:
+        members: tuple[object, ...] = self
+        return [((*path, index), _wrap(member)) for index, member in enumerate(members)]
+
+    def _leaves(self, path: Path) -> Iterator[Leaf]:
+        for below, member in self._members(path):
+            yield from member._leaves(below)
+
+    def _rebuilt(self, replace: Callable[[Array], Array]) -> Self:
+        members: list[Any] = [member._rebuilt(replace) for _, member in self._members(())]
+        return tuple.__new__(type(self), members)
+
+    def _describe(self) -> str:
+        return f"a tuple of {len(self)}"
+
+    def __setitem__(self, index: int | slice, values: Gradients) -> None:
+        """Copy values into a member, so that `grads[0] *= 2` works."""
+        _wrap(self[index]).assign(values)
+
+    def __repr__(self) -> str:
+        return f"TupleGrads({tuple.__repr__(self)})"
+
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, index):
+            found = tuple.__getitem__(self, index)
+            return TupleGrads(found) if isinstance(index, slice) else found
+
+
+NoGrads: TypeAlias = TupleGrads[()]
+"""The gradients of a layer without parameters."""
+
+
+def _wrap(nested: object) -> Gradients:
+    if isinstance(nested, Gradients):
+        return nested
+    if isinstance(nested, tuple):
+        return TupleGrads(map(_wrap, nested))
+    return ArrayGrads(_float_array(nested))
+
+
+def _float_array(values: object) -> Array:
+    try:
+        array = np.asarray(values)
+        return array if array.dtype.kind == "f" else array.astype(np.float64, casting="safe")
+    except (TypeError, ValueError) as error:
+        raise DataError(f"gradients hold rectangular arrays of numbers: {error}") from error
