@@ -1,0 +1,1 @@
+"""The op graph: the one language of layers, losses, optimizers, back ends and exporters."""
