@@ -1,0 +1,1 @@
+"""Layers: immutable descriptions, one family a file."""

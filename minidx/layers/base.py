@@ -1,0 +1,335 @@
+"""`Layer`, and the chaining of layers: `>>`, `Sequential` and `Input`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Generic,
+    TypeAlias,
+    TypeVar,
+    TypeVarTuple,
+    overload,
+)
+
+from numpy.typing import DTypeLike
+
+from minidx.config import COUNT, Config, Rule, optional
+from minidx.errors import ConfigError, ShapeError
+from minidx.gradients import Gradients, TupleGrads
+from minidx.graph.program import feed
+from minidx.graph.tensor import Tensor
+from minidx.layers.misfit import MisfitError, Placed, misfit
+from minidx.layers.scope import Scope, Structure
+from minidx.layers.signature import Declared, declared_shapes
+from minidx.shapes import AnyShape, PartialShape, Shape, Size, is_known, show
+
+if TYPE_CHECKING:
+    from minidx.models.model import Model
+
+In = TypeVar("In", bound=Shape)
+Out = TypeVar("Out", bound=Shape)
+NextIn = TypeVar("NextIn", bound=Shape)
+NextOut = TypeVar("NextOut", bound=Shape)
+G = TypeVar("G", bound=Gradients)
+H = TypeVar("H", bound=Gradients)
+Gs = TypeVarTuple("Gs")
+I = TypeVar("I", bound=Size)
+O = TypeVar("O", bound=Size)
+N = TypeVar("N", bound=Size)
+
+DIMS = Rule(
+    "one or more sizes, each a whole number of 1 or more",
+    lambda dims: isinstance(dims, tuple) and bool(dims) and all(map(COUNT.accepts, dims)),
+)
+
+
+class AnyLayer(Config, abstract=True):
+    """Any layer, whatever its shapes: the type for lists of layers and loops that build nets."""
+
+    # Containers keep their tuple even with a single member, so that member k is always at index k.
+    _always_tuple: ClassVar[bool] = False
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        """The layer's output for `x`, written in `minidx.ops`."""
+        raise ConfigError(f"{type(self).__name__} must define forward(self, x, scope)")
+
+    def input_shape(self) -> PartialShape | None:
+        """The shape that the layer takes when nothing comes before it, or `None` if it is open."""
+        return self._resolve(declared_shapes(type(self), Layer)[0])
+
+    def output_shape(self, shape: PartialShape | None) -> PartialShape | None:
+        """The shape rule: what the layer gives for `shape`, or a `ShapeError`.
+
+        `None` stands for a size, or a whole shape, that is not known. By default the rule is read
+        from the declared base, for the last axes, and failing that found by tracing `forward`.
+        """
+        takes, gives = declared_shapes(type(self), Layer)
+        own, result = self._resolve(takes), self._resolve(gives)
+        shape = own if shape is None else shape
+        if shape is None:
+            return result
+        if takes is not None and own is not None:
+            leading = self._leading_axes(shape, own, takes)
+            if result is not None and (is_known(result) or not is_known(shape)):
+                return (*leading, *result)
+        if not is_known(shape):
+            return result
+        try:
+            return self._checked_forward(feed("x", shape), Scope(training=False)).shape
+        except ShapeError as error:
+            raise misfit(self, shape, f"fails ({error})") from error
+
+    def _resolve(self, declared: Declared) -> PartialShape | None:
+        if declared is None:
+            return None
+        return tuple(getattr(self, size) if isinstance(size, str) else size for size in declared)
+
+    def _leading_axes(
+        self, shape: PartialShape, own: PartialShape, fields: tuple[object, ...]
+    ) -> PartialShape:
+        """What is left of `shape` once its last axes are checked against `own`."""
+        split, needs = len(shape) - len(own), f"takes shape {show(own)}"
+        if split < 0:
+            raise misfit(self, shape, needs)
+        for given, wanted, field in zip(shape[split:], own, fields, strict=True):
+            if None not in (given, wanted) and given != wanted:
+                fix = f"{field}={given}" if isinstance(field, str) else None
+                raise misfit(self, shape, needs, fix)
+        return shape[:split]
+
+    def _keeps_shape(self) -> bool:
+        """Whether the output always has the input's shape."""
+        return False
+
+    def _parts(self) -> list[tuple[str, AnyLayer]]:
+        """The members that `Model.part` can give, each with the name that `forward` gives it."""
+        return []
+
+    def _checked_forward(self, x: Tensor, scope: Scope) -> Tensor:
+        output = self.forward(x, scope)
+        if not isinstance(output, Tensor) or not output.batched:
+            raise ConfigError(f"{self!r}.forward must return a batched tensor, not {output!r}")
+        return output
+
+    def _trace(self, x: Tensor, scope: Scope) -> tuple[Tensor, Structure]:
+        output = self._checked_forward(x, scope)
+        if output.shape != (declared := self.output_shape(x.shape)):
+            raise ShapeError(
+                f"{self!r} is declared to give shape {declared} for {x.shape}, "
+                f"but its forward gives {output.shape}"
+            )
+        members = scope._members
+        return output, members[0] if len(members) == 1 and not self._always_tuple else (*members,)
+
+    def __rshift__(self, other: AnyLayer) -> AnySequential:
+        return Sequential(self, other)
+
+    def build(
+        self,
+        seed: int = 0,
+        *,
+        dtype: DTypeLike = "float32",
+        backend: str = "auto",
+        threads: int | None = None,
+        scale: float = 1.0,
+    ) -> Model[Any, Any, Any]:
+        """A model of this net, with weights drawn from `seed`.
+
+        `dtype` is float32 or float64. `backend` is "native", "numpy", or "auto" for native
+        wherever LLVM loads. `threads` caps the threads in use, and never changes a result.
+        `scale` multiplies the initial matrices.
+        """
+        # The one import that points up: a description can't know the thing that is built from it.
+        from minidx.models.model import Placement, build
+
+        return build(self, seed, Placement(dtype, backend, threads), scale)
+
+
+class Layer(AnyLayer, Generic[In, Out, G], abstract=True):
+    """An immutable description of a function from shape `In` to shape `Out`, with no weights.
+
+    `G` is the type of its parameters and of their gradients. To write a layer, subclass this,
+    declare its arguments as annotated fields, and define `forward`.
+    """
+
+    if TYPE_CHECKING:
+
+        @overload  # type: ignore[override]
+        def __rshift__(self, other: SameShape[H]) -> Sequential[In, Out, G, H]: ...
+        @overload
+        def __rshift__(self, other: Layer[Out, NextOut, H]) -> Sequential[In, NextOut, G, H]: ...
+        def __rshift__(self, other: AnyLayer) -> AnyLayer: ...
+
+        def build(
+            self,
+            seed: int = 0,
+            *,
+            dtype: DTypeLike = "float32",
+            backend: str = "auto",
+            threads: int | None = None,
+            scale: float = 1.0,
+        ) -> Model[In, Out, G]: ...
+
+
+class SameShape(Layer[AnyShape, AnyShape, G], abstract=True):
+    """The base of layers that take any shape and give it back, such as activations."""
+
+    def output_shape(self, shape: PartialShape | None) -> PartialShape | None:
+        return shape
+
+    def _keeps_shape(self) -> bool:
+        return True
+
+    if TYPE_CHECKING:
+
+        def __rshift__(  # type: ignore[override]
+            self, other: Layer[NextIn, NextOut, H]
+        ) -> Sequential[NextIn, NextOut, G, H]: ...
+
+
+class Input:
+    """States the shape of one sample. It comes first, is not a layer, and takes no index."""
+
+    def __init__(self, *dims: int) -> None:
+        DIMS.check("Input: dims", dims)
+        self._dims = tuple(map(int, dims))
+
+    @property
+    def dims(self) -> Shape:
+        """The shape."""
+        return self._dims
+
+    @overload
+    def __rshift__(self, other: Layer[In, Out, H]) -> Sequential[AnyShape, AnyShape, H]: ...
+    @overload
+    def __rshift__(self, other: AnyLayer) -> AnySequential: ...
+    def __rshift__(self, other: AnyLayer) -> AnyLayer:
+        return Sequential(self, other)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Input) and other.dims == self.dims
+
+    def __hash__(self) -> int:
+        return hash(self.dims)
+
+    def __repr__(self) -> str:
+        return f"Input({', '.join(map(str, self.dims))})"
+
+
+def check_members(container: str, members: tuple[object, ...]) -> None:
+    if not members:
+        raise ConfigError(f"{container} needs at least one layer")
+    for index, member in enumerate(members):
+        if not isinstance(member, AnyLayer):
+            advice = ""
+            if isinstance(member, Input):
+                advice = "; Input goes first in a Sequential"
+            elif isinstance(member, type):
+                advice = f"; call it: {member.__name__}(...)"
+            elif isinstance(member, tuple):
+                advice = f"; unpack the list: {container}(*layers)"
+            raise ConfigError(f"{container}: member {index} is {member!r}, not a layer{advice}")
+
+
+@contextmanager
+def inside(index: int | str) -> Iterator[None]:
+    """Add `index` to the positions in a misfit that the block raises."""
+    try:
+        yield
+    except MisfitError as error:
+        raise MisfitError(error.misfit.under(index)) from None
+
+
+class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
+    """Layers applied in order, after an optional `Input`. It never flattens nested blocks."""
+
+    layers: tuple[AnyLayer, ...]
+    input: Annotated[Shape | None, optional(DIMS)] = None
+
+    _always_tuple: ClassVar[bool] = True
+
+    def __init__(self: AnySequential, *layers: AnyLayer | Input) -> None:
+        if layers and isinstance(layers[0], Input):
+            self._assign({"layers": layers[1:], "input": layers[0].dims})
+        else:
+            self._assign({"layers": layers, "input": None})
+
+    def _check(self) -> None:
+        check_members("Sequential", self.layers)
+        self.output_shape(None)
+
+    def _arguments(self) -> tuple[AnyLayer | Input, ...]:
+        return (Input(*self.input), *self.layers) if self.input else self.layers
+
+    def input_shape(self) -> PartialShape | None:
+        if self.input:
+            return self.input
+        for layer in self.layers:
+            if (shape := layer.input_shape()) is not None or not layer._keeps_shape():
+                return shape
+        return None
+
+    def output_shape(self, shape: PartialShape | None) -> PartialShape | None:
+        if self.input:
+            stated = Input(*self.input)
+            if shape is not None and self._leading_axes(shape, self.input, self.input):
+                raise misfit(stated, shape, f"takes shape {self.input}")
+            shape = self.input
+        for index, layer in enumerate(self.layers):
+            try:
+                shape = layer.output_shape(shape)
+            except MisfitError as error:
+                raise self._blame(error, index) from None
+        return shape
+
+    def _blame(self, error: MisfitError, index: int) -> MisfitError:
+        """Name the layer that set the shape which member `index` can't take."""
+        found = error.misfit.under(index)
+        if found.source is not None:
+            return MisfitError(found)
+        setters = [k for k in range(index) if not self.layers[k]._keeps_shape()]
+        if setters:
+            found = replace(found, source=self._last_setter(setters[-1]))
+        elif self.input:
+            found = replace(found, source=Placed(repr(Input(*self.input))))
+        if index and self.layers[index - 1]._keeps_shape():
+            found = replace(found, through=Placed(repr(self.layers[index - 1]), (index - 1,)))
+        return MisfitError(found)
+
+    def _last_setter(self, index: int) -> Placed:
+        layer = self.layers[index]
+        if isinstance(layer, Sequential):
+            for inner in reversed(range(len(layer.layers))):
+                if not layer.layers[inner]._keeps_shape():
+                    return layer._last_setter(inner).under(index)
+        return Placed(repr(layer), (index,))
+
+    def _keeps_shape(self) -> bool:
+        return all(layer._keeps_shape() for layer in self.layers)
+
+    def _parts(self) -> list[tuple[str, AnyLayer]]:
+        return [(str(index), layer) for index, layer in enumerate(self.layers)]
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        for name, layer in self._parts():
+            x = scope.layer(name, layer, x)
+        return x
+
+    @overload  # type: ignore[override]
+    def __rshift__(self, other: SameShape[H]) -> Sequential[In, Out, *Gs, H]: ...
+    @overload
+    def __rshift__(self, other: Layer[Out, NextOut, H]) -> Sequential[In, NextOut, *Gs, H]: ...
+    def __rshift__(self, other: AnyLayer) -> AnyLayer:
+        return Sequential(*self._arguments(), other)
+
+    def __repr__(self) -> str:
+        return f"Sequential({', '.join(map(repr, self._arguments()))})"
+
+
+AnySequential: TypeAlias = Sequential[AnyShape, AnyShape, *tuple[Any, ...]]

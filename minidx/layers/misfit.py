@@ -1,0 +1,64 @@
+"""The error for a layer that can't take the shape that reaches it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from minidx.errors import ShapeError
+from minidx.shapes import PartialShape, show
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A layer's `repr`, with its position in the net; an `Input` has none."""
+
+    text: str
+    position: tuple[int | str, ...] = ()
+
+    def under(self, index: int | str) -> Placed:
+        return replace(self, position=(index, *self.position))
+
+    def __str__(self) -> str:
+        where = ".".join(map(str, self.position))
+        return f"layer {where}, {self.text}," if where else self.text
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """`layer` is given `shape`, but `needs` something else. `fix` names an argument that fits.
+
+    `source` set that shape, and `through` is the last layer that passed it on unchanged.
+    """
+
+    layer: Placed
+    shape: PartialShape
+    needs: str
+    fix: str | None = None
+    source: Placed | None = None
+    through: Placed | None = None
+
+    def under(self, index: int | str) -> Self:
+        """The same misfit, seen from the container in which its net is member `index`."""
+        return replace(
+            self,
+            layer=self.layer.under(index),
+            source=self.source and self.source.under(index),
+            through=self.through and self.through.under(index),
+        )
+
+    def __str__(self) -> str:
+        given = f"{self.source} gives" if self.source else "its input has"
+        through = f" (through {str(self.through).rstrip(',')})" if self.through else ""
+        fix = f"; {self.fix} would fit" if self.fix else ""
+        return f"{self.layer} {self.needs}, but {given} shape {show(self.shape)}{through}{fix}"
+
+
+class MisfitError(ShapeError):
+    def __init__(self, misfit: Misfit) -> None:
+        super().__init__(misfit)
+        self.misfit = misfit
+
+
+def misfit(layer: object, shape: PartialShape, needs: str, fix: str | None = None) -> MisfitError:
+    return MisfitError(Misfit(Placed(repr(layer)), shape, needs, fix))

@@ -1,0 +1,175 @@
+"""Tracing: running a net's `forward` methods on symbolic tensors, and noting what they declare."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from minidx import ops
+from minidx.config import COUNT
+from minidx.errors import ConfigError, ShapeError
+from minidx.gradients import GradClass, class_by_rank
+from minidx.graph import noise
+from minidx.graph.opset import Stored
+from minidx.graph.passes import clock
+from minidx.graph.program import stored
+from minidx.graph.tensor import Tensor
+from minidx.shapes import Shape
+from minidx.storage import Slot
+
+PARAMS = "params"
+STATISTICS = "statistics"
+
+Initial: TypeAlias = float | Callable[[np.random.Generator, Shape], ArrayLike]
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A parameter or a statistic, as its layer declared it."""
+
+    place: Stored
+    tensor: Tensor
+    initial: Initial
+    grad_class: GradClass = GradClass.OTHER
+    frozen: bool = False
+    lr_scale: float = 1.0
+
+
+Structure: TypeAlias = "Variable | tuple[Structure, ...]"
+"""Parameters, nested as the net's gradients are."""
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Statistics that hold the column means and spreads of `source`, or of the targets if `None`.
+    They are NaN until they are set."""
+
+    mean: Variable
+    std: Variable
+    source: Tensor | None
+
+
+class Traceable(Protocol):
+    def _trace(self, x: Tensor, scope: Scope) -> tuple[Tensor, Structure]: ...
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One use of a layer. `name` is its prefix in the state dict, and `parameters` are those that
+    it declared itself. A leaf runs no inner layer."""
+
+    name: str
+    layer: Traceable
+    input: Tensor
+    output: Tensor
+    parameters: tuple[Variable, ...]
+    is_leaf: bool
+
+
+@dataclass
+class Trace:
+    """All that one pass over a net declared. Without `slots`, every variable lies at offset 0."""
+
+    slots: Mapping[str, Slot] | None = None
+    variables: dict[str, Variable] = field(default_factory=dict)
+    updates: dict[Stored, Tensor] = field(default_factory=dict)
+    moments: list[Moments] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
+    noise_streams: int = 0
+
+    @property
+    def parameters(self) -> list[Variable]:
+        return [v for v in self.variables.values() if v.place.arena == PARAMS]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a layer's `forward` uses to declare its parameters and to run the layers inside it.
+
+    `training` is true in the passes of `fit`, `step` and `loss_and_grads`.
+    """
+
+    training: bool
+    _trace: Trace = field(default_factory=Trace)
+    _prefix: str = ""
+    _frozen: bool = False
+    _lr_scale: float = 1.0
+    _members: list[Structure] = field(default_factory=list)
+    _own: list[Variable] = field(default_factory=list)
+
+    def parameter(
+        self, name: str, shape: Shape, initial: Initial, grad_class: GradClass | None = None
+    ) -> Tensor:
+        """Declare a learned array, which starts as a number or as `initial(rng, shape)`.
+
+        Its class follows from its rank, unless `grad_class` is `BIAS` or `ACTIVATION`. A layer's
+        gradients hold its parameters and inner layers in the order of declaration: as a tuple or,
+        if there is just one, bare.
+        """
+        natural = class_by_rank(len(shape))
+        if grad_class not in (None, natural, GradClass.BIAS, GradClass.ACTIVATION):
+            raise ConfigError(f"{name!r} has rank {len(shape)}, so it can't be {grad_class!r}")
+        variable = self._declare(PARAMS, name, shape, initial, grad_class or natural)
+        self._members.append(variable)
+        self._own.append(variable)
+        return ops.stop_gradient(variable.tensor) if self._frozen else variable.tensor
+
+    def statistic(self, name: str, shape: Shape, initial: float) -> Tensor:
+        """Declare an array that is saved with the model and changed by `update`, not learned."""
+        return self._declare(STATISTICS, name, shape, initial).tensor
+
+    def update(self, statistic: Tensor, value: Tensor) -> None:
+        """Give a statistic a new value after each training step."""
+        if not isinstance(statistic.op, Stored) or statistic.op.arena != STATISTICS:
+            raise ConfigError("update takes a tensor that scope.statistic returned")
+        if value.batched or value.shape != statistic.shape:
+            raise ShapeError(f"{statistic.op.name!r} is {statistic}, but its update is {value}")
+        if self.training:
+            self._trace.updates[statistic.op] = value
+
+    def uniform(self, shape: Shape) -> Tensor:
+        """Random numbers from 0 up to 1, new for each row and step. For training mode only."""
+        if not self.training:
+            raise ConfigError("inference has no random numbers; test scope.training first")
+        self._trace.noise_streams += 1
+        return noise.uniform(shape, (clock("seed"), clock("tick")), self._trace.noise_streams)
+
+    def layer(self, name: str, layer: Traceable, x: Tensor) -> Tensor:
+        """Run an inner layer. The names of its parameters get the prefix `name`, if not empty."""
+        path = self._prefix + name
+        inner = replace(self, _prefix=f"{path}." if name else path, _members=[], _own=[])
+        visits, before = self._trace.visits, len(self._trace.visits)
+        output, structure = layer._trace(x, inner)
+        self._members.append(structure)
+        name, is_leaf = inner._prefix.removesuffix("."), len(visits) == before
+        visits.append(Visit(name, layer, x, output, tuple(inner._own), is_leaf))
+        return output
+
+    def _moments(self, size: int, source: Tensor | None) -> tuple[Tensor, Tensor]:
+        mean, std = (self._declare(STATISTICS, name, (size,), np.nan) for name in ("mean", "std"))
+        self._trace.moments.append(Moments(mean, std, source))
+        return mean.tensor, std.tensor
+
+    def _declare(
+        self,
+        arena: str,
+        name: str,
+        shape: Shape,
+        initial: Initial,
+        grad_class: GradClass = GradClass.OTHER,
+    ) -> Variable:
+        name, slots = self._prefix + name, self._trace.slots
+        for size in shape:
+            COUNT.check(f"each size of {name!r}", size)
+        if name in self._trace.variables:
+            raise ConfigError(f"{name!r} is declared twice; to share it, use the tensor twice")
+        if slots is not None and (name not in slots or slots[name].shape != tuple(shape)):
+            raise ConfigError(f"{name!r} must be declared alike in training and in inference")
+        place = Stored(arena, name, Slot.dense(tuple(shape)) if slots is None else slots[name])
+        variable = Variable(place, stored(place), initial, grad_class, self._frozen, self._lr_scale)
+        self._trace.variables[name] = variable
+        return variable

@@ -1,0 +1,71 @@
+"""Sparse input, and the layers that game evaluators use around it."""
+
+from dataclasses import KW_ONLY
+from typing import Generic, TypeVar
+
+from minidx import ops
+from minidx.config import Count, Whole
+from minidx.errors import ConfigError
+from minidx.gradients import NoGrads
+from minidx.layers import initial
+from minidx.layers.base import I, Layer, O
+from minidx.layers.dense import LinearGrads
+from minidx.layers.initial import Init
+from minidx.layers.misfit import misfit
+from minidx.layers.scope import Scope
+from minidx.ops import Tensor
+from minidx.shapes import AnyShape, PartialShape, Size
+
+K = TypeVar("K", bound=Size)
+
+
+class SparseLinear(Layer[tuple[K], tuple[O], LinearGrads[O, I]], Generic[I, O, K]):
+    """`Linear` on the dense form of up to `nnz` active indices, padded with -1.
+
+    The indices are the net's input, or a slice of it. One that is listed twice counts twice.
+    """
+
+    in_features: I
+    out_features: O
+    nnz: K
+    _: KW_ONLY
+    init: Init = "default"
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        weight = initial.weight(scope, (self.out_features, self.in_features), self.init)
+        return ops.sparse_linear(x, weight) + initial.bias_for(scope, weight, self.init)
+
+
+class PairwiseMul(Layer[AnyShape, AnyShape, NoGrads]):
+    """The first half of the last axis times its second half."""
+
+    def output_shape(self, shape: PartialShape | None) -> PartialShape | None:
+        if shape is None:
+            return None
+        if not shape or (shape[-1] or 0) % 2:
+            raise misfit(self, shape, "needs an even last axis")
+        return (*shape[:-1], shape[-1] and shape[-1] // 2)
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        return ops.pairwise_mul(x)
+
+
+class Slice(Layer[AnyShape, AnyShape, NoGrads]):
+    """Elements `start` up to, but not including, `stop` of the last axis."""
+
+    start: Whole
+    stop: Count
+
+    def _check(self) -> None:
+        if self.stop <= self.start:
+            raise ConfigError(f"{self!r} is empty: stop must be above start")
+
+    def output_shape(self, shape: PartialShape | None) -> PartialShape:
+        shape = (None,) if shape is None else shape
+        if not shape or (shape[-1] or self.stop) < self.stop:
+            fix = f"stop={shape[-1]}" if shape and (shape[-1] or 0) > self.start else None
+            raise misfit(self, shape, f"needs a last axis of {self.stop} or more", fix)
+        return (*shape[:-1], self.stop - self.start)
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        return x[..., self.start : self.stop]

@@ -1,0 +1,1 @@
+"""Optimizers: immutable rules in ops. Their state lives in the trainer."""

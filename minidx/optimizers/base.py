@@ -1,0 +1,102 @@
+"""What an optimizer is: a rule that turns a gradient and named state into a change."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from minidx import ops
+from minidx.config import Config
+from minidx.errors import ConfigError, ShapeError
+from minidx.gradients import GradClass
+from minidx.graph.opset import Stored
+from minidx.graph.passes import clock
+from minidx.graph.program import stored
+from minidx.ops import Tensor
+from minidx.optimizers.schedules import Schedule
+
+STATE_PREFIX = "state:"
+"""Each named state is an arena with this prefix, laid out as the parameters are."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One parameter array in one step: its `value`, its `grad`, its `grad_class` and its state."""
+
+    value: Tensor
+    grad: Tensor
+    grad_class: GradClass
+    _place: Stored
+    _writes: dict[Stored, Tensor] = field(default_factory=dict)
+
+    def state(self, name: str) -> Tensor:
+        """The state `name` as the last step left it. It has the weight's shape, and starts at 0."""
+        return stored(self._state_place(name))
+
+    def keep(self, name: str, value: Tensor) -> Tensor:
+        """Make `value` the state `name` for the next step, and return it."""
+        self._writes[self._state_place(name)] = self._fitted(value, f"the state {name!r}")
+        return value
+
+    def _state_place(self, name: str) -> Stored:
+        if not name.isidentifier():
+            raise ConfigError(f"an optimizer state's name must be an identifier, not {name!r}")
+        return Stored(STATE_PREFIX + name, self._place.name, self._place.slot)
+
+    def _fitted(self, value: object, what: str) -> Tensor:
+        if not isinstance(value, Tensor) or value.batched:
+            raise ShapeError(f"{what} of {self._place.name!r} must be {self.value}, not {value!r}")
+        return ops.broadcast_to(value, self.value.shape)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What all weights share in one step: its number `t`, from 0, and the batch's `loss`."""
+
+    t: Tensor
+    loss: Tensor
+
+    def value_of(self, rate: float | Schedule) -> Tensor:
+        """A number, or a schedule's value now."""
+        return rate.at(self.t) if isinstance(rate, Schedule) else ops.constant(rate)
+
+    def learning_rate(self, lr: float | Schedule, soft_start: int = 0) -> Tensor:
+        """`value_of(lr)`, ramped up over `soft_start` steps and lowered after each plateau."""
+        rate = self.value_of(lr) * clock("rate_scale")
+        return rate * ops.minimum(1, (self.t + 1) / soft_start) if soft_start else rate
+
+
+class Optimizer(Config, abstract=True):
+    """The base of optimizers. To write one, declare its options as fields and define `change`."""
+
+    # Whether the step is proportional to the loss, so that a negative loss would send it uphill.
+    _scales_with_loss: ClassVar[bool] = False
+
+    def change(self, weight: Weight, step: Step) -> Tensor:
+        """What to add to one weight, written in `minidx.ops`."""
+        raise NotImplementedError(f"{type(self).__name__} must define change(weight, step)")
+
+    def changes(self, weights: Sequence[Weight], step: Step) -> list[Tensor]:
+        """The change of every weight. Override this for a rule that looks at the whole net."""
+        return [self.change(weight, step) for weight in weights]
+
+    def _penalty(self, weight: Weight, step: Step) -> Tensor | None:
+        """What to subtract besides, out of the reach of `LRScale`."""
+        return None
+
+    def _rate(self, step: Step) -> Tensor | None:
+        """The learning rate, for records of a run."""
+        lr = getattr(self, "lr", None)
+        return None if lr is None else step.learning_rate(lr, getattr(self, "soft_start", 0))
+
+
+def whole_net_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+    return sum((ops.sum(x * y) for x, y in zip(a, b, strict=True)), ops.constant(0))
+
+
+def clipped(grad: Tensor, limit: float | None) -> Tensor:
+    return grad if limit is None else ops.clamp(grad, -limit, limit)
+
+
+def running_mean(weight: Weight, name: str, decay: float, value: Tensor) -> Tensor:
+    """Advance the exponential moving average `name`."""
+    return weight.keep(name, decay * weight.state(name) + (1 - decay) * value)
