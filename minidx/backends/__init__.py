@@ -1,0 +1,32 @@
+"""Back ends run programs. They know ops, never layers."""
+
+import functools
+import warnings
+
+from minidx.backends.base import Backend
+from minidx.backends.numpy import NumpyBackend
+from minidx.config import COUNT, one_of, optional
+from minidx.errors import ConfigError
+
+
+def choose(name: str, threads: int | None) -> Backend:
+    one_of("auto", "native", "numpy").check("backend", name)
+    optional(COUNT).check("threads", threads)
+    if name == "numpy" or (name == "auto" and not _native_loads()):
+        return NumpyBackend()
+    try:
+        from minidx.backends.native import NativeBackend
+    except (ImportError, OSError) as error:
+        raise ConfigError(f'LLVM does not load here ({error}); use backend="numpy"') from error
+    return NativeBackend(threads)
+
+
+@functools.cache
+def _native_loads() -> bool:
+    try:
+        choose("native", None)
+    except ConfigError as error:
+        message = f"LLVM does not load here ({error.__cause__}), so minidx runs on NumPy, slowly"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True

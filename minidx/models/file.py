@@ -1,0 +1,77 @@
+"""The model file: safetensors, with JSON, a format version and a checksum in its metadata."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from minidx.errors import CheckpointError
+from minidx.files import PathLike, write_atomically
+from minidx.shapes import Array
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Named arrays, and named sections of JSON text."""
+
+    arrays: Mapping[str, Array]
+    sections: Mapping[str, str]
+
+    def checksum(self) -> str:
+        digest = hashlib.sha256(json.dumps(sorted(self.sections.items())).encode())
+        for name, array in sorted(self.arrays.items()):
+            digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
+
+def write(path: PathLike, contents: Contents) -> None:
+    stamp = {"format": "minidx", "format_version": str(FORMAT_VERSION)}
+    metadata = {**contents.sections, **stamp, "checksum": contents.checksum()}
+    # safetensors ignores strides, and would scramble a transposed view.
+    arrays = {name: np.array(array, order="C") for name, array in contents.arrays.items()}
+    try:
+        write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    except OSError as error:
+        raise CheckpointError(f"can't write {path}: {error.strerror}") from error
+
+
+def read(path: PathLike) -> Contents:
+    try:
+        with open(path, "rb"), safetensors.safe_open(path, "numpy") as file:
+            sections = dict(file.metadata() or {})
+            _check_stamp(path, sections.pop("format", None), sections.pop("format_version", ""))
+            names = file.keys()
+            arrays = {name: file.get_tensor(name) for name in names}
+    except OSError as error:
+        raise CheckpointError(f"can't read {path}: {error.strerror or error}") from error
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise CheckpointError(
+            f"{path} is truncated, damaged or not a safetensors file ({error})"
+        ) from error
+    expected = sections.pop("checksum", None)
+    contents = Contents(arrays, sections)
+    if contents.checksum() != expected:
+        raise CheckpointError(f"{path} is damaged: its contents don't match their checksum")
+    return contents
+
+
+def _check_stamp(path: PathLike, kind: str | None, version: str) -> None:
+    if kind != "minidx":
+        raise CheckpointError(
+            f"{path} is a safetensors file, but minidx did not save it, so it holds no net; "
+            "build the net and pass the file's arrays to model.load_state_dict"
+        )
+    if not (version.isdecimal() and len(version) < 10 and int(version)):
+        raise CheckpointError(f"{path} is damaged: its format version is {version!r}")
+    if int(version) > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has the newer format {version}, and this minidx reads up to format "
+            f"{FORMAT_VERSION}; upgrade minidx"
+        )

@@ -1,0 +1,75 @@
+"""From a model file to a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, overload
+
+from minidx.errors import CheckpointError, MinidxError
+from minidx.files import PathLike
+from minidx.layers.base import DIMS, AnyLayer, G, In, Layer, Out
+from minidx.models import file, saved
+from minidx.models.model import Model, Placement
+from minidx.models.traced import TracedNet
+from minidx.serialization import check_like, from_json, parse_as
+
+TRAINER = "trainer"
+"""The section that only checkpoints have. The names of their further arrays start with it too."""
+
+
+@contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """Report a fault in what a file holds as a fault of that file."""
+    try:
+        yield
+    except KeyError as error:
+        raise CheckpointError(f"{path} is damaged: it lacks {error}") from error
+    except MinidxError as error:
+        raise CheckpointError(f"can't load {path}: {error}") from error
+
+
+def model_from(
+    path: PathLike,
+    contents: file.Contents,
+    like: AnyLayer | None,
+    backend: str,
+    threads: int | None,
+) -> Model[Any, Any, Any]:
+    arrays = {n: a for n, a in contents.arrays.items() if not n.startswith(f"{TRAINER}/")}
+    with blaming(path):
+        net = from_json(contents.sections[saved.NET], kind=AnyLayer)
+        header = parse_as(saved.Header, contents.sections[saved.HEADER])
+        DIMS.check("input_shape", header.input_shape or (1,))
+        # Before anything is allocated, so that a small file can't ask for a huge net.
+        saved.check_names_and_shapes(TracedNet.of(net, header.input_shape), arrays)
+    if like is not None:
+        check_like(net, like, str(path))
+    placement = Placement(header.dtype, backend, threads)
+    model: Model[Any, Any, Any] = Model(placement.engine(net, header.input_shape), placement)
+    with blaming(path):
+        model.load_state_dict(arrays)
+    model._columns = header.columns
+    known = (saved.NET, saved.HEADER, TRAINER)
+    model._attachments = {name: s for name, s in contents.sections.items() if name not in known}
+    return model
+
+
+@overload
+def load(
+    path: PathLike, like: Layer[In, Out, G], *, backend: str = ..., threads: int | None = ...
+) -> Model[In, Out, G]: ...
+@overload
+def load(
+    path: PathLike, like: AnyLayer | None = ..., *, backend: str = ..., threads: int | None = ...
+) -> Model[Any, Any, Any]: ...
+def load(
+    path: PathLike,
+    like: AnyLayer | None = None,
+    *,
+    backend: str = "auto",
+    threads: int | None = None,
+) -> Model[Any, Any, Any]:
+    """Read a model file or a checkpoint. Loading never imports or runs code.
+
+    With `like=net`, the file's layers and sizes must be that net's, and the result is typed.
+    """
+    return model_from(path, file.read(path), like, backend, threads)

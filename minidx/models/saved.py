@@ -1,0 +1,64 @@
+"""What is saved of a model, and the checks on taking it back."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from minidx.errors import DataError, ShapeError
+from minidx.layers.base import AnyLayer
+from minidx.models.rows import as_numbers
+from minidx.models.traced import TracedNet
+from minidx.serialization import to_json
+from minidx.shapes import Array
+
+NET, HEADER = "net", "model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    """The section of a model file that says what the net alone does not."""
+
+    input_shape: tuple[int, ...]
+    dtype: str
+    columns: tuple[str, ...] | None
+
+    def sections(self, net: AnyLayer) -> dict[str, str]:
+        return {NET: to_json(net, indent=None), HEADER: json.dumps(dataclasses.asdict(self))}
+
+
+def check_names_and_shapes(traced: TracedNet, arrays: Mapping[str, Array]) -> None:
+    shapes = {name: variable.tensor.shape for name, variable in traced.variables.items()}
+    faults = [
+        f"{name!r} {shape} is missing" for name, shape in shapes.items() if name not in arrays
+    ]
+    for name, array in arrays.items():
+        if name not in shapes:
+            faults.append(f"{name!r} {array.shape} is not in the net")
+        elif array.shape != shapes[name]:
+            faults.append(f"{name!r} has shape {array.shape}, but the net needs {shapes[name]}")
+    if faults:
+        raise ShapeError(f"the arrays don't fit the net: {'; '.join(faults)}")
+
+
+def checked_state(
+    traced: TracedNet, dtype: np.dtype[Any], state: Mapping[str, object]
+) -> dict[str, Array]:
+    """The arrays of a state dict, in `dtype`, if all of them fit the net."""
+    if not isinstance(state, Mapping):
+        raise DataError(f"a state dict maps names to arrays, but this is a {type(state).__name__}")
+    with np.errstate(over="ignore"):
+        arrays = {
+            name: as_numbers(repr(name), values).astype(dtype)
+            for name, values in state.items()
+            if str(name).rpartition(".")[2] != "num_batches_tracked"
+        }
+    check_names_and_shapes(traced, arrays)
+    unsettable = {v.place for m in traced.inference.trace.moments for v in (m.mean, m.std)}
+    for name, array in arrays.items():
+        is_unset = traced.variables[name].place in unsettable and np.isnan(array).all()
+        if not is_unset and not np.isfinite(array).all():
+            raise DataError(f"{name!r} holds NaN or a number too large for {dtype}")
+    return arrays

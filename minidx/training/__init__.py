@@ -1,0 +1,1 @@
+"""Training: the state of a run, and the loops that advance it."""
