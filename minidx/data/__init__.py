@@ -1,0 +1,5 @@
+"""Readers of data files."""
+
+from minidx.data.idx import read_idx
+
+__all__ = ["read_idx"]
