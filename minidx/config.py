@@ -114,14 +114,14 @@ class Config:
         return instance
 
     def __repr__(self) -> str:
-        arguments = []
+        required, options = [], []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if field.default is dataclasses.MISSING and not field.kw_only:
-                arguments.append(repr(value))
+            if field.default is field.default_factory is dataclasses.MISSING and not field.kw_only:
+                required.append(repr(value))
             elif value != field.default:
-                arguments.append(f"{field.name}={value!r}")
-        return f"{type(self).__name__}({', '.join(arguments)})"
+                options.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(required + options)})"
 
 
 F = TypeVar("F", bound=Callable[..., object])

@@ -7,7 +7,7 @@ from typing import Annotated, TypeAlias, overload
 
 from minidx import ops
 from minidx.config import NON_NEGATIVE, Config, Fraction, Positive, Rule
-from minidx.errors import ShapeError
+from minidx.errors import ConfigError, ShapeError
 from minidx.ops import Tensor
 from minidx.shapes import Shape
 
@@ -23,7 +23,7 @@ class Loss(Config, abstract=True):
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         """The loss of one row. A result with axes is averaged over them."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward(output, target)")
+        raise ConfigError(f"{type(self).__name__} must define forward(self, output, target)")
 
     def target_shape(self, output_shape: Shape) -> Shape:
         """The shape of one row's target; by default the output's."""
@@ -36,12 +36,12 @@ class Loss(Config, abstract=True):
     def _target_range(self) -> tuple[float, float] | None:
         return None
 
-    def _weights(self, name: str, output: Tensor) -> Tensor | float:
-        """The option `name`, which holds one number, or one for each place on the last axis."""
+    def _weights(self, name: str, output: Tensor, axis: int = -1) -> Tensor | float:
+        """The option `name`, which holds one number, or one for each place on `axis`."""
         values = getattr(self, name)
         if not isinstance(values, tuple):
             return 1.0 if values is None else float(values)
-        if (len(values),) != output.shape[-1:] and len(values) != 1:
+        if len(values) not in (1, (output.shape or (1,))[axis]):
             raise ShapeError(
                 f"{type(self).__name__} has {len(values)} values in {name}, "
                 f"but the net's output has shape {output.shape}"
@@ -116,6 +116,10 @@ class BCEWithLogits(_Binary):
         return (positive + (1 - target) * ops.softplus(output)) * self._weights("weight", output)
 
 
+def _reversed_axes(x: Tensor) -> Tensor:
+    return ops.transpose(x) if len(x.shape) > 1 else x
+
+
 class CrossEntropy(Loss):
     """Cross-entropy on logits, so the net must not end in `Softmax`.
 
@@ -130,15 +134,14 @@ class CrossEntropy(Loss):
 
     def _weighted_distribution(self, output: Tensor, target: Tensor) -> Tensor:
         """The targets times their class weights, with the classes last."""
-        logits = ops.transpose(output) if len(output.shape) > 1 else output
-        target = ops.transpose(target) if len(target.shape) > 1 else target
+        target = _reversed_axes(target)
         if target.is_index:
             target = ops.one_hot(target, output.shape[0])
-        return target * self._weights("weight", logits)
+        return target * self._weights("weight", output, axis=0)
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        logits = ops.transpose(output) if len(output.shape) > 1 else output
-        return -ops.sum(self._weighted_distribution(output, target) * ops.log_softmax(logits), -1)
+        log_p = ops.log_softmax(_reversed_axes(output))
+        return -ops.sum(self._weighted_distribution(output, target) * log_p, -1)
 
     def _row_weight(self, output: Tensor, target: Tensor) -> Tensor | None:
         if self.weight is None or not target.is_index:

@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from minidx.config import COUNT
 from minidx.errors import ConfigError, ShapeError
 from minidx.graph import opset
 from minidx.graph import tensor as graph
@@ -32,11 +33,16 @@ __all__ = [
 # fmt: on
 
 _Axes: TypeAlias = int | Sequence[int] | None
+_Sizes: TypeAlias = int | Shape
+"""One size for all axes after the channels, or one for each."""
 
 
 def constant(values: ArrayLike) -> Tensor:
     """A fixed number or array, shared by all rows."""
-    array = np.asarray(values, np.float64)
+    try:
+        array = np.asarray(values).astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"a constant is a number or an array of them, not {values!r}") from error
     if not array.size:
         raise ShapeError("a constant needs at least one element")
     if not array.ndim:
@@ -123,6 +129,8 @@ def equal(a: Operand, b: Operand) -> Tensor:
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     """`a` where `condition` is nonzero, else `b`."""
+    if not isinstance(condition, Tensor):
+        raise ConfigError(f"the condition is {condition!r}, not a tensor; for `==` use ops.equal")
     return apply("where", condition, a, b)
 
 
@@ -160,7 +168,7 @@ def linear_combination(*terms: tuple[float, Tensor]) -> Tensor:
 
 def _axes(x: Tensor, axis: _Axes) -> list[int]:
     rank = len(x.shape)
-    axes = range(rank) if axis is None else [axis] if isinstance(axis, int) else axis
+    axes = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     if any(not -rank <= a < rank for a in axes) or len({a % rank for a in axes}) < len(axes):
         raise ShapeError(f"axis {axis} doesn't fit shape {x.shape}; the batch axis doesn't count")
     return [a % rank for a in axes]
@@ -224,7 +232,8 @@ def batch_mean(x: Tensor) -> Tensor:
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
     """`x` repeated to fill `shape`, by NumPy's rules."""
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    if len(x.shape) > len(shape) or any(have not in (1, want) for have, want in pairs):
+    fits = len(x.shape) <= len(shape) and all(have in (1, want) for have, want in pairs)
+    if not fits or min(shape, default=1) < 1:
         raise ShapeError(f"can't broadcast shape {x.shape} to {shape}")
     return graph.broadcast(x, tuple(shape), x.batched)
 
@@ -297,10 +306,14 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return graph.contract(x, weight, leading + "I", "OI", leading + "O")
 
 
-def _windows(x: Tensor, kernel: Shape, stride: Shape, padding: Shape, fill: float) -> Tensor:
+def _windows(x: Tensor, kernel: _Sizes, stride: _Sizes, padding: _Sizes, fill: float) -> Tensor:
     """From `(channels, *space)`, a view of shape `(channels, *windows, *kernel)`."""
-    rank = len(kernel)
-    if not rank or {len(x.shape) - 1, len(stride), len(padding)} != {rank}:
+    rank = len(x.shape) - 1
+    kernel, stride, padding = (
+        tuple(sizes) if isinstance(sizes, Sequence) else (sizes,) * rank
+        for sizes in (kernel, stride, padding)
+    )
+    if rank < 1 or {len(kernel), len(stride), len(padding)} != {rank}:
         raise ShapeError(
             f"kernel {kernel}, stride {stride} and padding {padding} each need a size for every "
             f"axis of {x.shape} after the channels"
@@ -319,26 +332,27 @@ def _windows(x: Tensor, kernel: Shape, stride: Shape, padding: Shape, fill: floa
     return graph.view(x, opset.IndexMap((0,) * (rank + 1), steps), (x.shape[0], *counts, *kernel))
 
 
-def conv(x: Tensor, weight: Tensor, stride: Shape, padding: Shape) -> Tensor:
+def conv(x: Tensor, weight: Tensor, stride: _Sizes = 1, padding: _Sizes = 0) -> Tensor:
     """PyTorch's convolution of `(cin, *space)` with a `weight` of shape `(cout, cin, *kernel)`."""
     windows = _windows(x, weight.shape[2:], stride, padding, 0.0)
-    rank = len(stride)
+    rank = len(x.shape) - 1
     space, kernel = graph.letters(2 * rank)[:rank], graph.letters(2 * rank)[rank:]
     return graph.contract(windows, weight, "I" + space + kernel, "OI" + kernel, "O" + space)
 
 
-def max_pool(x: Tensor, kernel: Shape, stride: Shape, padding: Shape) -> Tensor:
+def max_pool(x: Tensor, kernel: _Sizes, stride: _Sizes, padding: _Sizes = 0) -> Tensor:
     """The largest element of each window over `(channels, *space)`."""
-    return max(_windows(x, kernel, stride, padding, -math.inf), range(-len(kernel), 0))
+    return max(_windows(x, kernel, stride, padding, -math.inf), range(1 - len(x.shape), 0))
 
 
-def avg_pool(x: Tensor, kernel: Shape, stride: Shape, padding: Shape) -> Tensor:
+def avg_pool(x: Tensor, kernel: _Sizes, stride: _Sizes, padding: _Sizes = 0) -> Tensor:
     """The mean of each window over `(channels, *space)`. Padding counts as zeros."""
-    return mean(_windows(x, kernel, stride, padding, 0.0), range(-len(kernel), 0))
+    return mean(_windows(x, kernel, stride, padding, 0.0), range(1 - len(x.shape), 0))
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:
     """A new last axis of size `classes`, with 1 at each label. Any other value gives zeros."""
+    COUNT.check("one_hot: classes", classes)
     return equal(graph.reshape(labels, (*labels.shape, 1)), graph.position((classes,)))
 
 

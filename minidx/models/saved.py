@@ -56,9 +56,14 @@ def checked_state(
             if str(name).rpartition(".")[2] != "num_batches_tracked"
         }
     check_names_and_shapes(traced, arrays)
-    unsettable = {v.place for m in traced.inference.trace.moments for v in (m.mean, m.std)}
+    unset: set[str] = set()
+    for moments in traced.inference.trace.moments:
+        mean, std = (v.place.name.removeprefix(traced.prefix) for v in (moments.mean, moments.std))
+        if np.isnan(arrays[mean]).all() and np.isnan(arrays[std]).all():
+            unset |= {mean, std}
+        elif (arrays[std] <= 0).any():
+            raise DataError(f"{std!r} must be above 0; give a constant column a spread of 1")
     for name, array in arrays.items():
-        is_unset = traced.variables[name].place in unsettable and np.isnan(array).all()
-        if not is_unset and not np.isfinite(array).all():
+        if name not in unset and not np.isfinite(array).all():
             raise DataError(f"{name!r} holds NaN or a number too large for {dtype}")
     return arrays

@@ -1,14 +1,18 @@
 """Setting the means and spreads that `Standardize` and `Unstandardize` take once from data."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
-from minidx.errors import ConfigError
+from minidx.errors import ConfigError, DataError
 from minidx.graph.tensor import as_float
+from minidx.layers.scope import Moments
 from minidx.models.engine import Engine
 from minidx.models.rows import pieces
 from minidx.shapes import Array
+
+_Parts: TypeAlias = Iterable[tuple[Array, Array | None]]
 
 
 def _mean_and_spread(parts: Iterable[Array], dtype: np.dtype[np.floating]) -> tuple[Array, Array]:
@@ -19,23 +23,39 @@ def _mean_and_spread(parts: Iterable[Array], dtype: np.dtype[np.floating]) -> tu
         shift, share = values.mean(0) - mean, len(values) / (count + len(values))
         squares = squares + values.var(0) * len(values) + shift**2 * count * share
         count, mean = count + len(values), mean + shift * share
+    if not count:
+        raise DataError("there are no rows to take means and spreads from")
     spread = np.sqrt(squares / count)
     # A spread that is only rounding error belongs to a constant column.
     noise = max(4 * float(np.finfo(dtype).eps), 1e-13) * np.abs(mean) + np.finfo(dtype).tiny
     return mean, np.where(spread > noise, spread, 1)
 
 
-def set_unset_moments(engine: Engine, x: Array, y: Array | None) -> None:
-    """In the net's order, since each may depend on those before it. `x` and `y` are checked."""
-    moments = engine.traced.inference.trace.moments
-    unset = [m for m in moments if np.isnan(engine.view(m.mean)[0])]
-    if y is None and any(m.source is None for m in unset):
-        raise ConfigError("Unstandardize takes its statistics from the targets; pass y too")
-    for found in unset:
-        if found.source is not None:
-            source = as_float(found.source)
-            parts = (engine.predict(source, x[piece]) for piece in pieces(x))
+def _source_values(engine: Engine, moments: Moments, parts: _Parts) -> Iterator[Array]:
+    source = None if moments.source is None else as_float(moments.source)
+    for x, y in parts:
+        if source is not None:
+            yield from (engine.predict(source, x[piece]) for piece in pieces(x))
         elif y is not None:
-            parts = (y[piece] for piece in pieces(y))
-        mean, spread = _mean_and_spread(parts, engine.dtype)
-        engine.view(found.std)[...], engine.view(found.mean)[...] = spread, mean
+            yield from (y[piece] for piece in pieces(y))
+
+
+def _unset(engine: Engine) -> list[Moments]:
+    return [m for m in engine.traced.inference.trace.moments if np.isnan(engine.view(m.mean)[0])]
+
+
+def set_unset_moments_from(engine: Engine, parts: Callable[[], _Parts]) -> None:
+    """`parts()` gives checked `(x, y)` chunks, and is called once for each unset statistic.
+
+    They are set in the net's order, since each may depend on those before it.
+    """
+    for moments in _unset(engine):
+        mean, spread = _mean_and_spread(_source_values(engine, moments, parts()), engine.dtype)
+        engine.view(moments.std)[...], engine.view(moments.mean)[...] = spread, mean
+
+
+def set_unset_moments(engine: Engine, x: Array, y: Array | None) -> None:
+    """`set_unset_moments_from` one chunk."""
+    if y is None and any(moments.source is None for moments in _unset(engine)):
+        raise ConfigError("Unstandardize takes its statistics from the targets; pass y too")
+    set_unset_moments_from(engine, lambda: [(x, y)])

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Annotated, ClassVar, TypeAlias
 
 from minidx import ops
-from minidx.config import Config
+from minidx.config import POSITIVE, Config, optional
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass
 from minidx.graph.opset import Stored
@@ -16,6 +16,8 @@ from minidx.optimizers.schedules import Schedule
 
 STATE_PREFIX = "state:"
 """Each named state is an arena with this prefix, laid out as the parameters are."""
+
+Limit: TypeAlias = Annotated[float | None, optional(POSITIVE)]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Optimizer(Config, abstract=True):
 
     def change(self, weight: Weight, step: Step) -> Tensor:
         """What to add to one weight, written in `minidx.ops`."""
-        raise NotImplementedError(f"{type(self).__name__} must define change(weight, step)")
+        raise ConfigError(f"{type(self).__name__} must define change(self, weight, step)")
 
     def changes(self, weights: Sequence[Weight], step: Step) -> list[Tensor]:
         """The change of every weight. Override this for a rule that looks at the whole net."""

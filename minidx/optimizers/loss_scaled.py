@@ -6,12 +6,18 @@ from dataclasses import KW_ONLY
 from typing import Annotated, ClassVar
 
 from minidx import ops
-from minidx.config import POSITIVE, BelowOne, Whole, optional
+from minidx.config import NON_NEGATIVE, BelowOne, Whole, optional
 from minidx.ops import Tensor
-from minidx.optimizers.base import Optimizer, Step, Weight, clipped, running_mean, whole_net_dot
+from minidx.optimizers.base import (
+    Limit,
+    Optimizer,
+    Step,
+    Weight,
+    clipped,
+    running_mean,
+    whole_net_dot,
+)
 from minidx.optimizers.schedules import Rate
-
-_Limit = Annotated[float | None, optional(POSITIVE)]
 
 
 class TrainParams(Optimizer):
@@ -25,7 +31,7 @@ class TrainParams(Optimizer):
     l1: Rate = 0
     l2: Rate = 0
     soft_start: Whole = 0
-    grad_clip: _Limit = None
+    grad_clip: Limit = None
 
     _scales_with_loss: ClassVar[bool] = True
 
@@ -61,7 +67,7 @@ class Momentum(Optimizer):
 
     params: TrainParams
     coefficient: BelowOne
-    similarity_penalty: _Limit = None
+    similarity_penalty: Annotated[float | None, optional(NON_NEGATIVE)] = None
 
     _scales_with_loss: ClassVar[bool] = True
 

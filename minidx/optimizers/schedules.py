@@ -5,6 +5,7 @@ from typing import Annotated, TypeAlias
 
 from minidx import ops
 from minidx.config import NON_NEGATIVE, Config, Count, NonNegative, Positive, Rule
+from minidx.errors import ConfigError
 from minidx.graph.tensor import as_float, elementwise
 from minidx.ops import Tensor
 
@@ -14,7 +15,7 @@ class Schedule(Config, abstract=True):
 
     def at(self, t: Tensor) -> Tensor:
         """The value at step `t`, counted from 0, written in `minidx.ops`."""
-        raise NotImplementedError(f"{type(self).__name__} must define at(t)")
+        raise ConfigError(f"{type(self).__name__} must define at(self, t)")
 
 
 Rate: TypeAlias = Annotated[

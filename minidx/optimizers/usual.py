@@ -6,11 +6,19 @@ from dataclasses import KW_ONLY, replace
 from typing import Annotated, TypeAlias
 
 from minidx import ops
-from minidx.config import BELOW_ONE, POSITIVE, BelowOne, NonNegative, Rule, Whole, optional
+from minidx.config import BELOW_ONE, BelowOne, NonNegative, Rule, Whole
 from minidx.errors import ConfigError
 from minidx.gradients import GradClass
 from minidx.ops import Tensor
-from minidx.optimizers.base import Optimizer, Step, Weight, clipped, running_mean, whole_net_dot
+from minidx.optimizers.base import (
+    Limit,
+    Optimizer,
+    Step,
+    Weight,
+    clipped,
+    running_mean,
+    whole_net_dot,
+)
 from minidx.optimizers.schedules import Rate
 
 _BETAS = Rule(
@@ -32,8 +40,8 @@ class _Usual(Optimizer, abstract=True):
     weight_decay: NonNegative = 0.0
     decay_classes: Annotated[tuple[GradClass, ...], _CLASSES] = (GradClass.CONNECTIVE,)
     soft_start: Whole = 0
-    grad_clip: Annotated[float | None, optional(POSITIVE)] = None
-    clip_norm: Annotated[float | None, optional(POSITIVE)] = None
+    grad_clip: Limit = None
+    clip_norm: Limit = None
 
     def _lr(self, step: Step) -> Tensor:
         return step.learning_rate(self.lr, self.soft_start)
