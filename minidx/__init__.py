@@ -1,6 +1,6 @@
 """Small, fixed-size neural nets: shapes proved by mypy, trained as machine code."""
 
-from minidx import ops
+from minidx import metrics, ops, problems
 from minidx.errors import (
     CheckpointError,
     ConfigError,
@@ -182,6 +182,8 @@ __all__ = [
     "from_json",
     "load",
     "loss_function",
+    "metrics",
     "ops",
+    "problems",
     "to_json",
 ]
