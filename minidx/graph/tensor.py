@@ -126,7 +126,7 @@ def _expand_key(key: _Key | tuple[_Key, ...], shape: Shape) -> list[_Key]:
 
 
 def _is_one(value: Operand) -> bool:
-    return isinstance(value, int | float) and value == 1
+    return type(value) in (int, float) and value == 1
 
 
 def letters(count: int) -> str:
@@ -140,6 +140,8 @@ def constant(value: float, *, is_index: bool = False) -> Tensor:
 def as_float(value: Operand) -> Tensor:
     if isinstance(value, Tensor):
         return elementwise("to_float", value) if value.is_index else value
+    if isinstance(value, bool):
+        raise ConfigError("ops take no True or False; Python's == compares tensors, see ops.equal")
     if not isinstance(value, numbers.Real):
         raise ConfigError(
             f"ops take tensors and numbers, not {type(value).__name__}; see ops.constant"

@@ -1,0 +1,1 @@
+"""Programs as fused loop nests over flat buffers: where every code generator starts."""
