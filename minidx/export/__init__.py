@@ -1,0 +1,1 @@
+"""Taking a model to other tools, and taking weights from them."""

@@ -1,0 +1,168 @@
+"""A model as exporters see it: the inference graph, with all that the input can't change folded."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from minidx.backends.numpy import evaluate
+from minidx.errors import ConfigError, DataError
+from minidx.graph import opset
+from minidx.graph.program import Program, is_row_position, stored
+from minidx.graph.tensor import Tensor, constant, sums_rows, topological
+from minidx.layers.scope import Visit
+from minidx.models.model import Model
+from minidx.models.traced import OUTPUT
+from minidx.shapes import Array
+from minidx.storage import Slot
+
+FLOAT = np.dtype(np.float32)
+"""Every export computes in this, whatever the model's dtype."""
+
+_ARENA = "constants"
+
+
+@dataclass
+class Constants:
+    """Arrays under unique names."""
+
+    arrays: dict[str, Array] = field(default_factory=dict)
+
+    def add(self, name: str, values: Array) -> Tensor:
+        """The node that reads `values`, in row-major order."""
+        unique, count = name, 1
+        while unique in self.arrays:
+            count += 1
+            unique = f"{name}.{count}"
+        self.arrays[unique] = np.array(values, order="C")
+        return stored(opset.Stored(_ARENA, unique, Slot.dense(values.shape)))
+
+    def of(self, node: Tensor) -> Array:
+        """The value of an unbatched node of a frozen graph."""
+        if isinstance(node.op, opset.Constant):
+            return np.array(node.op.value, FLOAT)
+        return self.arrays[self.name(node)]
+
+    @staticmethod
+    def name(node: Tensor) -> str:
+        assert isinstance(node.op, opset.Stored)
+        return node.op.name
+
+
+@dataclass(frozen=True)
+class FrozenNet:
+    """Each unbatched node is a leaf: a scalar `Constant`, or one of `constants`.
+
+    `origins` gives the layer that made a node, for comments and messages alone.
+    """
+
+    input: Tensor
+    output: Tensor
+    constants: Constants
+    origins: Mapping[Tensor, Visit]
+
+    def nodes(self) -> list[Tensor]:
+        return topological([self.output])
+
+    def run(self, x: Array) -> dict[Tensor, Array]:
+        """Every node's value for the rows `x`, by the reference back end."""
+
+        def read(op: opset.Feed | opset.Stored) -> Array:
+            return x if isinstance(op, opset.Feed) else self.constants.arrays[op.name]
+
+        return evaluate(self.nodes(), read, len(x), FLOAT)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise ConfigError(
+            f"this takes a model, not a {type(model).__name__}; net.build(), minidx.load(path) "
+            "and trainer.model give one"
+        )
+
+
+def describe(visit: Visit) -> str:
+    return f"layer {visit.name}, {visit.layer!r}" if visit.name else repr(visit.layer)
+
+
+def _origins(visits: list[Visit]) -> dict[Tensor, Visit]:
+    """Inner layers are visited first, so the first visit that reaches a node made it."""
+    origins: dict[Tensor, Visit] = {}
+    for visit in visits:
+        stack, seen = [visit.output], {visit.input}
+        while stack:
+            if (node := stack.pop()) not in seen:
+                seen.add(node)
+                origins.setdefault(node, visit)
+                stack.extend(node.inputs)
+    return origins
+
+
+def _refuse_batch_ops(nodes: list[Tensor], origins: Mapping[Tensor, Visit]) -> None:
+    for node in nodes:
+        if sums_rows(node) or is_row_position(node) or isinstance(node.op, opset.RowCount):
+            used = "ops.batch_sum or ops.batch_mean" if node.inputs else "ops.batch_size"
+            raise ConfigError(
+                f"can't export {describe(origins[node])}: it uses {used} at inference, but an "
+                "exported net takes each row alone; use that op only if scope.training"
+            )
+
+
+def _narrowed(name: str, values: Array) -> Array:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(FLOAT)
+    if (np.isinf(narrow) & np.isfinite(values)).any():
+        raise DataError(f"can't export {name!r}: it holds a number too large for float32")
+    return narrow
+
+
+def _folded_name(node: Tensor, origins: Mapping[Tensor, Visit]) -> str:
+    """A variable keeps its name in the state dict, whatever shape it is used in."""
+    source = node
+    while isinstance(source.op, opset.Reshape) or source.op == opset.Elementwise("detach"):
+        source = source.inputs[0]
+    if isinstance(source.op, opset.Stored):
+        return source.op.name
+    return f"{origins[node].name}.constant".removeprefix(".")
+
+
+def finite_state(model: Model[Any, Any, Any]) -> Mapping[str, Array]:
+    """The state dict of a model that is fit to leave."""
+    check_model(model)
+    model._engine.check_statistics()
+    state = model.state_dict()
+    for name, array in state.items():
+        if not np.isfinite(array).all():
+            raise DataError(f"can't export {name!r}: it holds NaN or infinity")
+    return state
+
+
+def freeze(model: Model[Any, Any, Any]) -> FrozenNet:
+    state, traced = finite_state(model), model._engine.traced
+    graph = traced.inference
+    nodes, origins = topological([graph.output]), _origins(graph.trace.visits)
+    _refuse_batch_ops(nodes, origins)
+    fixed = [node for node in nodes if not node.batched]
+    values = evaluate(
+        fixed, lambda op: state[op.name.removeprefix(traced.prefix)], 1, model._engine.dtype
+    )
+    needed = {operand for node in nodes if node.batched for operand in node.inputs}
+    constants, new_origins = Constants(), dict[Tensor, Visit]()
+
+    def fold(original: Tensor, node: Tensor) -> Tensor:
+        if original in needed and not original.batched:
+            name = _folded_name(original, origins)
+            array = _narrowed(name, values[original][0, ...])
+            node = constants.add(name, array) if array.ndim else constant(float(array))
+        if original in origins:
+            new_origins[node] = origins[original]
+        return node
+
+    output = Program({OUTPUT: graph.output}).rewritten(fold).results[OUTPUT]
+    return FrozenNet(graph.input, output, constants, new_origins)
+
+
+def size(node: Tensor) -> int:
+    return math.prod(node.shape)

@@ -1,0 +1,120 @@
+"""`export_onnx`: a model as an ONNX file."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from minidx.errors import ConfigError, needs_extra
+from minidx.export.frozen import FrozenNet, freeze
+from minidx.export.legend import legend_of
+from minidx.export.onnx_operators import OPSET, Call, Initializer, Translator, Value
+from minidx.export.writing import write
+from minidx.files import PathLike
+from minidx.graph import opset
+from minidx.graph.tensor import Tensor
+from minidx.models.model import Model
+from minidx.shapes import Array
+
+if TYPE_CHECKING:
+    import onnx
+
+_INPUT, _OUTPUT, _ROWS = "input", "output", "batch"
+
+# A protocol buffer holds less than 2 GiB, and the graph needs some of that.
+_MOST_BYTES = 2_000_000_000
+
+
+def _nodes_read(value: Value) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Call):
+        for operand in value.inputs:
+            yield from _nodes_read(operand)
+
+
+def _translated(net: FrozenNet) -> list[tuple[Tensor, Value]]:
+    """The nodes that get a value of their own, inputs first. The rest lie inside an operator."""
+    translate, needed, values = Translator(net), {net.output}, []
+    for node in reversed(net.nodes()):
+        if node in needed and node.batched and node is not net.input:
+            values.append((node, value := translate(node)))
+            needed.update(_nodes_read(value))
+    return values[::-1]
+
+
+class _Graph:
+    """Operators in running order, and their arrays, with a unique name for every value."""
+
+    def __init__(self, net: FrozenNet) -> None:
+        self._net = net
+        self._taken = {_INPUT: 1, _OUTPUT: 1}
+        self.names: dict[Value, str] = {net.input: _INPUT}
+        self.arrays: dict[str, Array] = {}
+        self.calls: list[Call] = []
+        for node, value in _translated(net):
+            self.names[node] = self._add(value, net.origins[node].name)
+        if not self.calls or self.names[self.calls[-1]] != self.names[net.output]:
+            self._add(Call("Identity", net.output), "")
+        self.names[self.calls[-1]] = _OUTPUT
+
+    def _unique(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._taken[wanted] += 1
+            name = f"{wanted}_{self._taken[wanted]}"
+        self._taken[name] = 1
+        return name
+
+    def _add(self, value: Value, layer: str) -> str:
+        if value in self.names:
+            return self.names[value]
+        if isinstance(value, Call):
+            for operand in value.inputs:
+                self._add(operand, layer)
+            name = self._unique(f"{layer}/{value.operator}".removeprefix("/"))
+            self.calls.append(value)
+        elif isinstance(value, Initializer):
+            self.arrays[name := self._unique(value.name)] = value.array
+        else:
+            name = self._unique(value.op.name if isinstance(value.op, opset.Stored) else "number")
+            self.arrays[name] = self._net.constants.of(value)
+        self.names[value] = name
+        return name
+
+
+def _model_proto(net: FrozenNet) -> "onnx.ModelProto":
+    with needs_extra("onnx"):
+        from onnx import TensorProto, helper, numpy_helper
+
+    def declared(name: str, node: Tensor) -> "onnx.ValueInfoProto":
+        element = TensorProto.INT32 if node.is_index else TensorProto.FLOAT
+        return helper.make_tensor_value_info(name, element, [_ROWS, *node.shape])
+
+    graph = _Graph(net)
+    if (total := sum(array.nbytes for array in graph.arrays.values())) > _MOST_BYTES:
+        raise ConfigError(f"the weights take {total:,} bytes, but ONNX holds {_MOST_BYTES:,}")
+    nodes = []
+    for call in graph.calls:
+        inputs, name = [graph.names[operand] for operand in call.inputs], graph.names[call]
+        nodes.append(node := helper.make_node(call.operator, inputs, [name], name))
+        node.attribute.extend(map(helper.make_attribute, call.attributes, call.attributes.values()))
+    arrays = [numpy_helper.from_array(array, name) for name, array in graph.arrays.items()]
+    ends = [declared(_INPUT, net.input)], [declared(_OUTPUT, net.output)]
+    # This picks the oldest file format for the op set; a runtime refuses one newer than itself.
+    return helper.make_model_gen_version(
+        helper.make_graph(nodes, "net", *ends, arrays),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="minidx",
+    )
+
+
+def export_onnx(model: Model[Any, Any, Any], path: PathLike) -> None:
+    """Write the model's inference as an ONNX file, in float32, with a free batch axis.
+
+    Its input is named "input" (int32 for a sparse net), and its output "output".
+    """
+    proto, legend = _model_proto(freeze(model)), legend_of(model)
+    for key, texts in (("inputs", legend.inputs), ("outputs", legend.outputs)):
+        if texts:
+            proto.metadata_props.add(key=key, value=json.dumps(texts))
+    write(path, proto.SerializeToString())

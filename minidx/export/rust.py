@@ -1,0 +1,202 @@
+"""`import_rust` and `export_rust`: the saved parameters of the Rust crate minidx 0.1.10."""
+
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from minidx.config import WHOLE, optional
+from minidx.errors import CheckpointError, ConfigError, DataError, ShapeError
+from minidx.export.frozen import check_model, finite_state
+from minidx.export.writing import write
+from minidx.files import PathLike
+from minidx.layers import activations
+from minidx.layers.base import AnyLayer, Sequential
+from minidx.layers.combining import Frozen, LRScale, Residual
+from minidx.layers.dense import Bias, Dense, Diag, Linear, ScalarScale
+from minidx.layers.gated import GLU
+from minidx.layers.normalising import Dropout, DyT, RMSNorm
+from minidx.layers.spatial import Conv1d, Flatten, Reshape
+from minidx.models.loading import blaming
+from minidx.models.model import Model
+from minidx.models.rows import as_numbers
+from minidx.shapes import Array
+
+# For each layer that the crate has, what each of our parameters adds to the layer's key.
+_SUFFIXES: dict[type, dict[str, str]] = {
+    Linear: {"weight": ".0", "bias": ".1"},
+    Dense: {"weight": ""},
+    Bias: {"bias": ""},
+    Diag: {"weight": ""},
+    ScalarScale: {"weight": ""},
+    Conv1d: {"weight": ""},
+    DyT: {"alpha": ".0", "weight": ".2", "bias": ".3"},
+    RMSNorm: {"weight": ".1"},
+    GLU: {
+        "gate_linear.weight": ".gate_connections",
+        "gate_linear.bias": ".gate_bias",
+        "signal_linear.weight": ".sig_connections",
+        "signal_linear.bias": ".sig_bias",
+    },
+    activations.Swish: {"beta": ""},
+    activations.ReLU: {},
+    activations.LeakyReLU: {},
+    activations.Sigmoid: {},
+    activations.Tanh: {},
+    activations.SiLU: {},
+    activations.Softplus: {},
+    activations.Sine: {},
+    activations.Cosine: {},
+    activations.Softmax: {},
+}
+
+# The crate's values are flat and it has no training mode, so these have no place in its tuples.
+_ABSENT = (Reshape, Flatten, Dropout)
+
+_SNAPSHOT = "Snapshot"
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A parameter's name here and its key there. The crate's `LRDiv` neither saves nor loads."""
+
+    name: str = ""
+    key: str = ""
+    in_lr_div: bool = False
+
+    def then(self, name: str, key: str) -> "_Place":
+        return replace(self, name=f"{self.name}.{name}".removeprefix("."), key=self.key + key)
+
+
+def _refusal(layer: AnyLayer, at: _Place, advice: str) -> ConfigError:
+    where = f" (layer {at.name})" if at.name else ""
+    return ConfigError(f"the Rust crate has no layer like {layer!r}{where}; {advice}")
+
+
+def _places(layer: AnyLayer, at: _Place) -> Iterator[_Place]:
+    if isinstance(layer, Sequential):
+        members = [(name, m) for name, m in layer._parts() if type(m) not in _ABSENT]
+        for index, (name, member) in enumerate(members):
+            yield from _places(member, at.then(name, f".{index}"))
+    elif isinstance(layer, Residual):
+        yield from _places(layer.inner, at.then("inner", ".inner"))
+    elif isinstance(layer, LRScale):
+        yield from _places(layer.inner, replace(at, in_lr_div=True))
+    elif isinstance(layer, Frozen):
+        yield from _places(layer.inner, at)
+    elif type(layer) not in _SUFFIXES:
+        raise _refusal(layer, at, f"it has {', '.join(kind.__name__ for kind in _SUFFIXES)}")
+    elif isinstance(layer, Conv1d) and not _is_plain_filter(layer):
+        raise _refusal(layer, at, "its convolution is Conv1d(1, 1, kernel_size, bias=False)")
+    else:
+        yield from (at.then(name, key) for name, key in _SUFFIXES[type(layer)].items())
+        if isinstance(layer, GLU):
+            yield from _places(layer.gate, at.then("gate", ".activation"))
+
+
+def _is_plain_filter(conv: Conv1d[Any, Any]) -> bool:
+    found = (conv.in_channels, conv.out_channels, *conv._geometry()[1:], conv.bias)
+    return found == (1, 1, (1,), (0,), False)
+
+
+def _objects(path: PathLike) -> Iterator[dict[str, Any]]:
+    """The file's JSON objects, which follow each other with no separator."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CheckpointError(f"can't read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text, as the crate's JSON is") from error
+    decoder, end = json.JSONDecoder(), 0
+    while (gap := _SPACE.match(text, end)) and (start := gap.end()) < len(text):
+        try:
+            found, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            # Every record closes with two braces. A run that is stopped leaves its last one open.
+            if not end or "}}" in text[start:] or text[start] != "{":
+                raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+            warnings.warn(f"{path} ends in an unfinished record, which is left out", stacklevel=4)
+            return
+        if not isinstance(found, dict):
+            raise CheckpointError(f"{path} holds a JSON {type(found).__name__}, not an object")
+        yield found
+
+
+def _saved_dict(path: PathLike, step: int | None) -> Mapping[str, object]:
+    """The file's only object, if that is a dict of parameters; else one of its snapshots."""
+    count, steps, chosen, record = 0, [], None, dict[str, Any]()
+    for record in _objects(path):
+        count += 1
+        if _SNAPSHOT in record:
+            match record[_SNAPSHOT]:
+                case {"step": int(taken), "params": dict(params)}:
+                    steps.append(taken)
+                    chosen = params if step in (None, taken) else chosen
+                case _:
+                    raise CheckpointError(f"{path}: record {count} lacks its step or its params")
+    if chosen is not None:
+        return chosen
+    if steps:
+        raise ConfigError(f"{path} has no snapshot of step {step}, only of the steps {steps}")
+    if count != 1 or any(isinstance(value, dict) for value in record.values()):
+        raise CheckpointError(f"{path} holds neither a dict of parameters nor a snapshot")
+    if step is not None:
+        raise ConfigError(f"{path} is one dict of parameters, not a recording; leave step out")
+    return record
+
+
+def _restored(
+    saved: Mapping[str, object], places: list[_Place], state: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Our arrays for the crate's flat lists, in which matrices are `[in][out]`."""
+    known = {place.key for place in places}
+    arrays, faults = {}, [f"{key!r} is not in the net" for key in sorted(saved.keys() - known)]
+    for place in places:
+        shape = state[place.name].shape
+        ours = f"{place.name!r} {shape}"
+        if place.key not in saved:
+            faults += [] if place.in_lr_div else [f"{place.key!r}, for {ours}, is missing"]
+            continue
+        flat = as_numbers(repr(place.key), saved[place.key])
+        if flat.ndim != 1:
+            raise DataError(f"{place.key!r} must be a flat list of numbers")
+        if flat.size != math.prod(shape):
+            faults.append(f"{place.key!r} has {flat.size} numbers, which don't fill {ours}")
+        else:
+            arrays[place.name] = flat.reshape(shape[::-1]).T
+    if faults:
+        raise ShapeError(f"the parameters don't fit the net: {'; '.join(faults)}")
+    return arrays
+
+
+def import_rust(model: Model[Any, Any, Any], path: PathLike, *, step: int | None = None) -> None:
+    """Give `model` the parameters that the Rust crate saved for a net with the same nesting.
+
+    `path` is its dict as JSON, or a file of its `Recorder`, of which the snapshot at `step` is
+    taken, by default the last. If anything doesn't fit, the model is unchanged.
+    """
+    check_model(model)
+    optional(WHOLE).check("step", step)
+    places, state = list(_places(model.net, _Place())), model.state_dict()
+    saved = _saved_dict(path, step)
+    with blaming(path):
+        arrays = _restored(saved, places, state)
+        model.load_state_dict(state | arrays)
+    if kept := [name for name in state if name not in arrays]:
+        warnings.warn(f"the crate's LRDiv saves nothing, so {kept} are unchanged", stacklevel=2)
+
+
+def export_rust(model: Model[Any, Any, Any], path: PathLike) -> None:
+    """Write, as JSON, the dict that the Rust crate loads into a net with the same nesting."""
+    check_model(model)
+    places, state = list(_places(model.net, _Place())), finite_state(model)
+    write(path, json.dumps({p.key: state[p.name].T.ravel().tolist() for p in places}).encode())
+    if any(place.in_lr_div for place in places):
+        warnings.warn(
+            "the crate's LRDiv loads nothing, so declare the net there without it", stacklevel=2
+        )

@@ -1,0 +1,45 @@
+"""`import_torch`: weights from a safetensors file that PyTorch saved."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from minidx.errors import CheckpointError, DataError
+from minidx.export.frozen import check_model
+from minidx.files import PathLike
+from minidx.models.loading import blaming
+from minidx.models.model import Model
+from minidx.shapes import Array
+
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8"}
+
+
+def _array(name: str, dtype: str, data: bytes) -> Array:
+    if dtype == "BF16":  # NumPy lacks it, but it is the upper half of a float32
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    if dtype not in _DTYPES:
+        raise DataError(f"{name!r} has dtype {dtype}; convert the module with .float() first")
+    return np.frombuffer(data, _DTYPES[dtype])
+
+
+def import_torch(model: Model[Any, Any, Any], path: PathLike) -> None:
+    """Give `model` the weights and statistics in a safetensors file of the same `nn.Sequential`.
+
+    If any name or shape doesn't fit, the error lists them all and the model is unchanged. The
+    other way needs no function: PyTorch loads the file that `model.save` writes.
+    """
+    check_model(model)
+    try:
+        tensors = safetensors.deserialize(Path(path).read_bytes())  # type: ignore[no-untyped-call]
+    except OSError as error:
+        raise CheckpointError(f"can't read {path}: {error.strerror}") from error
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(
+            f"{path} is not a whole safetensors file ({error}); torch.save writes pickles, so use "
+            "safetensors.torch.save_file(module.state_dict(), path)"
+        ) from error
+    with blaming(path):
+        state = {n: _array(n, t["dtype"], t["data"]).reshape(t["shape"]) for n, t in tensors}
+        model.load_state_dict(dict(sorted(state.items())))

@@ -1,0 +1,113 @@
+"""Nets that every exporter must get right: the table of layers, and users' layers for every op."""
+
+import numpy as np
+
+import minidx as mx
+from minidx import ops
+from minidx.data.encoding import CategoryCode, Encoding, NumberCode
+from tests.layer_table import NETS, ready_model, rows_for
+
+
+def normal(scope, name, *shape):
+    return scope.parameter(name, shape, lambda rng, shape: rng.normal(0, 0.5, shape))
+
+
+def attention(x, scope):
+    queries, keys = (x @ normal(scope, name, 6, 5) for name in "qk")
+    mask = ops.constant(np.triu(np.full((4, 4), -np.inf), 1))
+    return ops.softmax(ops.einsum("qd,kd->qk", queries, keys) + mask) @ x
+
+
+def tied_weights(x, scope):
+    weight = normal(scope, "weight", 3, 6)
+    return ops.linear(ops.tanh(ops.linear(x, weight)), ops.transpose(weight))
+
+
+# Each takes a sample of shape (4, 6).
+FORMULAS = {
+    "identity": lambda x, s: x,
+    "ignores its input": lambda x, s: ops.splat(normal(s, "value", 2, 3)),
+    "a constant for each row": lambda x, s: ops.splat(ops.constant(2.5)),
+    "a scalar output": lambda x, s: ops.sum(x * x),
+    "one element": lambda x, s: x[2, -1],
+    "attention": attention,
+    "tied weights": tied_weights,
+    "reversed": lambda x, s: x[::-1, 4:0:-2] * x[::-1, ::-1][:, :2],
+    "a row and a column": lambda x, s: ops.concat([x[1], x[:, 3], normal(s, "tail", 2)]),
+    "transposed": lambda x, s: ops.reshape(
+        ops.transpose(ops.reshape(x, (2, 3, 4)), (2, 0, 1)), (-1,)
+    ),
+    "broadcasts": lambda x, s: x[0] * x - ops.max(x) + ops.broadcast_to(x[:, :1], (2, 4, 6)),
+    "reductions": lambda x, s: ops.max(x, 0) + ops.mean(x, 0) + ops.sum(ops.max(x, 1)),
+    "softmax down columns": lambda x, s: ops.softmax(x, 0) + ops.log_softmax(x),
+    "comparisons": lambda x, s: ops.sign(x) + (x <= x[0]) + ops.equal(x, x[1]) - (-x),
+    "where on values": lambda x, s: ops.where(ops.relu(x), x[0], ops.where(x[:, :1] > 0, 1, x)),
+    "where on a fixed mask": lambda x, s: ops.where(ops.constant([1, 0, 2, 0, 0, 1]), x, -1),
+    "extremes": lambda x, s: ops.maximum(x, x[0]) * ops.minimum(x, 0.3) + ops.clamp(x, 1, -1),
+    "powers": lambda x, s: ops.abs_pow(x, 1.5) + ops.sqrt(abs(x)) + (2 + x**2) ** -3,
+    "near zero": lambda x, s: (ops.expm1(x * 1e-9) + ops.log1p(x * 1e-9)) * 1e9,
+    "logarithms": lambda x, s: ops.log1p(x * x) + ops.log(ops.exp(x) + 1) + ops.expm1(x),
+    "one-hot": lambda x, s: ops.one_hot(ops.sum(x > 0, 1), 7),
+    "stopped gradient": lambda x, s: ops.stop_gradient(x),
+    "outer and inner products": lambda x, s: ops.einsum("i,j->ij", x[0], x[1]) + x[2] @ x[3],
+    "a matrix on the left": lambda x, s: normal(s, "mix", 3, 4) @ x @ normal(s, "vector", 6),
+    "a scalar in einsum": lambda x, s: ops.einsum(",ij->ji", x[0, 0], x),
+    "filters from the input": lambda x, s: ops.conv(x, ops.reshape(x, (2, 4, 3)), 2, 1),
+    "a pool of mostly padding": lambda x, s: ops.avg_pool(x, 2, 1, 2),
+    "a pool of one": lambda x, s: ops.avg_pool(x, 1, 2) + ops.max_pool(x, 1, 2),
+    "a convolution in 3-D": lambda x, s: ops.conv(
+        ops.reshape(x, (1, 2, 3, 4)), normal(s, "weight", 2, 1, 2, 2, 2), 1, (1, 0, 1)
+    ),
+    "across the batch": lambda x, s: x - ops.batch_mean(x),
+    "the size of the batch": lambda x, s: x / ops.batch_size(),
+    "extreme constants": lambda x, s: ops.concat(
+        [x[0, :1] * k for k in (1e30, 1e-30, -0.0)] + [ops.constant([1e30, 1e-30, -0.0])]
+    ),
+}
+ACROSS_THE_BATCH = {"across the batch": "batch_mean", "the size of the batch": "batch_size"}
+
+
+class Formula(mx.AnyLayer):
+    name: str
+
+    def forward(self, x, scope):
+        return FORMULAS[self.name](x, scope)
+
+
+class Counts(mx.AnyLayer):
+    def forward(self, x, scope):
+        return ops.sparse_to_dense(x, 7) + x[0]
+
+
+def formula(name):
+    return mx.Input(4, 6) >> Formula(name)
+
+
+CASES = {
+    **NETS,
+    **{name: formula(name) for name in FORMULAS if name not in ACROSS_THE_BATCH},
+    "indices counted, and used as numbers": mx.Input(3) >> Counts(),
+    "two sparse slices": mx.Input(5)
+    >> mx.Concat(
+        mx.Slice(0, 2) >> mx.SparseLinear(9, 3, 2), mx.Slice(2, 5) >> mx.SparseLinear(9, 4, 3)
+    ),
+}
+
+
+def model_and_rows(net, count=5, **options):
+    model = ready_model(net, backend="numpy", **options)
+    x, _ = rows_for(model, count)
+    return model, x.astype(np.float32 if x.dtype.kind == "f" else np.int32)
+
+
+def assert_same_outputs(found, expected):
+    assert found.shape == expected.shape
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+def table_model(column="mass", category="Dream", label="Gentoo"):
+    net = mx.Standardize(3) >> mx.Linear(3, 2)
+    model = ready_model(net, backend="numpy")
+    inputs = (NumberCode(column, 4050.0), CategoryCode("island", 2, ("Biscoe", category), True))
+    Encoding(inputs, CategoryCode("species", 2, ("Adelie", label), True), ()).attach_to(model)
+    return model
