@@ -9,6 +9,9 @@ from minidx.errors import (
     MinidxError,
     ShapeError,
 )
+from minidx.export.onnx import export_onnx
+from minidx.export.rust import export_rust, import_rust
+from minidx.export.torch import import_torch
 from minidx.gradients import (
     ArrayGrads,
     ClassActivation,
@@ -179,7 +182,11 @@ __all__ = [
     "TupleGrads",
     "Unstandardize",
     "Weight",
+    "export_onnx",
+    "export_rust",
     "from_json",
+    "import_rust",
+    "import_torch",
     "load",
     "loss_function",
     "metrics",
