@@ -1,6 +1,7 @@
 """Small, fixed-size neural nets: shapes proved by mypy, trained as machine code."""
 
 from minidx import metrics, ops, problems
+from minidx.aliases import AnyModel, Block, BlockModel
 from minidx.errors import (
     CheckpointError,
     ConfigError,
@@ -84,7 +85,7 @@ from minidx.optimizers.loss_scaled import Momentum, RMSMomentum, TrainParams
 from minidx.optimizers.schedules import CosineDecay, LinearDecay, Rate, Schedule, StepDecay
 from minidx.optimizers.usual import SGD, AdaBelief, Adagrad, Adam, AdamW, RMSProp
 from minidx.serialization import from_json, to_json
-from minidx.shapes import Size
+from minidx.shapes import AnyShape, Size
 from minidx.training.trainer import History, Trainer
 
 __all__ = [
@@ -100,12 +101,16 @@ __all__ = [
     "Adam",
     "AdamW",
     "AnyLayer",
+    "AnyModel",
+    "AnyShape",
     "ArrayGrads",
     "AvgPool1d",
     "AvgPool2d",
     "BCEWithLogits",
     "BatchNorm",
     "Bias",
+    "Block",
+    "BlockModel",
     "CReLU",
     "CheckpointError",
     "ClassActivation",
