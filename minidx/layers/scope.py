@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minidx import ops
-from minidx.config import COUNT
+from minidx.config import COUNT, Rule
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
 from minidx.graph import noise
@@ -25,6 +25,11 @@ PARAMS = "params"
 STATISTICS = "statistics"
 
 Initial: TypeAlias = float | Callable[[np.random.Generator, Shape], ArrayLike]
+
+_SHAPE = Rule(
+    f"a tuple of sizes, each {COUNT.wants}",
+    lambda shape: isinstance(shape, tuple) and all(map(COUNT.accepts, shape)),
+)
 
 
 @dataclass(frozen=True)
@@ -110,10 +115,7 @@ class Scope:
         gradients hold its parameters and inner layers in the order of declaration: as a tuple or,
         if there is just one, bare.
         """
-        natural = class_by_rank(len(shape))
-        if grad_class not in (None, natural, GradClass.BIAS, GradClass.ACTIVATION):
-            raise ConfigError(f"{name!r} has rank {len(shape)}, so it can't be {grad_class!r}")
-        variable = self._declare(PARAMS, name, shape, initial, grad_class or natural)
+        variable = self._declare(PARAMS, name, shape, initial, grad_class)
         self._members.append(variable)
         self._own.append(variable)
         return ops.stop_gradient(variable.tensor) if self._frozen else variable.tensor
@@ -141,6 +143,8 @@ class Scope:
     def layer(self, name: str, layer: Traceable, x: Tensor) -> Tensor:
         """Run an inner layer. The names of its parameters get the prefix `name`, if not empty."""
         path = self._prefix + name
+        if isinstance(layer, type) or not hasattr(layer, "_trace"):
+            raise ConfigError(f"{path!r} is {layer!r}, not a layer")
         inner = replace(self, _prefix=f"{path}." if name else path, _members=[], _own=[])
         visits, before = self._trace.visits, len(self._trace.visits)
         output, structure = layer._trace(x, inner)
@@ -160,16 +164,19 @@ class Scope:
         name: str,
         shape: Shape,
         initial: Initial,
-        grad_class: GradClass = GradClass.OTHER,
+        grad_class: GradClass | None = None,
     ) -> Variable:
         name, slots = self._prefix + name, self._trace.slots
-        for size in shape:
-            COUNT.check(f"each size of {name!r}", size)
+        _SHAPE.check(f"the shape of {name!r}", shape)
+        shape, natural = tuple(map(int, shape)), class_by_rank(len(shape))
+        grad_class = grad_class or (natural if arena == PARAMS else GradClass.OTHER)
+        if arena == PARAMS and grad_class not in (natural, GradClass.BIAS, GradClass.ACTIVATION):
+            raise ConfigError(f"{name!r} has rank {len(shape)}, so it can't be {grad_class!r}")
         if name in self._trace.variables:
             raise ConfigError(f"{name!r} is declared twice; to share it, use the tensor twice")
-        if slots is not None and (name not in slots or slots[name].shape != tuple(shape)):
+        if slots is not None and (name not in slots or slots[name].shape != shape):
             raise ConfigError(f"{name!r} must be declared alike in training and in inference")
-        place = Stored(arena, name, Slot.dense(tuple(shape)) if slots is None else slots[name])
+        place = Stored(arena, name, Slot.dense(shape) if slots is None else slots[name])
         variable = Variable(place, stored(place), initial, grad_class, self._frozen, self._lr_scale)
         self._trace.variables[name] = variable
         return variable

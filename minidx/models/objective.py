@@ -9,14 +9,35 @@ from minidx.graph.derivatives import gradients
 from minidx.graph.opset import Stored
 from minidx.graph.program import LOSSES, feed, scalar_place
 from minidx.graph.tensor import Tensor
-from minidx.layers.activations import Softmax
+from minidx.layers.activations import Sigmoid, Softmax
+from minidx.layers.dense import Dense, Linear
 from minidx.layers.normalising import Unstandardize
 from minidx.layers.scope import Variable
-from minidx.losses import CrossEntropy, Loss
+from minidx.losses import BCE, BCEWithLogits, CrossEntropy, Loss
 from minidx.models.traced import Pass
 from minidx.shapes import Shape
 
 TARGET, SAMPLE_WEIGHT = "y", "sample_weight"
+
+# A loss, the last layers that it is known to be confused with, and what to say.
+_MISMATCHES: list[tuple[type[Loss], tuple[type, ...], str]] = [
+    (
+        CrossEntropy,
+        (Softmax,),
+        "CrossEntropy takes logits and applies softmax itself, so after a final Softmax the net "
+        "learns slowly; remove the Softmax, or use BCE",
+    ),
+    (
+        BCEWithLogits,
+        (Sigmoid,),
+        "BCEWithLogits applies the sigmoid itself; remove the final Sigmoid, or use BCE",
+    ),
+    (
+        BCE,
+        (Linear, Dense),
+        "BCE takes probabilities and is NaN outside 0..1; use BCEWithLogits, or end in Sigmoid",
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -76,10 +97,7 @@ def check_loss(loss: object, net: Pass) -> None:
     if not isinstance(loss, Loss):
         advice = "; decorate a function with @mx.loss_function" if callable(loss) else ""
         raise ConfigError(f"{loss!r} is not a loss{advice}")
-    last_layers = (visit.layer for visit in net.trace.visits if visit.output is net.output)
-    if isinstance(loss, CrossEntropy) and any(isinstance(x, Softmax) for x in last_layers):
-        warnings.warn(
-            "CrossEntropy takes logits and applies softmax itself, so after a final Softmax the "
-            "net learns slowly; remove the Softmax, or use BCE",
-            stacklevel=3,
-        )
+    last_layers = [visit.layer for visit in net.trace.visits if visit.output is net.output]
+    for kind, endings, message in _MISMATCHES:
+        if isinstance(loss, kind) and any(isinstance(layer, endings) for layer in last_layers):
+            warnings.warn(message, stacklevel=3)
