@@ -1,0 +1,85 @@
+"""`Trainer.step` and `Trainer.apply`, and `fit` as a series of steps."""
+
+import numpy as np
+import pytest
+
+import minidx as mx
+from tests.layer_table import rows_for
+
+NET = mx.Linear(3, 4) >> mx.Tanh() >> mx.Linear(4, 2)
+X, Y = rows_for(NET.build(backend="numpy"), 10)
+
+
+def trainer_for(optimizer, backend="numpy", loss=None):
+    return mx.Trainer(NET.build(dtype="float64", backend=backend), loss or mx.MSE(), optimizer)
+
+
+@pytest.mark.parametrize("weights", [None, np.arange(10)])
+def test_a_step_gives_the_loss_before_it(weights, backend):
+    trainer = trainer_for(mx.SGD(0.1), backend)
+    model = trainer.model
+    for rows in (slice(None), slice(3), slice(3, 6), 7):
+        options = {"sample_weight": None if weights is None else weights[rows]}
+        loss, grads = model.loss_and_grads(X[rows], Y[rows], mx.MSE(), **options)
+        expected = model.params - 0.1 * grads
+        assert trainer.step(X[rows], Y[rows], **options) == pytest.approx(loss)
+        assert (model.params - expected).norm() < 1e-14
+    assert trainer.steps == 4
+
+
+def test_a_short_last_batch_is_used_and_the_epochs_loss_is_the_mean_over_rows(backend):
+    fitted, stepped = trainer_for(mx.Adam(0.1), backend), trainer_for(mx.Adam(0.1))
+    history = fitted.fit(X, Y, batch_size=4, shuffle=False)
+    losses = [stepped.step(X[k : k + 4], Y[k : k + 4]) for k in (0, 4, 8)]
+    assert history.loss == pytest.approx([np.average(losses, weights=[4, 4, 2])])
+    assert (fitted.model.params - stepped.model.params).norm() < 1e-12
+
+
+def test_merged_gradients_of_two_batches_make_the_step_of_their_union(backend):
+    applied, stepped = trainer_for(mx.Adam(0.1), backend), trainer_for(mx.Adam(0.1))
+    _, grads = applied.model.loss_and_grads(X[:7], Y[:7], mx.MSE())
+    grads.merge(applied.model.loss_and_grads(X[7:], Y[7:], mx.MSE())[1], 0.3)
+    assert applied.apply(grads) is None
+    stepped.step(X, Y)
+    assert (applied.model.params - stepped.model.params).norm() < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("spoil", "loss", "error", "message"),
+    [
+        (lambda g: g, None, mx.ConfigError, "needs the loss"),
+        (lambda g: g, -0.5, mx.ConfigError, "scales its step by the loss"),
+        (lambda g: g, np.nan, mx.ConfigError, "finite"),
+        (lambda g: g[:2], 1, mx.ShapeError, "structures differ"),
+        (lambda g: g * np.inf, 1, mx.DataError, r"NaN or infinity at \[0, 0\]"),
+    ],
+)
+def test_apply_refuses_before_the_update(spoil, loss, error, message):
+    trainer = trainer_for(mx.TrainParams(0.1).momentum(0.5))
+    before = trainer.model.params.copy()
+    with pytest.raises(error, match=message):
+        trainer.apply(spoil(before.copy()), loss)
+    assert (trainer.model.params, trainer.steps) == (before, 0)
+
+
+class BelowZero(mx.Loss, abstract=True):
+    def forward(self, output, target):
+        return (output - target) ** 2 - 100
+
+
+def test_a_negative_loss_stops_only_the_loss_scaled_family():
+    trainer = trainer_for(mx.TrainParams(0.1), loss=BelowZero())
+    before = trainer.model.params.copy()
+    with pytest.raises(mx.ConfigError, match=r"the loss is -9.*at step 0"):
+        trainer.step(X, Y)
+    assert trainer.model.params == before
+    assert trainer_for(mx.SGD(0.1), loss=BelowZero()).step(X, Y) < 0
+
+
+def test_a_huge_rate_diverges_and_leaves_finite_weights(backend):
+    trainer = trainer_for(mx.SGD(1e30), backend)
+    with pytest.raises(mx.DivergenceError) as caught:
+        for _ in range(100):
+            trainer.step(X, Y)
+    assert f"step {trainer.steps} " in str(caught.value)
+    assert np.isfinite(trainer.model.params.to_vector()).all()
