@@ -1,8 +1,8 @@
 """A model as exporters see it: the inference graph, with all that the input can't change folded."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -66,13 +66,28 @@ class FrozenNet:
     def nodes(self) -> list[Tensor]:
         return topological([self.output])
 
-    def run(self, x: Array) -> dict[Tensor, Array]:
+    def run(self, x: Array, dtype: np.dtype[Any] = FLOAT) -> dict[Tensor, Array]:
         """Every node's value for the rows `x`, by the reference back end."""
 
         def read(op: opset.Feed | opset.Stored) -> Array:
             return x if isinstance(op, opset.Feed) else self.constants.arrays[op.name]
 
-        return evaluate(self.nodes(), read, len(x), FLOAT)
+        return evaluate(self.nodes(), read, len(x), dtype)
+
+    def rewritten(self, rewrite: Callable[[Tensor, Tensor], Tensor]) -> "FrozenNet":
+        """As `Program.rewritten`. What replaces a node comes from that node's layer."""
+        origins: dict[Tensor, Visit] = {}
+
+        def noted(original: Tensor, node: Tensor) -> Tensor:
+            stack = [node := rewrite(original, node)]
+            while stack and original in self.origins:
+                if (new := stack.pop()) not in origins and new is not self.input:
+                    origins[new] = self.origins[original]
+                    stack.extend(new.inputs)
+            return node
+
+        output = Program({OUTPUT: self.output}).rewritten(noted).results[OUTPUT]
+        return replace(self, output=output, origins=origins)
 
 
 def check_model(model: object) -> None:
@@ -149,19 +164,16 @@ def freeze(model: Model[Any, Any, Any]) -> FrozenNet:
         fixed, lambda op: state[op.name.removeprefix(traced.prefix)], 1, model._engine.dtype
     )
     needed = {operand for node in nodes if node.batched for operand in node.inputs}
-    constants, new_origins = Constants(), dict[Tensor, Visit]()
+    constants = Constants()
 
     def fold(original: Tensor, node: Tensor) -> Tensor:
-        if original in needed and not original.batched:
-            name = _folded_name(original, origins)
-            array = _narrowed(name, values[original][0, ...])
-            node = constants.add(name, array) if array.ndim else constant(float(array))
-        if original in origins:
-            new_origins[node] = origins[original]
-        return node
+        if original.batched or original not in needed:
+            return node
+        name = _folded_name(original, origins)
+        array = _narrowed(name, values[original][0, ...])
+        return constants.add(name, array) if array.ndim else constant(float(array))
 
-    output = Program({OUTPUT: graph.output}).rewritten(fold).results[OUTPUT]
-    return FrozenNet(graph.input, output, constants, new_origins)
+    return FrozenNet(graph.input, graph.output, constants, origins).rewritten(fold)
 
 
 def size(node: Tensor) -> int:

@@ -54,11 +54,11 @@ COMPARISONS: dict[Function, str] = {"less": "<", "less_equal": "<=", "equal": "=
 """The operator of each comparison, for a writer that puts one straight into a condition."""
 
 _BRACKETED = re.compile(r"\([^()\[\]]*\)|\[[^()\[\]]*\]")
-_PRIMARY = re.compile(r"[\w.]*#*|[\d.]+e[+-]\d+f?")
+_PRIMARY = re.compile(r"#?[\w.]*#*|[\d.]+e[+-]\d+f?")
 
 
 def grouped(expression: str) -> str:
-    """`expression`, in parentheses unless it is a name, a number, an element or a call."""
+    """`expression`, in parentheses unless it is a name, a number, an element, a call or a cast."""
     outline, count = expression, 1
     while count:
         outline, count = _BRACKETED.subn("#", outline)

@@ -79,6 +79,47 @@ class Counts(mx.AnyLayer):
         return ops.sparse_to_dense(x, 7) + x[0]
 
 
+class Tangle(mx.AnyLayer):
+    """A random graph, whose values stay near 1. Its output holds the last few."""
+
+    seed: int
+
+    def forward(self, x, scope):
+        rng, values = np.random.default_rng(self.seed), [x]
+
+        def pick(choices):
+            return choices[rng.integers(len(choices))]
+
+        def weight(*shape):
+            return normal(scope, f"w{len(values)}", *shape)
+
+        def like(a):
+            fits = (b for b in values if b.shape == a.shape[len(a.shape) - len(b.shape) :])
+            return pick([*fits, weight(*a.shape[-1:]), ops.max(a, -1, keepdims=True)])
+
+        def cut(size):
+            return slice(pick([None, size // 2]), None, pick([1, 2, -1, -2]))
+
+        steps = [
+            lambda a: pick([ops.tanh, ops.relu, ops.softplus, ops.softmax, ops.sin, abs])(a),
+            lambda a: pick([ops.maximum, ops.minimum, mx.Tensor.__sub__])(a, like(a)),
+            lambda a: ops.tanh(a) * like(a),
+            lambda a: ops.where(a > 0.1, like(a), a),
+            lambda a: a[tuple(map(cut, a.shape))],
+            lambda a: ops.transpose(a, rng.permutation(len(a.shape)).tolist()),
+            lambda a: ops.reshape(a, pick([(-1,), a.shape[::-1], (a.shape[-1], -1), (1, -1, 1)])),
+            lambda a: pick([ops.mean, ops.max])(a, pick([0, -1]), keepdims=len(a.shape) == 1),
+            lambda a: ops.linear(a, weight(pick([1, 3, 4]), a.shape[-1])) / a.shape[-1],
+            lambda a: ops.concat([a, ops.broadcast_to(like(a), a.shape)], pick([0, -1])),
+            lambda a: pick([ops.max_pool, ops.avg_pool])(a, 2, pick([1, 2]), 1),
+            lambda a: ops.conv(a, weight(2, a.shape[0], *[2] * (len(a.shape) - 1)), 2, 1),
+        ]
+        while len(values) < 10:
+            a = pick(values[-3:])
+            values.append(pick(steps if len(a.shape) > 1 else steps[:-2])(a))
+        return ops.concat([ops.reshape(a, (-1,)) for a in values[-3:]])
+
+
 def formula(name):
     return mx.Input(4, 6) >> Formula(name)
 
@@ -86,6 +127,7 @@ def formula(name):
 CASES = {
     **NETS,
     **{name: formula(name) for name in FORMULAS if name not in ACROSS_THE_BATCH},
+    **{f"random graph {seed}": mx.Input(2, 3, 4) >> Tangle(seed) for seed in range(20)},
     "indices counted, and used as numbers": mx.Input(3) >> Counts(),
     "two sparse slices": mx.Input(5)
     >> mx.Concat(

@@ -7,7 +7,7 @@ import minidx as mx
 from tests.export.cases import ACROSS_THE_BATCH, Formula
 
 
-@pytest.fixture(params=["export_onnx"])
+@pytest.fixture(params=["export_c", "export_onnx"])
 def export(request, tmp_path):
     path = tmp_path / "net"
     path.write_text("as before")

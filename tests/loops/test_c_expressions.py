@@ -57,7 +57,7 @@ def test_functions_mean_what_the_reference_says(precision, tmp_path):
 
 
 def test_only_compound_operands_get_parentheses():
-    for text in ("x", "w[3 * i + 1]", "expf(-(a + b))", "1e-30f", "0.5f"):
+    for text in ("x", "w[3 * i + 1]", "expf(-(a + b))", "1e-30f", "0.5f", "(float)q[i]"):
         assert grouped(text) == text
-    for text in ("-x", "f(a) + f(b)", "(float)i", "(float)(i + 1) * 2", "a[0] * b[1]"):
+    for text in ("-x", "f(a) + f(b)", "(float)(i + 1) * 2", "a[0] * b[1]"):
         assert grouped(text) == f"({text})"

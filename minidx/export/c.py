@@ -1,0 +1,93 @@
+"""`export_c`: a model as one C99 header."""
+
+import re
+from dataclasses import replace
+from typing import Any, Literal
+
+from numpy.typing import ArrayLike
+
+from minidx.config import Rule, one_of, optional
+from minidx.errors import ConfigError, DataError
+from minidx.export.c_header import Header
+from minidx.export.c_self_check import made_up_rows, self_check
+from minidx.export.frozen import FLOAT, freeze
+from minidx.export.integers import errors, quantised
+from minidx.export.legend import legend_of
+from minidx.export.report import ExportReport
+from minidx.export.writing import write
+from minidx.files import PathLike
+from minidx.models.model import Model
+from minidx.models.rows import Field, as_batch, check_columns
+from minidx.shapes import Array
+
+# C and C++ reserve names that start with an underscore or hold two in a row.
+_NAME = Rule(
+    'ASCII letters and digits, starting with a letter and joined by single underscores: "my_net"',
+    lambda name: isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name)),
+)
+
+# As text, this many are about a gigabyte.
+_MOST_WEIGHTS = 1 << 26
+
+# The self-check's tolerance, as a share of the largest output. With integers, another C library
+# may round an activation to the neighbouring step.
+_FLOAT_TOLERANCE, _INTEGER_TOLERANCE = 1e-4, 2e-3
+
+
+def _calibration_rows(model: Model[Any, Any, Any], calibration: ArrayLike) -> Array:
+    check_columns(model._columns, calibration)
+    field = replace(model._engine.input, name="calibration")
+    if field.dtype.kind == "f":
+        field = Field.finite(field.name, field.shape, FLOAT)
+    rows, _ = as_batch(field, calibration)
+    if len(rows):
+        field.check(rows)
+    if not len(rows) or (rows.min(0) == rows.max(0)).all():
+        raise DataError(
+            "calibration needs rows that differ, to show the range of each value; pass a few "
+            "hundred rows of the training data"
+        )
+    return rows
+
+
+def export_c(
+    model: Model[Any, Any, Any],
+    path: PathLike,
+    name: str = "net",
+    *,
+    integers: Literal["int8", "int16"] | None = None,
+    calibration: ArrayLike | None = None,
+) -> ExportReport:
+    """Write one C99 header with `void net_forward(const float *input, float *output)`.
+
+    That computes one sample, in float32; a sparse net takes `const int32_t *`. Every name in the
+    header starts with `name`.
+
+    With `integers`, dense and sparse matrices are stored and multiplied as integers, and the
+    function is `net_int8_forward` or `net_int16_forward`. `calibration` must then be typical rows
+    of input, and the report has the error on them.
+    """
+    _NAME.check("name", name)
+    optional(one_of("int8", "int16")).check("integers", integers)
+    if (integers is None) != (calibration is None):
+        raise ConfigError(
+            'integers ("int8" or "int16") and calibration (typical rows of input) go together; '
+            "pass both or neither"
+        )
+    exact = freeze(model)
+    if (count := sum(array.size for array in exact.constants.arrays.values())) > _MOST_WEIGHTS:
+        raise ConfigError(f"the net has {count:,} weights, but a header holds {_MOST_WEIGHTS:,}")
+    if integers is None or calibration is None:
+        header = Header(exact, name, [])
+        report = header.report
+        ending = self_check(exact, name, made_up_rows(model, None), _FLOAT_TOLERANCE)
+    else:
+        rows, prefix = _calibration_rows(model, calibration), f"{name}_{integers}"
+        rounded, products = quantised(exact, integers, rows)
+        header = Header(rounded, prefix, products)
+        largest, typical, same = errors(exact, rounded, rows)
+        report = replace(header.report, max_error=largest, rms_error=typical, same_argmax=same)
+        report = replace(report, limits=tuple(map(str, products)))
+        ending = self_check(rounded, prefix, made_up_rows(model, rows), _INTEGER_TOLERANCE)
+    write(path, header.text(model.summary(), legend_of(model), report, ending).encode())
+    return report

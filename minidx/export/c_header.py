@@ -1,0 +1,176 @@
+"""A frozen net as the text of one C header."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from minidx.export import c_text, patterns
+from minidx.export.c_loops import Function, Named
+from minidx.export.c_text import block, comment, wrapped
+from minidx.export.frozen import FLOAT, FrozenNet, describe, size
+from minidx.export.integers import Product
+from minidx.export.legend import Legend
+from minidx.export.report import ExportReport
+from minidx.graph import opset
+from minidx.graph.passes import merge_duplicates
+from minidx.graph.program import Program, stored
+from minidx.graph.tensor import Tensor
+from minidx.loops import ir
+from minidx.loops.lowering import lower
+from minidx.models.traced import OUTPUT
+
+# C99 compilers need not take a string of more than 4,095 bytes, and a character has up to four.
+_LONGEST_LABEL = 1000
+
+_OWN_NAMES = ("forward", "label", "self_check", "test_inputs", "test_outputs")
+
+
+def _laid_out(net: FrozenNet) -> FrozenNet:
+    """Store a matrix `[in][out]` if a row of sums reads it, as in sparse and float products."""
+    by_column = set()
+    for node in net.nodes():
+        if isinstance(node.op, opset.Gather):
+            by_column.add(node.inputs[0])
+        elif (found := patterns.as_matrix_product(node)) and found.transposed:
+            by_column.update([] if found.x.is_index else [found.matrix])
+
+    def relaid(original: Tensor, node: Tensor) -> Tensor:
+        if original not in by_column or not isinstance(place := node.op, opset.Stored):
+            return node
+        return stored(replace(place, slot=replace(place.slot, strides=(1, node.shape[0]))))
+
+    return net.rewritten(relaid)
+
+
+class Header:
+    """Every name that it defines starts with `prefix`."""
+
+    def __init__(self, net: FrozenNet, prefix: str, products: Sequence[Product]) -> None:
+        self._net, self._prefix, self._macro = _laid_out(net), prefix, prefix.upper()
+        self._accumulators = {product.weights: product.accumulator for product in products}
+        self._input_type = np.dtype(np.int32) if net.input.is_index else FLOAT
+        self._taken = {f"{prefix}_{name}" for name in _OWN_NAMES}
+        self._constants: list[str] = []
+        self._flash_bytes = 0
+        nests = lower(merge_duplicates(Program({OUTPUT: self._net.output})))
+        leaves = {n.op.name: n for n in self._net.nodes() if isinstance(n.op, opset.Stored)}
+        arrays = {}
+        for buffer in ir.buffers(nests):
+            if buffer.kind == "stored":
+                arrays[buffer] = self._define(leaves[buffer.label])
+            elif buffer.kind == "feed":
+                arrays[buffer] = Named("input", self._input_type)
+            elif buffer.kind == "result":
+                arrays[buffer] = Named("output", FLOAT)
+        self._function = Function(nests, arrays)
+
+    def _define(self, node: Tensor) -> Named:
+        assert isinstance(node.op, opset.Stored)
+        label, values = node.op.name, self._net.constants.of(node)
+        name = f"{self._prefix}_{c_text.identifier(label) or 'array'}"
+        while name in self._taken:
+            name += "_2"
+        self._taken.add(name)
+        layout = ""
+        if values.ndim == 2 and min(values.shape) > 1 and node.op.slot.strides[0] == 1:
+            values, layout = values.T, ", stored transposed"
+        self._constants += [comment(f"{label}: {node.shape}{layout}"), *c_text.array(name, values)]
+        self._flash_bytes += values.nbytes
+        visit = self._net.origins.get(node)
+        accumulator = self._accumulators.get(label, FLOAT)
+        return Named(name, values.dtype, accumulator, describe(visit) if visit else "")
+
+    @property
+    def report(self) -> ExportReport:
+        return ExportReport(
+            f"{self._prefix}_forward", self._flash_bytes, self._function.stack_bytes
+        )
+
+    @property
+    def _signature(self) -> str:
+        element = c_text.type_of(self._input_type)
+        return f"void {self._prefix}_forward(const {element} *input, float *output)"
+
+    def _opening(self, layers: str, legend: Legend, report: ExportReport) -> list[str]:
+        net, macro = self._net, self._macro
+        indices = " An index of -1, or one out of range, adds nothing." * net.input.is_index
+        paragraphs = [
+            ["A trained net, written by minidx. Export it again rather than edit it."],
+            [f"    {self._signature};"],
+            wrapped(
+                f"It takes one sample of shape {net.input.shape} and gives shape "
+                f"{net.output.shape}, both in row-major order; the two must not overlap.{indices} "
+                "Any scaling learned from the data is inside. It keeps no state and uses no heap, "
+                "so threads and interrupts may call it at once."
+            ),
+            [line for text in str(report).splitlines() for line in wrapped(text)],
+            wrapped(_INTEGER_LAYOUT) if self._accumulators else [],
+            layers.splitlines(),
+            [f"input[{k}]: {text}" for k, text in enumerate(legend.inputs)],
+            [f"output[{k}]: {text}" for k, text in enumerate(legend.outputs)],
+            [f"The largest of these is the prediction of {legend.labels_of}."]
+            if legend.labels_of is not None
+            else [],
+            wrapped(
+                f"Define {macro}_SELF_CHECK before this file to get test vectors and "
+                f"{self._prefix}_self_check(). Define {macro}_API to give the functions another "
+                "linkage than static inline."
+            ),
+        ]
+        lines = [line for paragraph in paragraphs if paragraph for line in (*paragraph, "")]
+        return c_text.block_comment(lines[:-1])
+
+    def _labels(self, legend: Legend) -> list[str]:
+        if legend.labels_of is None:
+            return []
+        count = f"{self._macro}_LABEL_COUNT"
+        strings = (f"{c_text.string(label[:_LONGEST_LABEL])}," for label in legend.outputs)
+        body = [
+            f"static const char *const labels[{count}] = {{",
+            *c_text.indented(strings),
+            "};",
+            f'return output >= 0 && output < {count} ? labels[output] : "";',
+        ]
+        return [
+            f"#define {count} {len(legend.outputs)}",
+            "",
+            comment("The label of an output, in UTF-8."),
+            *block(f"{self._macro}_API const char *{self._prefix}_label(int32_t output)", body),
+            "",
+        ]
+
+    def text(self, layers: str, legend: Legend, report: ExportReport, ending: list[str]) -> str:
+        macro = self._macro
+        body = [
+            "#include <math.h>",
+            "#include <stdint.h>",
+            "",
+            f"#ifndef {macro}_API",
+            f"#define {macro}_API static inline",
+            "#endif",
+            "",
+            f"#define {macro}_INPUT_SIZE {size(self._net.input)}",
+            f"#define {macro}_OUTPUT_SIZE {size(self._net.output)}",
+            "",
+            *self._labels(legend),
+            *self._constants,
+            "",
+            *block(f"{macro}_API {self._signature}", self._function.lines),
+            "",
+            *ending,
+        ]
+        code = "\n".join(body)
+        # With a guard of the name alone, a second net of that name would silently be the first.
+        guard = f"{macro}_H_{hashlib.sha256(code.encode()).hexdigest()[:8].upper()}"
+        opening = [*self._opening(layers, legend, report), f"#ifndef {guard}", f"#define {guard}"]
+        return "\n".join([*opening, "", code, "", "#endif", ""])
+
+
+_INTEGER_LAYOUT = (
+    "Each matrix is an array of integers, *_q. A dense one is stored [out][in]: its input becomes "
+    "the int16 q[i] = round((x[i] - center[i]) * gain[i]), and its output is "
+    "scale[o] * sum(weight[o][i] * q[i]) + offset[o]. A sparse one is stored [in][out], and sums "
+    "the rows of the active indices. Sums are integers; all between two products is float."
+)

@@ -1,0 +1,73 @@
+"""Pieces of C source: comments, strings, names and arrays. Users' text can't break out of them."""
+
+import re
+import textwrap
+from collections.abc import Iterable
+
+import numpy as np
+
+from minidx.loops.c_expressions import CExpressions
+from minidx.shapes import Array
+
+C_FLOAT = CExpressions("float")
+WIDTH = 100
+INDENT = "    "
+
+# Comment marks, and the start of a trigraph: ??/ is a backslash to a C99 compiler.
+_MARKS = re.compile(r"(?<=\*)/|(?<=/)\*|(?<=\?)\?")
+
+
+def commented(text: str) -> str:
+    """`text` as it may stand on one line of a comment."""
+    shown = (c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in text)
+    return _MARKS.sub(r"\\\g<0>", "".join(shown))
+
+
+def comment(text: str) -> str:
+    return f"/* {commented(text)} */"
+
+
+def block_comment(lines: Iterable[str]) -> list[str]:
+    return ["/*", *(f" * {commented(line)}".rstrip() for line in lines), " */"]
+
+
+def string(text: str) -> str:
+    """A literal that holds `text` in UTF-8, whatever the compiler's character set."""
+
+    def written(byte: int) -> str:
+        return chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+
+    return f'"{"".join(map(written, text.encode(errors="replace")))}"'
+
+
+def identifier(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
+
+
+def type_of(dtype: np.dtype[np.generic]) -> str:
+    return "float" if dtype.kind == "f" else f"{dtype.name}_t"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [line and INDENT + line for line in lines]
+
+
+def block(opening: str, lines: Iterable[str]) -> list[str]:
+    return [f"{opening} {{".lstrip(), *indented(lines), "}"]
+
+
+def array(name: str, values: Array) -> list[str]:
+    """The definition of a flat constant array."""
+    write = C_FLOAT.literal if values.dtype.kind == "f" else str
+    lines, line = [], ""
+    for number in map(write, values.ravel().tolist()):
+        if len(line) + len(number) >= WIDTH - 2 * len(INDENT):
+            lines.append(line.rstrip())
+            line = ""
+        line += f"{number}, "
+    opening = f"static const {type_of(values.dtype)} {name}[{values.size}] = {{"
+    return [opening, *indented([*lines, line.rstrip()]), "};"]
+
+
+def wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, WIDTH - len(" * "))

@@ -1,0 +1,220 @@
+"""Integer weights: rewrites each matrix product of a frozen net to one of integers.
+
+A dense product `W x + bias` becomes, with all but `q` and `W` in float:
+
+    q[i] = round((x[i] - center[i]) * gain[i]), saturating at the limits of int16
+    y[o] = scale[o] * sum(W[o][i] * q[i]) + offset[o]
+
+Centring makes the rounding of the weights cost nothing on average. A sparse product needs no `q`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from minidx import ops
+from minidx.errors import ConfigError, DataError
+from minidx.export import patterns
+from minidx.export.frozen import FLOAT, Constants, FrozenNet, describe
+from minidx.graph import opset
+from minidx.graph.tensor import Tensor, as_float, elementwise
+from minidx.models.rows import pieces
+from minidx.shapes import Array
+
+HEADROOM = 4
+"""An input saturates no sooner than this many times as far from its mean as it was seen to go."""
+
+_Q_MOST = int(np.iinfo(np.int16).max)
+_INT32_MOST = int(np.iinfo(np.int32).max)
+
+# Keeps a gain and its inverse among the normal numbers of float32.
+_NARROWEST, _WIDEST = 1e-30, 1e30
+
+
+@dataclass(frozen=True)
+class Product:
+    """The sums of a product with the integer matrix `weights` stay within `worst_sum` of zero.
+    `reach` is how far each input may go from its center; a sparse product has none."""
+
+    layer: str
+    weights: str
+    worst_sum: int
+    reach: Array | None
+
+    @property
+    def accumulator(self) -> np.dtype[np.generic]:
+        return np.dtype(np.int32 if self.worst_sum <= _INT32_MOST else np.int64)
+
+    def __str__(self) -> str:
+        share = self.worst_sum / np.iinfo(self.accumulator.name).max
+        text = (
+            f"{self.layer[0].upper()}{self.layer[1:]}: no input can overflow its sums, which reach "
+            f"at most {self.worst_sum:,} ({share:.1%} of {self.accumulator})."
+        )
+        if self.reach is None:
+            return text
+        return (
+            f"{text} Its inputs saturate {self.reach.min():.3g} to {self.reach.max():.3g} from "
+            f"their means, {HEADROOM} times as far as in calibration or more."
+        )
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """The mean of each input of a product, and its greatest distance from that."""
+
+    center: Array
+    reach: Array
+
+
+def _values(net: FrozenNet, rows: Array) -> Iterator[dict[Tensor, Array]]:
+    return (net.run(rows[piece]) for piece in pieces(rows))
+
+
+def _products(net: FrozenNet) -> dict[Tensor, patterns.MatrixProduct]:
+    found = {}
+    for node in net.nodes():
+        if isinstance(node.op, opset.Gather):
+            found[node] = patterns.MatrixProduct(node.inputs[1], node.inputs[0], transposed=True)
+        elif product := patterns.as_matrix_product(node):
+            found[node] = product
+        elif isinstance(op := node.op, opset.Contract):
+            what = f"the einsum '{op.left},{op.right}->{op.result}'"
+            what = "a convolution" if patterns.as_convolution(node) else what
+            raise ConfigError(
+                f"can't export {describe(net.origins[node])} with integers: it uses {what}, and "
+                "only dense and sparse products with a fixed matrix have an integer form; leave "
+                "integers out"
+            )
+    if not found:
+        raise ConfigError("the net has no dense or sparse matrix to store as integers")
+    return found
+
+
+def _observe(net: FrozenNet, inputs: set[Tensor], rows: Array) -> dict[Tensor, _Seen]:
+    parts: defaultdict[Tensor, list[Array]] = defaultdict(list)
+    for values in _values(net, rows):
+        for x in inputs:
+            flat = values[x].reshape(-1, x.shape[-1]).astype(np.float64)
+            if not np.isfinite(flat).all():
+                raise DataError(
+                    f"on the calibration rows, {describe(net.origins[x])} is not finite"
+                )
+            share = len(values[x]) / len(rows)
+            parts[x].append(np.stack([flat.min(0), flat.max(0), flat.mean(0) * share]))
+    seen = {}
+    for x, found in parts.items():
+        lows, highs, means = np.stack(found, 1)
+        center = means.sum(0).astype(FLOAT)
+        seen[x] = _Seen(center, np.maximum(highs.max(0) - center, center - lows.min(0)))
+    return seen
+
+
+def _widened(matrix: Array, reach: Array) -> Array:
+    """The widest range for each input that leaves every row's largest term as it is.
+
+    That costs the weights no precision, and gives room to inputs that calibration seldom saw move.
+    """
+    largest = np.abs(matrix * reach).max(1, keepdims=True)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        free = np.where(largest > 0, largest / np.abs(matrix), np.inf).min(0)
+    widened: Array = np.maximum(reach, np.where(np.isfinite(free), free, 1))
+    return np.clip(widened, _NARROWEST, _WIDEST)
+
+
+def _rounded(matrix: Array, dtype: np.dtype[np.signedinteger]) -> tuple[Array, Array]:
+    """Symmetric integers, and the scale of each row."""
+    scale = np.abs(matrix).max(1) / np.iinfo(dtype).max
+    return np.rint(matrix / np.where(scale > 0, scale, 1)[:, None]).astype(dtype), scale
+
+
+def _to_int16(value: Tensor) -> Tensor:
+    """Rounds halves away from zero, and saturates. NaN becomes the least value."""
+    away = value + ops.where(value < 0, -0.5, 0.5)
+    inside = ops.where(away > -_Q_MOST, ops.where(away < _Q_MOST, away, _Q_MOST), -_Q_MOST)
+    return elementwise("to_index", inside, is_index=True)
+
+
+def _bias_additions(net: FrozenNet, products: Mapping[Tensor, object]) -> dict[Tensor, Tensor]:
+    """For each product that is used only to have a bias added, that addition."""
+    users: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
+    for node in net.nodes():
+        for operand in node.inputs:
+            users[operand].append(node)
+    found = {}
+    for product in products:
+        if [patterns.function_of(user) for user in users[product]] == ["add"]:
+            bias = users[product][0].inputs[1]
+            if not bias.batched and bias.shape == product.shape[-1:]:
+                found[product] = users[product][0]
+    return found
+
+
+class _Rewriter:
+    def __init__(self, net: FrozenNet, dtype: np.dtype[np.signedinteger], rows: Array) -> None:
+        self._net, self._dtype = net, dtype
+        self._found = _products(net)
+        self._additions = _bias_additions(net, self._found)
+        self._seen = _observe(net, {p.x for p in self._found.values() if not p.x.is_index}, rows)
+        self.constants = Constants(dict(net.constants.arrays))
+        self.products: list[Product] = []
+
+    def __call__(self, original: Tensor, node: Tensor) -> Tensor:
+        if original.inputs and self._additions.get(original.inputs[0]) is original:
+            return node.inputs[0]
+        if (found := self._found.get(original)) is None:
+            return node
+        x, stem = node.inputs[original.inputs.index(found.x)], self.constants.name(found.matrix)
+        matrix = self.constants.of(found.matrix).astype(np.float64)
+        matrix = matrix if found.transposed else matrix.T
+        offset = np.zeros(len(matrix))
+        if original in self._additions:
+            offset += self.constants.of(self._additions[original].inputs[1])
+
+        def floats(name: str, values: Array) -> Tensor:
+            return self.constants.add(f"{stem}.{name}", values.astype(FLOAT))
+
+        if x.is_index:
+            whole, scale = _rounded(matrix, self._dtype)
+            weights, reach = self.constants.add(f"{stem}.q", whole), None
+            sums = as_float(replace(node, inputs=(weights, x), is_index=True))
+            worst_sum = x.shape[-1] * int(np.abs(whole).max())
+        else:
+            seen = self._seen[found.x]
+            reach = HEADROOM * _widened(matrix, seen.reach)
+            gain = (_Q_MOST / reach).astype(FLOAT)
+            whole, scale = _rounded(matrix / gain, self._dtype)
+            weights, offset = self.constants.add(f"{stem}.q", whole), offset + matrix @ seen.center
+            q = _to_int16((x - floats("center", seen.center)) * floats("gain", gain))
+            sums = replace(ops.linear(x, weights), inputs=(q, weights))
+            worst_sum = _Q_MOST * int(np.abs(whole).sum(1, dtype=np.int64).max())
+        layer = describe(self._net.origins[original])
+        if x.is_index and worst_sum > _INT32_MOST:
+            raise ConfigError(f"{layer} adds so many weights that int32 may overflow; use int8")
+        self.products.append(Product(layer, self.constants.name(weights), worst_sum, reach))
+        return sums * floats("scale", scale) + floats("offset", offset)
+
+
+def quantised(net: FrozenNet, integers: str, rows: Array) -> tuple[FrozenNet, list[Product]]:
+    """`net` with weights of the type `integers`, calibrated on the checked `rows`."""
+    rewriter = _Rewriter(net, np.dtype(integers), rows)
+    return replace(net.rewritten(rewriter), constants=rewriter.constants), rewriter.products
+
+
+def errors(exact: FrozenNet, rounded: FrozenNet, rows: Array) -> tuple[float, float, float | None]:
+    """The largest and the root-mean-square error, and the share of rows with the same argmax."""
+    largest, squares, same = 0.0, 0.0, 0.0
+    shape = exact.output.shape
+    for a, b in zip(_values(exact, rows), _values(rounded, rows), strict=True):
+        wanted, found = a[exact.output].astype(np.float64), b[rounded.output]
+        if not np.isfinite(wanted).all():
+            raise DataError("on the calibration rows, the net's output is not finite")
+        share = len(wanted) / len(rows)
+        largest = float(np.maximum(largest, np.abs(found - wanted).max()))
+        squares += share * float(np.mean((found - wanted) ** 2))
+        same += share * float(np.mean(found.argmax(-1) == wanted.argmax(-1)))
+    return largest, squares**0.5, min(same, 1.0) if shape and shape[-1] > 1 else None

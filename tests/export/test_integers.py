@@ -1,0 +1,156 @@
+import re
+
+import numpy as np
+import pytest
+
+import minidx as mx
+from tests.export.cases import CASES, model_and_rows
+from tests.export.compiling import CORTEX_M0, SANITIZED, Program, compile_c
+
+NETS = {
+    **{
+        name: CASES[name]
+        for name in (
+            *("Linear on a leading axis", "Dense", "Softmax", "LayerNorm", "SwiGLU", "Residual"),
+            *("Standardize", "Unstandardize", "Concat", "Frozen", "two sparse slices"),
+            "tied weights",
+        )
+    },
+    "one wide": mx.Linear(1, 4) >> mx.Tanh() >> mx.Linear(4, 1) >> mx.Linear(1, 1),
+    "nnue": mx.Input(2, 5)
+    >> mx.SparseLinear(30, 8, 5)
+    >> mx.SCReLU()
+    >> mx.Flatten()
+    >> mx.Linear(16, 1)
+    >> mx.Sigmoid(),
+}
+CHOICES = [(name, integers) for name in NETS for integers in ("int8", "int16")]
+
+
+@pytest.fixture(scope="module")
+def all_nets(tmp_path_factory):
+    folder, cases = tmp_path_factory.mktemp("all_nets"), {}
+    for number, (name, integers) in enumerate(CHOICES):
+        model, x = model_and_rows(NETS[name], 200)
+        path = folder / f"net{number}_{integers}.h"
+        report = mx.export_c(model, path, f"net{number}", integers=integers, calibration=x)
+        cases[name, integers] = (path.stem, model, x, report)
+    models = {prefix: model for prefix, model, *_ in cases.values()}
+    return cases, Program(folder, models).build(*SANITIZED)
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    def build(model, x, integers="int8"):
+        path = tmp_path / f"net_{integers}.h"
+        report = mx.export_c(model, path, integers=integers, calibration=x)
+        program = Program(tmp_path, {path.stem: model}).build(*SANITIZED)
+        return report, lambda rows: program(path.stem, rows)
+
+    return build
+
+
+@pytest.mark.parametrize(("name", "integers"), CHOICES)
+def test_the_error_is_small_and_as_reported(name, integers, all_nets):
+    cases, program = all_nets
+    prefix, model, x, report = cases[name, integers]
+    found, expected = program(prefix, x), model(x)
+    error, peak = np.abs(found - expected).astype(float), float(np.abs(expected).max())
+    assert error.max() < {"int8": 0.03, "int16": 0.001}[integers] * peak
+    assert report.function == f"{prefix}_forward"
+    assert report.max_error == pytest.approx(error.max(), abs=1e-4 * peak)
+    assert report.rms_error == pytest.approx(np.sqrt(np.mean(error**2)), rel=0.05)
+    same = np.mean(found.argmax(-1) == expected.argmax(-1)) if found.shape[-1] > 1 else None
+    assert report.same_argmax == pytest.approx(same)
+
+
+@pytest.mark.parametrize(("compiler", "flags"), [("g++", []), ("arm-none-eabi-gcc", CORTEX_M0)])
+def test_no_warnings_elsewhere(compiler, flags, all_nets):
+    compile_c(compiler, all_nets[1].source, "-fsyntax-only", *flags)
+
+
+@pytest.mark.parametrize("integers", ["int8", "int16"])
+def test_no_input_overflows(integers, compiled):
+    """Equal weights and saturated inputs give the very sum that the report states."""
+    model = mx.Dense(600, 1).build(backend="numpy")
+    model.params.assign(np.ones(600))
+    report, run = compiled(model, np.outer([-1, 1], np.ones(600)), integers)
+    worst = 600 * 32767 * np.iinfo(integers).max
+    assert f"at most {worst:,}" in report.limits[0] and "of int64" in report.limits[0]
+    assert "saturate 4 to 4 from their means" in report.limits[0]
+    x = np.outer([3.9, 1e38, -np.inf, np.nan], np.ones(600))
+    np.testing.assert_allclose(run(x)[:, 0], 600 * np.array([3.9, 4, -4, -4]), rtol=1e-4)
+
+
+def test_columns_of_very_different_sizes_and_one_never_seen_to_move(compiled):
+    rng = np.random.default_rng(0)
+    spreads, means = np.array([1e-3, 1, 1e4, 1]), np.array([0, 2000, 0, 0])
+    model = mx.Linear(4, 3).build(backend="numpy")
+    model.params[0].array[...] /= spreads
+    x = rng.normal(means, spreads, (400, 4))
+    _, run = compiled(model, x[:200] * [1, 1, 1, 0])
+    assert np.abs(run(x[200:]) - model(x[200:])).max() < 0.05
+
+
+def test_a_layer_of_zeros(compiled):
+    model, x = model_and_rows(mx.Linear(3, 4) >> mx.ReLU() >> mx.Linear(4, 2), 20)
+    model.params[0].scale(0)
+    report, run = compiled(model, x)
+    np.testing.assert_allclose(run(x), model(x), atol=1e-6)
+    assert report.max_error < 1e-6
+
+
+def test_the_documented_layout_gives_the_outputs(tmp_path):
+    model, x = model_and_rows(mx.Linear(40, 30), 50)
+    report = mx.export_c(model, tmp_path / "net.h", integers="int8", calibration=x)
+    pattern = r"static const (\w+) net_int8_weight_(\w+)\[\d+\] = \{([^}]*)\}"
+    found = re.findall(pattern, (tmp_path / "net.h").read_text())
+    a = {name: np.array(re.findall(r"[^\s,f]+", text), float) for _, name, text in found}
+    assert {name for kind, name, _ in found if kind == "int8_t"} == {"q"}
+    q = np.round((x - a["center"]) * a["gain"])
+    y = a["scale"] * (q @ a["q"].reshape(30, 40).T) + a["offset"]
+    assert np.abs(y - model(x)).max() == pytest.approx(report.max_error, rel=0.05)
+    assert report.flash_bytes == 40 * 30 + 8 * (40 + 30)
+
+
+def test_float_and_integer_forms_of_one_name_share_a_program(tmp_path):
+    model, x = model_and_rows(CASES["ReLU"], 20)
+    mx.export_c(model, tmp_path / "net.h")
+    mx.export_c(model, tmp_path / "net_int16.h", integers="int16", calibration=x)
+    program = Program(tmp_path, {"net": model, "net_int16": model}).build("-O2")
+    np.testing.assert_allclose(program("net_int16", x), program("net", x), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("MaxPool2d", r"layer 0, Conv2d\(2, 3, 2\) with integers: it uses a convolution"),
+        ("attention", r"Formula\('attention'\) with integers: it uses the einsum 'qd,kd->qk'"),
+        ("Diag", "no dense or sparse matrix"),
+    ],
+)
+def test_what_has_no_integer_form_is_refused_by_name(name, cause, tmp_path):
+    model, x = model_and_rows(CASES[name])
+    with pytest.raises(mx.ConfigError, match=cause):
+        mx.export_c(model, tmp_path / "net.h", integers="int8", calibration=x)
+
+
+@pytest.mark.parametrize(
+    ("integers", "calibration", "cause"),
+    [
+        ("int8", None, "go together"),
+        (None, np.eye(2), "go together"),
+        (8, np.eye(2), "integers must be 'int8' or 'int16'"),
+        ("int8", np.eye(3), r"calibration has shape \(3, 3\)"),
+        ("int8", np.zeros((0, 2)), "rows that differ"),
+        ("int8", [1, 2], "rows that differ"),
+        ("int8", [[1, 2], [3, np.nan]], "calibration has nan in row 1"),
+        ("int8", [[0, 0], [3e38, 3e38]], "not finite"),
+    ],
+)
+def test_bad_options(integers, calibration, cause, tmp_path):
+    model = mx.Dense(2, 2).build(backend="numpy")
+    model.params.assign(np.ones(4))
+    with pytest.raises(mx.MinidxError, match=cause):
+        mx.export_c(model, tmp_path / "net.h", integers=integers, calibration=calibration)
+    assert not list(tmp_path.iterdir())
