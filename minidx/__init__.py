@@ -10,7 +10,9 @@ from minidx.errors import (
     MinidxError,
     ShapeError,
 )
+from minidx.export.c import export_c
 from minidx.export.onnx import export_onnx
+from minidx.export.report import ExportReport
 from minidx.export.rust import export_rust, import_rust
 from minidx.export.torch import import_torch
 from minidx.gradients import (
@@ -130,6 +132,7 @@ __all__ = [
     "DivergenceError",
     "Dropout",
     "DyT",
+    "ExportReport",
     "Flatten",
     "Frozen",
     "GlobalAvgPool",
@@ -187,6 +190,7 @@ __all__ = [
     "TupleGrads",
     "Unstandardize",
     "Weight",
+    "export_c",
     "export_onnx",
     "export_rust",
     "from_json",
