@@ -11,31 +11,65 @@ import operator
 import types
 import typing
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeGuard, TypeVar, overload
 
-from minidx.config import REGISTRY, Config, cached_by_class, field_types, is_size_variable
+from minidx import limits
+from minidx.config import (
+    REGISTRY,
+    Config,
+    cached_by_class,
+    field_types,
+    is_number,
+    is_size_variable,
+    rule_for,
+)
 from minidx.errors import ConfigError, MinidxError, ShapeError
-from minidx.layers.base import AnyLayer, G, In, Layer, Out
+from minidx.layers.base import AnyLayer, G, In, Layer, Out, Sequential
+from minidx.layers.misfit import MisfitError
 
 if TYPE_CHECKING:
     import pydantic
+    from pydantic_core import ErrorDetails
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Config)
 
+_MOST_FAULTS = 100
+_SYNTAX_ADVICE = {
+    **dict.fromkeys("/#", "; JSON has no comments"),
+    **dict.fromkeys("]}", "; is there a comma too many before it?"),
+    **dict.fromkeys("'\u201c\u201d", '; JSON needs plain double quotes, "'),
+    "": "; the text ends too soon",
+}
 
-def to_data(value: object) -> object:
-    """A description as plain dicts and lists."""
-    if isinstance(value, Config):
-        name = type(value).__name__
+
+class Section(Config, abstract=True):
+    """A part of a config whose place says what it is, so that its JSON has no "type" field."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__(abstract=True)
+
+
+class FieldError(ConfigError):
+    """Each line starts with the path of a field inside the description that is being checked."""
+
+
+def to_data(value: object, *, defaults: bool = True) -> object:
+    """A description as plain dicts and lists, with or without the fields that have defaults."""
+    if isinstance(value, tuple):
+        return [to_data(member, defaults=defaults) for member in value]
+    if not isinstance(value, Config):
+        return value.value if isinstance(value, enum.Enum) else value
+    data: dict[str, object] = {}
+    if not isinstance(value, Section):
+        name = data["type"] = type(value).__name__
         known = REGISTRY.get(name)
         if known is None or known.__module__ != type(value).__module__:
             raise ConfigError(f"another class has the JSON type name {name!r}; rename this one")
-        fields = dataclasses.fields(value)
-        return {"type": name} | {f.name: to_data(getattr(value, f.name)) for f in fields}
-    if isinstance(value, tuple):
-        return [to_data(member) for member in value]
-    return value.value if isinstance(value, enum.Enum) else value
+    for field in dataclasses.fields(value):
+        if defaults or getattr(value, field.name) != default_of(field):
+            data[field.name] = to_data(getattr(value, field.name), defaults=defaults)
+    return data
 
 
 def to_json(value: Config, *, indent: int | None = 2) -> str:
@@ -55,9 +89,12 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     return f"; did you mean {names[close[0]]!r}?" if close else ""
 
 
-def _is_config(hint: object) -> bool:
+def described_class(hint: Any) -> type[Config] | None:
+    """The kind of description that a field of this type can hold, alone or in a tuple."""
     cls = typing.get_origin(hint) or hint
-    return isinstance(cls, type) and issubclass(cls, Config)
+    if isinstance(cls, type) and issubclass(cls, Config):
+        return cls
+    return next(filter(None, map(described_class, typing.get_args(hint))), None)
 
 
 def _json_type(hint: Any) -> Any:
@@ -65,12 +102,12 @@ def _json_type(hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         return _json_type(arguments[0])
-    if _is_config(hint):
-        return dict[str, Any]
     if origin in (typing.Union, types.UnionType):
         return functools.reduce(operator.or_, map(_json_type, arguments))
     if origin is tuple:
         return types.GenericAlias(tuple, tuple(map(_json_type, arguments)))
+    if described_class(hint):
+        return dict[str, Any]
     return int if is_size_variable(hint) else hint
 
 
@@ -79,81 +116,160 @@ def json_model(cls: type[Config]) -> type[pydantic.BaseModel]:
     """The pydantic model of one class. Fields go by alias, so that any name is free to use."""
     import pydantic
 
-    fields: dict[str, Any] = {"type": (Literal[cls.__name__], ...)}
+    fields: dict[str, Any] = {}
+    if not issubclass(cls, Section):
+        fields["type"] = (Literal[cls.__name__], ...)
     for index, field in enumerate(dataclasses.fields(cls)):
-        default = ... if _default(field) is dataclasses.MISSING else None
+        default = ... if default_of(field) is dataclasses.MISSING else None
         hint = _json_type(field_types(cls)[field.name])
         fields[f"field_{index}"] = (hint, pydantic.Field(default, alias=field.name))
     settings = pydantic.ConfigDict(extra="forbid", strict=True)
     return pydantic.create_model(cls.__name__, __config__=settings, **fields)
 
 
-def _default(field: dataclasses.Field[object]) -> object:
+def default_of(field: dataclasses.Field[object]) -> object:
     return (
         field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     )
 
 
+def noun_for(kind: type[Config]) -> str:
+    return kind.__name__.removeprefix("Any").lower().replace("config", "description")
+
+
 def _class_of(data: object, kind: type[Config], path: str) -> type[Config]:
-    noun = kind.__name__.removeprefix("Any").lower().replace("config", "description")
-    name = data.get("type") if isinstance(data, dict) else None
+    if issubclass(kind, Section):
+        if not isinstance(data, dict):
+            raise ConfigError(f"{path}: this must be an object, not {_brief(data)}")
+        return kind
+    noun, name = noun_for(kind), data.get("type") if isinstance(data, dict) else None
     if not isinstance(name, str):
-        raise ConfigError(f'{path}: a {noun} is an object with a "type" field that names its class')
+        raise ConfigError(f'{path}: this needs to be an object whose "type" names the {noun} class')
     if name not in REGISTRY:
         advice = nearest(name, (n for n, cls in REGISTRY.items() if issubclass(cls, kind)))
         advice = advice or "; if it is your own class, import its module first"
         raise ConfigError(f"{path}.type: there is no {noun} {name!r}{advice}")
     if not issubclass(REGISTRY[name], kind):
-        raise ConfigError(f"{path}: {name} is not a {noun}")
+        raise ConfigError(f"{path}: {name} is no {noun}")
     return REGISTRY[name]
 
 
-def _checked_fields(cls: type[Config], data: object, path: str) -> dict[str, object]:
+def _brief(value: object) -> str:
+    return "an object" if isinstance(value, dict) else json.dumps(value)[:60]
+
+
+def _holds_objects(value: object) -> TypeGuard[list[object]]:
+    return isinstance(value, list) and any(isinstance(member, dict) for member in value)
+
+
+def _hollow(value: object) -> object:
+    """A field's value without the insides of the objects that it holds."""
+    if _holds_objects(value):
+        return [{} for _ in value]
+    return {} if isinstance(value, dict) else value
+
+
+def _checked_fields(
+    cls: type[Config], data: dict[str, object], path: str, faults: list[MinidxError]
+) -> dict[str, object]:
+    """The given fields as Python values, with inner descriptions left hollow."""
     import pydantic
 
+    hints = field_types(cls)
+    outline = {n: _hollow(v) if described_class(hints.get(n)) else v for n, v in data.items()}
     try:
-        checked = json_model(cls).model_validate_json(json.dumps(data))
+        checked = json_model(cls).model_validate_json(json.dumps(outline))
     except pydantic.ValidationError as error:
-        faults: dict[str, str] = {}
-        for fault in error.errors():
+        found: dict[str, ConfigError] = {}
+        # A misspelt field comes first, since it explains the missing one.
+        for fault in sorted(error.errors()[:_MOST_FAULTS], key=lambda f: f["type"] == "missing"):
             name = str(fault["loc"][0]) if fault["loc"] else ""
-            if fault["type"] == "extra_forbidden":
-                text = f"{cls.__name__} has no such field{nearest(name, field_types(cls))}"
-            elif fault["type"] == "missing":
-                text = f"{cls.__name__} needs this field"
-            else:
-                text = f"{fault['msg'].lower()}, not {json.dumps(fault['input'])[:60]}"
-            faults.setdefault(name, f"{path}.{name}: {text}")
-        raise ConfigError("\n".join(faults.values())) from None
-    aliases = {name: info.alias for name, info in type(checked).model_fields.items()}
-    return {a: getattr(checked, n) for n in checked.model_fields_set if (a := aliases[n])}
+            where = f"{path}.{name}" if name.isidentifier() else f"{path}[{json.dumps(name)}]"
+            found.setdefault(name, ConfigError(f"{where}: {_explain(cls, name, data, fault)}"))
+        faults += found.values()
+        return {}
+    return {n: getattr(checked, f"field_{k}") for k, n in enumerate(hints) if n in data}
 
 
-def _inner_kind(hint: Any) -> type[Config] | None:
-    if _is_config(hint):
-        cls: type[Config] = typing.get_origin(hint) or hint
-        return cls
-    return next(filter(None, map(_inner_kind, typing.get_args(hint))), None)
+def _explain(cls: type[Config], name: str, data: dict[str, object], fault: ErrorDetails) -> str:
+    hints = field_types(cls)
+    if fault["type"] == "extra_forbidden":
+        advice = nearest(name, hints) or f"; it has {', '.join(hints) or 'none'}"
+        return f"{cls.__name__} has no such field{advice}"
+    if name not in data:
+        return f"{cls.__name__} needs this field" if name else fault["msg"]
+    value, rule = data[name], rule_for(hints[name])
+    wants = f"must be {rule.wants}" if rule else fault["msg"].removeprefix("Input ")
+    is_choice = typing.get_origin(hints[name]) is Literal and isinstance(value, str)
+    advice = nearest(str(value), map(str, typing.get_args(hints[name]))) if is_choice else ""
+    return f"{wants}, not {_brief(value)}{advice}"
 
 
-def _inner(value: object, kind: type[Config] | None, path: str) -> object:
-    if kind and isinstance(value, tuple):
-        return tuple(_inner(member, kind, f"{path}[{k}]") for k, member in enumerate(value))
-    return from_data(value, kind, path) if kind and isinstance(value, dict) else value
+def _check_rules(
+    cls: type[Config], data: dict[str, object], path: str, faults: list[MinidxError]
+) -> None:
+    """Note the numbers that are out of range, which pydantic's types don't cover."""
+    for name, hint in field_types(cls).items():
+        value, rule = data.get(name), rule_for(hint)
+        # JSON doesn't tell 2 from 2.0, so a float's rule sees the float.
+        is_float = _json_type(hint) is float
+        if rule and is_number(value) and not rule.accepts(float(str(value)) if is_float else value):
+            fault = f"{path}.{name}: "
+            if not any(str(known).startswith(fault) for known in faults):
+                faults.append(ConfigError(f"{fault}must be {rule.wants}, not {_brief(value)}"))
+
+
+def _read(data: Any, kind: type[Config], path: str, faults: list[MinidxError]) -> Config | None:
+    """The description in `data`, or `None` with all of its faults added to `faults`."""
+    before = len(faults)
+    if before >= _MOST_FAULTS:
+        return None
+    try:
+        cls = _class_of(data, kind, path)
+    except ConfigError as error:
+        faults.append(error)
+        return None
+    values = {field.name: default_of(field) for field in dataclasses.fields(cls)}
+    values |= _checked_fields(cls, data, path, faults)
+    _check_rules(cls, data, path, faults)
+    for name, hint in field_types(cls).items():
+        given, inner = data.get(name), described_class(hint)
+        if inner and isinstance(given, dict):
+            values[name] = _read(given, inner, f"{path}.{name}", faults)
+        elif inner and _holds_objects(given):
+            members = enumerate(given)
+            values[name] = [_read(m, inner, f"{path}.{name}[{k}]", faults) for k, m in members]
+    if len(faults) > before:
+        return None
+    try:
+        return cls._from_fields(values)
+    except MinidxError as error:
+        faults.append(_placed(error, cls, path))
+        return None
+
+
+def _placed(error: MinidxError, cls: type[Config], path: str) -> MinidxError:
+    """`error`, with the JSON path of the part at fault in front."""
+    if isinstance(error, FieldError):
+        return ConfigError("\n".join(f"{path}.{line}" for line in str(error).splitlines()))
+    if isinstance(error, MisfitError) and cls is Sequential and error.misfit.layer.position:
+        path += f".layers[{error.misfit.layer.position[0]}]"
+    return (ShapeError if isinstance(error, ShapeError) else ConfigError)(f"{path}: {error}")
 
 
 def from_data(data: object, kind: type[C], path: str = "$") -> C:
-    """The description in parsed JSON. An error names the JSON path, which starts with `path`."""
-    cls = _class_of(data, kind, path)
-    given, hints = _checked_fields(cls, data, path), field_types(cls)
-    values = {field.name: _default(field) for field in dataclasses.fields(cls)}
-    for name in filter(given.__contains__, hints):
-        values[name] = _inner(given[name], _inner_kind(hints[name]), f"{path}.{name}")
+    """The description in parsed JSON. An error has a line for each fault, led by its JSON path."""
+    faults: list[MinidxError] = []
     try:
-        return typing.cast(C, cls._from_fields(values))
-    except MinidxError as error:
-        family = ShapeError if isinstance(error, ShapeError) else ConfigError
-        raise family(f"{path}: {error}") from None
+        found = _read(data, kind, path, faults)
+        if isinstance(found, AnyLayer):
+            limits.check_net(found)
+    except RecursionError:
+        raise limits.too_deep() from None
+    if faults:
+        family = ShapeError if all(isinstance(f, ShapeError) for f in faults) else ConfigError
+        raise family("\n".join(map(str, faults[:_MOST_FAULTS])))
+    return typing.cast(C, found)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -166,10 +282,25 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def parse(text: str | bytes) -> object:
+    """JSON text as plain dicts and lists, within the limits on size, depth and layer count."""
+    if not isinstance(text, str | bytes):
+        raise ConfigError(f"JSON is text or bytes, not a {type(text).__name__}")
+    limits.check_size(len(text))
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except (TypeError, ValueError, RecursionError) as error:
+        text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        data = json.loads(text, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise limits.too_deep() from None
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :][:20].partition("\n")[0]
+        advice = _SYNTAX_ADVICE.get(rest[:1], "")
+        raise ConfigError(f"this is not valid JSON: {error}, at {rest!r}{advice}") from None
+    except ValueError as error:
         raise ConfigError(f"this is not valid JSON: {error}") from None
+    limits.check_structure(data)
+    if isinstance(data, dict):
+        data.pop("$schema", None)  # for editors
+    return data
 
 
 def parse_as(cls: type[T], text: str) -> T:

@@ -1,0 +1,78 @@
+import dataclasses
+import json
+import tracemalloc
+
+import pytest
+
+import minidx as mx
+from minidx import limits
+from minidx.models import file
+
+RELU = '{"type": "ReLU"}'
+LINEAR = '{"type": "Linear", "in_features": %d, "out_features": %d}'
+
+
+def nested(depth, inner=LINEAR % (2, 2)):
+    return '{"type": "Sequential", "layers": [' * (depth - 1) + inner + "]}" * (depth - 1)
+
+
+def chain(*layers, shape=None):
+    return f'{{"type": "Sequential", "input": {json.dumps(shape)}, "layers": [{",".join(layers)}]}}'
+
+
+BEYOND = {
+    "size": (lambda: RELU + " " * limits.CONFIG_BYTES, "limit of 16 MiB"),
+    "depth": (lambda: nested(limits.DEPTH + 1), "limit on depth is 250"),
+    "depth past the parser's": (lambda: nested(100_000), "limit on depth is 250"),
+    "layers": (lambda: chain(*[RELU] * limits.LAYERS), "limit of 50,000"),
+    "parameters": (lambda: LINEAR % (100_000, 10_000), "1,000,010,000 parameters"),
+    "parameters in all": (lambda: chain(*[LINEAR % (20_000, 20_000)] * 3), "limit is 1,000,000"),
+    "statistics": (
+        lambda: '{"type": "Standardize", "num_features": 600000000}',
+        "1,200,000,000 parameters",
+    ),
+    "input": (lambda: chain(RELU, shape=[10**6, 10**6]), "the input has shape"),
+    "output": (lambda: chain(LINEAR % (1, 10**5), shape=[10**5, 1]), "output of layer 0"),
+}
+
+
+@pytest.fixture(params=BEYOND)
+def beyond(request):
+    text, message = BEYOND[request.param]
+    return text(), message
+
+
+def test_json_beyond_a_limit_is_refused_before_anything_is_allocated(beyond):
+    mx.from_json(chain(LINEAR % (1, 1)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(mx.ConfigError, match=beyond[1]):
+            mx.from_json(beyond[0])
+        assert tracemalloc.get_traced_memory()[1] < 30e6
+    finally:
+        tracemalloc.stop()
+
+
+def tampered(path, **sections):
+    mx.Linear(2, 2).build(backend="numpy").save(path)
+    contents = file.read(path)
+    file.write(path, dataclasses.replace(contents, sections={**contents.sections, **sections}))
+    return path
+
+
+def test_the_limits_hold_inside_a_model_file(beyond, tmp_path):
+    with pytest.raises(mx.CheckpointError, match=beyond[1]):
+        mx.load(tampered(tmp_path / "model", net=beyond[0]))
+
+
+def test_a_net_just_inside_the_parameter_limit_is_read():
+    assert mx.from_json(LINEAR % (99_999, 10_000)) == mx.Linear(99_999, 10_000)
+
+
+@pytest.mark.parametrize(
+    "text", [nested(200), chain(*[LINEAR % (2, 2), RELU] * 600)], ids=["deep", "long"]
+)
+def test_a_deep_or_long_net_loads_again(text, tmp_path):
+    model = mx.from_json(text).build(backend="numpy")
+    model.save(tmp_path / "model")
+    assert (mx.load(tmp_path / "model", backend="numpy")([1, 2]) == model([1, 2])).all()
