@@ -60,11 +60,14 @@ def _matrix_strides(shape: Shape, lanes: int, by_column: bool) -> Shape:
     """Make contiguous the axis that fills vectors best."""
     rows, columns = shape
     transposed = by_column or columns * ceil_div(rows, lanes) <= rows * ceil_div(columns, lanes)
-    run = rows if transposed else columns
-    pitch = round_up(run, lanes) if 2 * run > lanes else run
-    if pitch * (LINE // lanes) % _ALIASING_BYTES == 0:
-        pitch += lanes
+    pitch = padded_pitch(rows if transposed else columns, lanes)
     return (1, pitch) if transposed else (pitch, 1)
+
+
+def padded_pitch(run: int, lanes: int) -> int:
+    """The distance between rows of `run` elements, where `lanes` of them fill a cache line."""
+    pitch = round_up(run, lanes) if 2 * run > lanes else run
+    return pitch + lanes if pitch * (LINE // lanes) % _ALIASING_BYTES == 0 else pitch
 
 
 def extent(slots: Iterable[Slot]) -> int:
@@ -73,8 +76,9 @@ def extent(slots: Iterable[Slot]) -> int:
 
 
 def aligned_zeros(shape: Shape, dtype: DTypeLike) -> Array:
-    """A contiguous array of zeros that starts on a cache line."""
+    """A contiguous array of zeros that starts on a cache line. A vector may be loaded from its
+    last element: a line is to spare."""
     length = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(length + LINE, np.uint8)
+    raw = np.zeros(length + 2 * LINE, np.uint8)
     start = -raw.ctypes.data % LINE
     return raw[start : start + length].view(dtype).reshape(shape)

@@ -10,6 +10,7 @@ from minidx.shapes import Array
 
 Run: TypeAlias = Callable[[int, int, int], object]
 """`run(start, stop, step)` works through positions `start` up to `stop`, a batch at a time.
+There is at least one.
 
 Position `p` reads row `order[p]` of the feeds, or row `p` without an order, and fills row `p` of
 the results. The first batch uses row `step` of the per-step arenas, and each batch the next one.
@@ -21,7 +22,8 @@ class Executable(Protocol):
         """Fix the arrays: the program's feeds, results and arenas by name, and optionally `ORDER`.
 
         All are contiguous, aligned and checked. Indices are int32, and the rest has the dtype that
-        was compiled for. Several threads may run one executable at once, each with its own `Run`.
+        was compiled for. Arenas that hold arrays come from `aligned_zeros`. Several threads may run
+        one executable at once, each with its own `Run`.
         """
 
 

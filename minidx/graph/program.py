@@ -1,6 +1,6 @@
 """A program: what a back end computes for each batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 from minidx.graph import opset
@@ -54,6 +54,16 @@ class Program:
     def step_width(self, arena: str) -> int:
         """The length of one step's row in `PER_STEP` or `LOSSES`."""
         return max((place.slot.end for place in self.places() if place.arena == arena), default=0)
+
+    def fingerprint(self) -> Hashable:
+        """Equal for programs that compute the same thing in the same way."""
+        numbers = {node: number for number, node in enumerate(self.nodes())}
+        nodes = tuple(
+            (node.op, node.shape, node.batched, node.is_index, *map(numbers.get, node.inputs))
+            for node in numbers
+        )
+        outputs = (*self.results.items(), *self.writes.items())
+        return nodes, tuple((target, numbers[node]) for target, node in outputs)
 
     def mixes_rows(self) -> bool:
         """Whether a row's results depend on the batch that it is in."""

@@ -188,14 +188,3 @@ class Listing:
     @property
     def code(self) -> Code:
         return tuple(self._places)
-
-
-def readdressed(kernel: Kernel, move: Callable[[Access], Access]) -> Kernel:
-    """`kernel` with `move` applied to everything that it loads and stores."""
-
-    def moved(code: Code) -> Code:
-        return tuple(move(step) if isinstance(step, Access) else step for step in code)
-
-    reduction = kernel.reduction and replace(kernel.reduction, term=moved(kernel.term))
-    stores = tuple(replace(store, target=move(store.target)) for store in kernel.stores)
-    return replace(kernel, reduction=reduction, body=moved(kernel.body), stores=stores)

@@ -1,0 +1,94 @@
+"""Deciding how many of a reduction's results are held in registers at once.
+
+Costs are rough cycles on a core that loads two vectors and does two multiply-adds a cycle.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minidx.shapes import Shape
+
+# With fewer sums in flight than this many cycles can start, each waits for its own last step.
+_LATENCY = 4.6
+_LOADS_A_CYCLE = 1.8
+
+
+class Problem(NamedTuple):
+    """A reduction's loops, as far as they bear on blocking.
+
+    `sizes` are those of the free axes, counted in vectors along the lanes' axis. Each operand has
+    the axes that it varies along, the registers that one value takes, and the loads that it takes.
+    """
+
+    sizes: Shape
+    operands: tuple[tuple[tuple[bool, ...], int, int], ...]
+    operations: int
+    registers_a_vector: int
+    registers: int
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How many points along each free axis are held at once, and the cycles for one step of the
+    reduction over all the points."""
+
+    counts: Shape
+    cycles: float
+
+
+def _distinct(problem: Problem, counts: Shape) -> list[int]:
+    return [math.prod(itertools.compress(counts, varies)) for varies, _, _ in problem.operands]
+
+
+def _fits(problem: Problem, counts: Shape) -> bool:
+    """The operand with the most values streams through; the others stay in registers."""
+    pairs = zip(_distinct(problem, counts), problem.operands, strict=True)
+    *held, (_, streamed) = sorted((n * size, size) for n, (_, size, _) in pairs) or [(0, 0)]
+    spare = 2 * problem.registers_a_vector * (problem.operations > 1)
+    sums = math.prod(counts) * problem.registers_a_vector
+    return sums + sum(size for size, _ in held) + streamed + spare <= problem.registers
+
+
+def _step_cycles(problem: Problem, counts: Shape) -> float:
+    work = math.prod(counts) * problem.registers_a_vector * problem.operations
+    pairs = zip(_distinct(problem, counts), problem.operands, strict=True)
+    loads = sum(n * each for n, (_, _, each) in pairs)
+    return max(work / 2, loads / _LOADS_A_CYCLE, _LATENCY) + 0.1 * loads
+
+
+def pieces(size: int, block: int) -> list[tuple[int, int]]:
+    """`(length, how many)` of the full blocks and of the remainder."""
+    full, rest = divmod(size, block)
+    return [(length, count) for length, count in ((block, full), (rest, 1)) if length and count]
+
+
+def _candidates(problem: Problem) -> Iterator[Shape]:
+    rank, most = len(problem.sizes), problem.registers // problem.registers_a_vector
+    for axes in itertools.combinations(reversed(range(rank)), min(rank, 2)):
+        ranges = (
+            range(1, min(size, most) + 1 if a in axes else 2)
+            for a, size in enumerate(problem.sizes)
+        )
+        for counts in itertools.product(*ranges):
+            if math.prod(counts) <= most and (math.prod(counts) == 1 or _fits(problem, counts)):
+                yield counts
+
+
+@functools.lru_cache(maxsize=4096)
+def best_blocking(problem: Problem) -> Blocking:
+    def blocking(counts: Shape) -> Blocking:
+        kinds = list(itertools.product(*map(pieces, problem.sizes, counts)))
+        cycles = sum(
+            math.prod(n for _, n in kind) * _step_cycles(problem, tuple(size for size, _ in kind))
+            for kind in kinds
+        )
+        # Each kind of remainder is more code to compile, so it has to earn its place.
+        return Blocking(counts, cycles * (1 + 0.005 * (len(kinds) - 1)))
+
+    return min(map(blocking, dict.fromkeys(_candidates(problem))), key=lambda found: found.cycles)

@@ -1,0 +1,177 @@
+"""Deciding how a kernel is vectorised: what lies in the lanes, the blocks, and the loops' order."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from minidx.backends.native import elementwise
+from minidx.backends.native.blocking import Problem, best_blocking
+from minidx.backends.native.layout import Layouts, Machine
+from minidx.loops import ir
+from minidx.loops.axes import rewritten, simplified, strided
+from minidx.loops.ir import Access, Buffer, Counter, Kernel, Reduced, Store
+from minidx.shapes import Shape, ceil_div, dense_strides
+
+TILE, ROW = 0, 1
+"""Every grid's first two axes: the tile, and the row within it."""
+
+# The number of rows is not known when code is generated. Choices are made for this many.
+TYPICAL_ROWS = 48
+
+_HORIZONTAL_SUM_CYCLES = 5
+_TRANSPOSE_CYCLES_A_VECTOR = 2.5
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A kernel whose strides all cover every axis: the tile, the row, its own, the reduced ones.
+
+    `free` and `reduced` list the axes that are looped over, outermost first. `width` elements of
+    axis `lanes` make a vector, and `blocks[axis]` elements of a free axis are computed together.
+    """
+
+    kernel: Kernel
+    sizes: Shape
+    free: tuple[int, ...]
+    reduced: tuple[int, ...]
+    lanes: int
+    width: int
+    blocks: Shape
+    cycles_a_row: float
+    fixed_cycles: float
+
+    @property
+    def batched(self) -> bool:
+        return self.kernel.batched
+
+    @property
+    def reads(self) -> list[Access]:
+        return self.kernel.reads
+
+    @property
+    def writes(self) -> list[Access]:
+        return self.kernel.writes
+
+    @property
+    def typical_cycles(self) -> float:
+        return self.fixed_cycles + TYPICAL_ROWS * self.cycles_a_row
+
+
+def _wants_rows(access: Access, lanes: int) -> bool:
+    return access.buffer.batched and lanes != ROW and access.strides[lanes - 2] != 0
+
+
+def _placed(kernel: Kernel, lanes: int, layouts: Layouts) -> Kernel:
+    rank = len(kernel.shape) + (len(kernel.reduction.shape) if kernel.reduction else 0)
+    tile = layouts.machine.tile
+
+    def access(step: Access) -> Access:
+        step = replace(step, strides=(*step.strides, *[0] * (rank - len(step.strides))))
+        return layouts.place(step, _wants_rows(step, lanes))
+
+    def counter(step: Counter) -> Counter:
+        strides = (*step.strides, *[0] * (rank - len(step.strides)))
+        return replace(step, strides=(step.per_row * tile, step.per_row, *strides))
+
+    return rewritten(kernel, access, counter)
+
+
+def _problem(
+    kernel: Kernel, sizes: Shape, axes: list[int], lanes: int, width: int, machine: Machine
+) -> Problem:
+    registers = ceil_div(width, machine.width)
+    operands = []
+    for step in strided(kernel.term):
+        stride = step.strides[lanes]
+        size, loads = (
+            (1, 1) if stride == 0 else (registers, registers if stride == 1 else 2 * width)
+        )
+        operands.append((tuple(step.strides[axis] != 0 for axis in axes), size, loads))
+    is_sum = kernel.reduction is not None and kernel.reduction.kind == "sum"
+    operations = max(1, elementwise.cost(kernel.term) + 3 * (not is_sum))
+    counts = tuple(ceil_div(sizes[axis], width if axis == lanes else 1) for axis in axes)
+    return Problem(counts, tuple(operands), operations, registers, machine.target.registers)
+
+
+def _grid(logical: Kernel, lanes: int, layouts: Layouts) -> Grid:
+    machine, reduction = layouts.machine, logical.reduction
+    kernel = _placed(logical, lanes, layouts)
+    sizes = (1, machine.tile, *kernel.shape, *(reduction.shape if reduction else ()))
+    own = list(range(2, 2 + len(kernel.shape)))
+    inner = list(range(2 + len(kernel.shape), len(sizes)))
+    over_rows = reduction is not None and reduction.over_rows and machine.tile > 1
+    has_rows = over_rows or (kernel.batched and machine.tile > 1)
+    width = machine.width if lanes != ROW else machine.tile if has_rows else 1
+    blocks = [width if axis == lanes else 1 for axis in range(len(sizes))]
+    vectors = [ceil_div(size, block) for size, block in zip(sizes, blocks, strict=True)]
+    points = math.prod(vectors[axis] for axis in own)
+
+    touches = (*ir.loads(kernel.body), *kernel.writes)
+    is_summed_across = lanes in inner or (over_rows and lanes == ROW)
+    body = elementwise.cost(kernel.body) + sum(
+        width if abs(access.strides[lanes]) > 1 else 1 for access in touches
+    )
+    once = points * (
+        _HORIZONTAL_SUM_CYCLES if is_summed_across else body / 2 * ceil_div(width, machine.width)
+    )
+    summing = 0.0
+    if reduction:
+        blocking = best_blocking(_problem(kernel, sizes, own, lanes, width, machine))
+        for axis, count in zip(own, blocking.counts, strict=True):
+            blocks[axis] *= count
+        summing = blocking.cycles * math.prod(vectors[axis] for axis in inner)
+    if over_rows:
+        a_row, fixed = summing / blocks[ROW], once
+    else:
+        a_row, fixed = ((summing + once) / machine.tile, 0.0) if has_rows else (0.0, summing + once)
+
+    reduced = sorted([TILE, ROW] * over_rows + inner, key=lambda axis: axis == lanes)
+    free = own
+    if has_rows and not over_rows:
+        # Whichever is larger, the weights or a tile's rows, passes through the cache just once.
+        shared = sum(a.buffer.size for a in kernel.reads if not a.buffer.batched)
+        private = sum(a.buffer.size for a in kernel.reads if a.buffer.batched) * machine.tile
+        free = [*own, TILE] if shared > private else [TILE, *own]
+    return Grid(
+        kernel, sizes, tuple(free), tuple(reduced), lanes, width, tuple(blocks), a_row, fixed
+    )
+
+
+def _choose_lanes(kernel: Kernel, machine: Machine) -> int:
+    reduction = kernel.reduction
+    if kernel.batched and machine.tile > 1:
+        return ROW
+    rank = len(kernel.shape)
+    over_rows = reduction is not None and reduction.over_rows and machine.tile > 1
+    options = list(
+        range(2, 2 + rank + (len(reduction.shape) if reduction and not over_rows else 0))
+    )
+    options += [ROW] * (over_rows or not options)
+
+    def cycles(lanes: int) -> float:
+        layouts = Layouts(machine)
+        grid = _grid(kernel, lanes, layouts)
+        copied = sum(copy.size for copy in layouts.by_row) * over_rows / machine.width
+        return grid.typical_cycles + copied * TYPICAL_ROWS * _TRANSPOSE_CYCLES_A_VECTOR
+
+    return min(options, key=cycles) if len(options) > 1 else options[0]
+
+
+def _without_epilogue(kernel: Kernel) -> tuple[Kernel, Kernel]:
+    sums = Buffer("temporary", math.prod(kernel.shape), kernel.batched)
+    access = Access(sums, 0, dense_strides(kernel.shape))
+    body = tuple(access if step == Reduced() else step for step in kernel.body)
+    first = replace(kernel, body=(Reduced(),), stores=(Store(access, 0),))
+    return first, replace(kernel, reduction=None, body=body)
+
+
+def vectorise(kernel: Kernel, layouts: Layouts) -> list[Grid]:
+    kernel = simplified(kernel)
+    lanes = _choose_lanes(kernel, layouts.machine)
+    is_summed_across = lanes >= 2 + len(kernel.shape) or (lanes == ROW and not kernel.batched)
+    if kernel.reduction and is_summed_across and kernel.shape and len(kernel.body) > 1:
+        # Sums across the lanes come out one by one. What follows them gets vectors of its own.
+        first, rest = _without_epilogue(kernel)
+        return [_grid(first, lanes, layouts), *vectorise(rest, layouts)]
+    return [_grid(kernel, lanes, layouts)]

@@ -1,0 +1,28 @@
+import dataclasses
+
+import pytest
+
+from minidx.backends.native import target
+
+
+def _shaped(host, name):
+    if name == "host":
+        return host
+    if name == "512 bits":
+        # LLVM splits the vectors, so the plans for AVX-512 run on any processor.
+        return dataclasses.replace(host, vector_bytes=64, registers=32)
+    if not host.is_x86 or (name == "avx2" and "+avx2" not in host.features):
+        pytest.skip(f"this processor can't run {name}")
+    return target.Target.of(host.triple, "x86-64", "+avx,+avx2,+fma" if name == "avx2" else "")
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Call it with "host", "512 bits", "avx2" or "sse"."""
+    host = target.host()
+
+    def choose(name):
+        chosen = _shaped(host, name)
+        monkeypatch.setattr(target, "host", lambda: chosen)
+
+    return choose

@@ -1,0 +1,52 @@
+"""Native code against the NumPy back end."""
+
+import numpy as np
+import pytest
+
+import minidx as mx
+from tests.layer_table import rows_for
+from tests.random_nets import OPTIMIZERS, assert_same_behaviour, behaviour, random_net
+
+TARGETS = ("host", "512 bits", "avx2", "sse", "host")
+
+
+def check(net, optimizer, dtype, **options):
+    expected = behaviour(net, optimizer, backend="numpy", dtype=dtype, **options)
+    found = behaviour(net, optimizer, backend="native", dtype=dtype, **options)
+    assert_same_behaviour(found, expected, dtype)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_nets(seed, compile_for):
+    compile_for(TARGETS[seed % 5])
+    check(random_net(seed), OPTIMIZERS[seed // 3 % 4], "float32" if seed % 3 else "float64")
+
+
+def test_wide_layers_and_long_batches():
+    net = mx.Linear(1030, 256) >> mx.Tanh() >> mx.Linear(256, 300) >> mx.Linear(300, 2)
+    check(net, OPTIMIZERS[2], "float32", batches=(1, 200))
+
+
+def test_a_hundred_layers():
+    net = mx.Sequential(*[mx.Residual(mx.Linear(3, 3) >> mx.Tanh())] * 100)
+    models = [net.build(backend=name, dtype="float64", scale=0.1) for name in ("numpy", "native")]
+    x, y = rows_for(models[0], 5)
+    expected, found = (m.loss_and_grads(x, y, mx.MSE())[1].to_vector() for m in models)
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
+
+
+def test_dropout_gives_each_row_its_own_input_gradient():
+    net = mx.Linear(5, 9) >> mx.Dropout(0.5)
+    x, incoming = np.ones((19, 5)), np.ones((19, 9))
+    expected, found = (
+        net.build(backend=name).backprop(x, incoming, training=True, seed=3)[0]
+        for name in ("numpy", "native")
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_nan_stays_in_its_row():
+    model = (mx.Linear(3, 20) >> mx.ReLU() >> mx.Linear(20, 4) >> mx.Softmax()).build()
+    x = np.ones((18, 3))
+    x[[4, 17], 1] = np.nan
+    assert np.flatnonzero(np.isnan(model(x)).any(1)).tolist() == [4, 17]
