@@ -1,4 +1,4 @@
-"""Exported C with the optimizer on, whose analyses bring warnings of their own, and on a Cortex-M."""
+"""Exported C under the optimizer, whose analyses bring warnings too, and on a Cortex-M."""
 
 import shutil
 import subprocess

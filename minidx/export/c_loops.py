@@ -64,7 +64,8 @@ class _Expressions:
         uses = Counter(roots)
         for place in reversed(range(len(code))):
             if uses[place] and isinstance(step := code[place], ir.Apply):
-                uses.update(step.operands * (2 if C_FLOAT.repeats_operands(step.function) else 1))
+                copies = uses[place] if step.function in COMPARISONS else 1
+                uses.update(step.operands * (copies + C_FLOAT.repeats_operands(step.function)))
         for place in sorted(uses):
             text = self.texts[place] = self._text(place)
             # A comparison is cheap, and reads best in the conditions that use it.
@@ -130,9 +131,10 @@ class Function:
             for layer in (self._arrays[buffer].layer for buffer in used):
                 self.lines += [] if layer in announced else [comment(layer)]
                 announced.add(layer)
-            self.lines += (
-                self._gather(nest) if isinstance(nest, Sparse) else self._kernel(nest, row)
-            )
+            if isinstance(nest, Sparse):
+                self.lines += self._gather(nest)
+            else:
+                self.lines += self._kernel(nest, row)
 
     def _accumulator(self, kernel: Kernel) -> np.dtype[np.generic]:
         factors = (self._arrays.get(load.buffer) for load in ir.loads(kernel.term))

@@ -266,5 +266,8 @@ class Translator:
                 return _log1p(x)
             case "maximum":
                 return Call("Max", *operands)
-        # The rest have ONNX's names.
-        return Call(function.capitalize(), *operands)
+            case "add" | "sub" | "mul" | "div" | "neg" | "abs" | "relu" | "sqrt":
+                return Call(function.capitalize(), *operands)
+            case "exp" | "log" | "tanh" | "sigmoid" | "sin" | "cos" | "erf":
+                return Call(function.capitalize(), x)
+        raise NotImplementedError(function)

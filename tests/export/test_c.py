@@ -2,6 +2,7 @@ import re
 import subprocess
 
 import numpy as np
+import pandas
 import pytest
 
 import minidx as mx
@@ -143,6 +144,23 @@ def test_a_table_models_text_stays_text(tmp_path):
     )
     for compiler in ("gcc", "g++"):
         assert subprocess.check_output([compile_c(compiler, tmp_path / "main.c")]) == text.encode()
+
+
+def test_a_data_frames_columns_give_the_input_order(tmp_path):
+    frame = pandas.DataFrame({"mass": [1.0, 2.0], "length": [3.0, 5.0]})
+    model = mx.Linear(2, 1).build(backend="numpy")
+    mx.Trainer(model, mx.MSE(), mx.SGD(0.01)).fit(frame, [0, 1])
+    mx.export_c(model, tmp_path / "net.h")
+    assert " * input[0]: mass\n * input[1]: length\n" in (tmp_path / "net.h").read_text()
+    with pytest.raises(mx.DataError, match="another order"):
+        swapped = frame[["length", "mass"]]
+        mx.export_c(model, tmp_path / "net.h", integers="int8", calibration=swapped)
+
+
+def test_a_net_too_large_for_a_header(monkeypatch, tmp_path):
+    monkeypatch.setattr("minidx.export.c._MOST_WEIGHTS", 8)
+    with pytest.raises(mx.ConfigError, match="has 9 weights, but a header holds 8"):
+        mx.export_c(mx.Linear(2, 3).build(backend="numpy"), tmp_path / "net.h")
 
 
 def test_the_same_model_gives_the_same_file(tmp_path):

@@ -82,6 +82,13 @@ def test_no_input_overflows(integers, compiled):
     np.testing.assert_allclose(run(x)[:, 0], 600 * np.array([3.9, 4, -4, -4]), rtol=1e-4)
 
 
+def test_a_sparse_sum_that_could_overflow_is_refused(tmp_path):
+    model = mx.SparseLinear(2, 1, 65_539).build(backend="numpy")
+    x = np.repeat([[0], [1]], 65_539, axis=1)
+    with pytest.raises(mx.ConfigError, match=r"SparseLinear.*int32 may overflow; use int8"):
+        mx.export_c(model, tmp_path / "net.h", integers="int16", calibration=x)
+
+
 def test_columns_of_very_different_sizes_and_one_never_seen_to_move(compiled):
     rng = np.random.default_rng(0)
     spreads, means = np.array([1e-3, 1, 1e4, 1]), np.array([0, 2000, 0, 0])
