@@ -27,7 +27,7 @@ class GLU(
 
     in_features: I
     out_features: O
-    gate: Layer[Any, Any, Gate] = _SIGMOID
+    gate: Layer[tuple[O], tuple[O], Gate] = _SIGMOID
     _: KW_ONLY
     init: Init = "default"
 
