@@ -1,0 +1,351 @@
+"""Layers, losses and optimizers against PyTorch, and AdaBelief against optax, in float64."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn import functional
+
+import minidx as mx
+from tests.layer_table import NETS, ready_model, rows_for
+
+STEPS = 20
+
+torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
+
+
+@pytest.fixture(params=["numpy", "native"])
+def backend(request):
+    return request.param
+
+
+def assert_close(found, expected):
+    expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else expected
+    np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-9)
+
+
+class Formula(nn.Module):
+    """A layer that PyTorch lacks: `function(self, x)`, with members, or parameters of a size."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, value in members.items():
+            setattr(self, name, nn.Parameter(torch.ones(value)) if type(value) is int else value)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class SparseLinear(nn.Linear):
+    def forward(self, indices):
+        counts = functional.one_hot(indices + 1, self.in_features + 1)[..., 1:].sum(-2)
+        return super().forward(counts.double())
+
+
+def with_moments(size, function):
+    module = Formula(function)
+    for name in ("mean", "std"):
+        module.register_buffer(name, torch.ones(size))
+    return module
+
+
+def frozen(module):
+    module.requires_grad_(False).eval()
+    module.train = lambda mode=True: module
+    return module
+
+
+def options_of(description, without=()):
+    fields = (field.name for field in dataclasses.fields(description))
+    return {name: getattr(description, name) for name in fields if name not in without}
+
+
+def torch_layer(layer):
+    """The PyTorch module that is equal to `layer`, with the same names in its state dict."""
+    match layer:
+        case mx.Sequential(layers):
+            return nn.Sequential(*map(torch_layer, layers))
+        case mx.Concat(branches):
+            members = {str(k): torch_layer(branch) for k, branch in enumerate(branches)}
+            return Formula(lambda m, x: torch.cat([b(x) for b in m.children()], -1), **members)
+        case mx.Residual(inner):
+            return Formula(lambda m, x: x + m.inner(x), inner=torch_layer(inner))
+        case mx.Frozen(inner):
+            return frozen(torch_layer(inner))
+        case mx.LRScale(inner):
+            return torch_layer(inner)
+        case mx.GLU(i, o, gate):
+            members = {"gate_linear": nn.Linear(i, o), "gate": torch_layer(gate)}
+            members["signal_linear"] = nn.Linear(i, o)
+            return Formula(lambda m, x: m.gate(m.gate_linear(x)) * m.signal_linear(x), **members)
+        case mx.Dense(i, o):
+            return nn.Linear(i, o, bias=False)
+        case mx.SparseLinear(i, o):
+            return SparseLinear(i, o)
+        case mx.Bias(n):
+            return Formula(lambda m, x: x + m.bias, bias=n)
+        case mx.Diag() | mx.ScalarScale():
+            return Formula(lambda m, x: x * m.weight, weight=getattr(layer, "num_features", 1))
+        case mx.Swish(n):
+            return Formula(lambda m, x: x * torch.sigmoid(m.beta * x), beta=n)
+        case mx.DyT(n):
+            sizes = {"alpha": 1, "weight": n, "bias": n}
+            return Formula(lambda m, x: torch.tanh(m.alpha * x) * m.weight + m.bias, **sizes)
+        case mx.Standardize(n):
+            return with_moments(n, lambda m, x: (x - m.mean) / m.std)
+        case mx.Unstandardize(n):
+            return with_moments(n, lambda m, x: x * m.std + m.mean)
+        case mx.BatchNorm():
+            module = nn.BatchNorm1d(**options_of(layer))
+            module._check_input_dim = lambda x: None  # all that sets 1d, 2d and 3d apart
+            return module
+    name = type(layer).__name__
+    functions = {
+        "Sine": torch.sin,
+        "Cosine": torch.cos,
+        "CReLU": lambda x: x.clamp(0, 1),
+        "SCReLU": lambda x: x.clamp(0, 1) ** 2,
+        "Softmax": lambda x: torch.softmax(x / layer.temperature, -1),
+        "GlobalAvgPool": lambda x: x.flatten(2).mean(2),
+        "Reshape": lambda x: x.reshape(-1, *layer.dims),
+        "Slice": lambda x: x[..., layer.start : layer.stop],
+        "PairwiseMul": lambda x: torch.mul(*x.chunk(2, -1)),
+    }
+    if name in functions:
+        return Formula(lambda m, x: functions[name](x))
+    return getattr(nn, name)(**options_of(layer, ["init"]))
+
+
+def twins(net, backend):
+    """A model and a module with the same weights, which go there and back through state dicts."""
+    module = torch_layer(net).double()
+    state = ready_model(net, dtype="float64", backend="numpy").state_dict()
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in state.items()})
+    model = net.build(seed=1, dtype="float64", backend=backend)
+    model.load_state_dict(module.state_dict())
+    return model, module
+
+
+def assert_same_gradients(grads, module):
+    for leaf, parameter in zip(grads.leaves(), module.parameters(), strict=True):
+        assert_close(leaf.array, 0 if parameter.grad is None else parameter.grad)
+
+
+def assert_same_run(trainer, module, torch_step, batches):
+    for x, y in batches:
+        assert_close(trainer.step(x, y), torch_step(torch.from_numpy(x), torch.from_numpy(y)))
+    assert trainer.steps == STEPS
+    for name, array in trainer.model.state_dict().items():
+        assert_close(array, module.state_dict()[name])
+
+
+def stepper(module, loss, optimizer, before_update=lambda: None):
+    def step(x, y):
+        optimizer.zero_grad()
+        value = loss(module(x), y)
+        value.backward()
+        before_update()
+        optimizer.step()
+        return value
+
+    return step
+
+
+def batches_for(model):
+    return [rows_for(model, 17 if seed % 2 else 3, seed) for seed in range(STEPS)]
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_a_layers_values_and_gradients(name, backend):
+    model, module = twins(NETS[name], backend)
+    x, incoming = rows_for(model, 33)
+    given = torch.tensor(x, requires_grad=x.dtype.kind == "f")
+    output = module.eval()(given)
+    output.backward(torch.from_numpy(incoming))
+    for_x, grads = model.backprop(x, incoming)
+    assert_close(model(x), output)
+    assert_close(for_x, 0 if given.grad is None else given.grad)
+    assert_same_gradients(grads, module)
+
+
+# Dropout's masks are minidx's own. The other two change the loss and the update, by design.
+@pytest.mark.parametrize("name", sorted(NETS.keys() - {"Dropout", "Unstandardize", "LRScale"}))
+def test_a_layers_training(name, backend):
+    model, module = twins(NETS[name], backend)
+    step = stepper(module, nn.MSELoss(), torch.optim.SGD(module.parameters(), 0.05, 0.5))
+    assert_same_run(
+        mx.Trainer(model, mx.MSE(), mx.SGD(0.05, 0.5)), module, step, batches_for(model)
+    )
+
+
+NET = mx.Linear(5, 7) >> mx.LayerNorm(7) >> mx.Tanh() >> mx.Linear(7, 3)
+W = [0.5, 2.0, 1.0]
+TORCH_W = torch.tensor(W, dtype=torch.float64)
+
+
+def reals(y):
+    return 2 * y
+
+
+def probabilities(y):
+    return 1 / (1 + np.exp(-y))
+
+
+def distributions(y):
+    return np.exp(y) / np.exp(y).sum(1, keepdims=True)
+
+
+def labels(y):
+    return y.argmax(1)
+
+
+def cosine_distance(output, target):
+    return functional.cosine_embedding_loss(output, target, torch.ones(len(output)))
+
+
+@pytest.mark.parametrize(
+    ("net", "loss", "torch_loss", "targets"),
+    [
+        (NET, mx.MSE(), nn.MSELoss(), reals),
+        (NET, mx.L1(), nn.L1Loss(), reals),
+        (NET, mx.Huber(), nn.HuberLoss(), reals),
+        (NET, mx.Huber(0.4), nn.HuberLoss(delta=0.4), reals),
+        (NET, mx.CosineDistance(), cosine_distance, reals),
+        (NET >> mx.Sigmoid(), mx.BCE(), nn.BCELoss(), probabilities),
+        (NET >> mx.Softmax(), mx.BCE(W), nn.BCELoss(TORCH_W), distributions),
+        (NET, mx.BCEWithLogits(), nn.BCEWithLogitsLoss(), probabilities),
+        (
+            NET,
+            mx.BCEWithLogits(W, pos_weight=W[::-1]),
+            nn.BCEWithLogitsLoss(TORCH_W, pos_weight=TORCH_W.flip(0)),
+            probabilities,
+        ),
+        *(
+            (net, mx.CrossEntropy(weight), nn.CrossEntropyLoss(weight and TORCH_W), targets)
+            for net in (NET, mx.Input(2, 4, 5) >> mx.Conv2d(2, 3, 2))
+            for weight in (None, W)
+            for targets in (labels, distributions)
+        ),
+    ],
+    ids=lambda value: repr(value) if isinstance(value, mx.Loss) else "",
+)
+def test_a_loss(net, loss, torch_loss, targets, backend):
+    model, module = twins(net, backend)
+    batches = [(x, targets(y)) for x, y in batches_for(model)]
+    x, y = batches[1]
+    value, grads = model.loss_and_grads(x, y, loss)
+    expected = torch_loss(module(torch.from_numpy(x)), torch.from_numpy(y))
+    expected.backward()
+    assert_close(value, expected)
+    assert_same_gradients(grads, module)
+    step = stepper(module, torch_loss, torch.optim.Adam(module.parameters(), 0.01))
+    assert_same_run(mx.Trainer(model, loss, mx.Adam(0.01)), module, step, batches)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in ("SGD", "Adam", "AdamW", "Adagrad", "RMSProp")),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}),
+        ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True}),
+        ("Adam", {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}),
+        ("AdamW", {"lr": 0.01, "betas": (0.0, 0.9), "weight_decay": 0.3}),
+        ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.2, "weight_decay": 0.1}),
+        ("RMSProp", {"alpha": 0.9, "eps": 1e-3, "momentum": 0.5, "weight_decay": 0.1}),
+        ("RMSProp", {"centered": True}),
+    ],
+    ids=str,
+)
+def test_an_optimizer(name, options, backend):
+    model, module = twins(NET, backend)
+    groups = [
+        {"params": [p for p in module.parameters() if p.ndim > 1]},
+        {"params": [p for p in module.parameters() if p.ndim == 1], "weight_decay": 0},
+    ]
+    optimizer = getattr(torch.optim, name.replace("Prop", "prop"))(groups, **options)
+    trainer = mx.Trainer(model, mx.MSE(), getattr(mx, name)(**options))
+    assert_same_run(trainer, module, stepper(module, nn.MSELoss(), optimizer), batches_for(model))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "scheduler"),
+    [
+        (mx.StepDecay(0.05, 0.5, 6), lambda o: torch.optim.lr_scheduler.StepLR(o, 6, 0.5)),
+        (
+            mx.CosineDecay(0.05, 0.01, STEPS),
+            lambda o: torch.optim.lr_scheduler.CosineAnnealingLR(o, STEPS, 0.01),
+        ),
+    ],
+)
+def test_schedules_clipping_and_decay_of_all_classes(schedule, scheduler, backend):
+    model, module = twins(NET, backend)
+    optimizer = torch.optim.AdamW(module.parameters(), 0.05, weight_decay=0.2)
+    rates = scheduler(optimizer)
+
+    def clip():
+        nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        nn.utils.clip_grad_value_(module.parameters(), 0.2)
+
+    def step(x, y):
+        value = stepper(module, nn.MSELoss(), optimizer, clip)(x, y)
+        rates.step()
+        return value
+
+    options = {"clip_norm": 1.0, "grad_clip": 0.2, "decay_classes": tuple(mx.GradClass)}
+    trainer = mx.Trainer(model, mx.MSE(), mx.AdamW(schedule, weight_decay=0.2, **options))
+    assert_same_run(trainer, module, step, batches_for(model))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (mx.AdaBelief(0.01), {}),
+        (
+            mx.AdaBelief(0.01, (0.8, 0.9), 1e-3, 1e-5),
+            {"b1": 0.8, "b2": 0.9, "eps": 1e-3, "eps_root": 1e-5},
+        ),
+    ],
+)
+def test_adabelief_against_optax(ours, theirs, backend):
+    import jax
+    import optax
+
+    model, reference = (ready_model(NET, dtype="float64", backend=b) for b in (backend, "numpy"))
+    trainer, rule = mx.Trainer(model, mx.MSE(), ours), optax.adabelief(0.01, **theirs)
+    with jax.enable_x64(True):
+        state = rule.init(reference.params.to_vector())
+        for x, y in batches_for(model):
+            loss, grads = reference.loss_and_grads(x, y, mx.MSE())
+            change, state = rule.update(grads.to_vector(), state)
+            reference.params.assign(reference.params.to_vector() + np.asarray(change))
+            assert_close(trainer.step(x, y), loss)
+    assert_close(model.params.to_vector(), reference.params.to_vector())
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        mx.Linear(64, 64) >> mx.ReLU() >> mx.Linear(64, 32) >> mx.ReLU() >> mx.Linear(32, 10),
+        mx.Reshape(1, 8, 8) >> mx.Conv2d(1, 4, 3) >> mx.Tanh() >> mx.Flatten() >> mx.Dense(144, 10),
+    ],
+    ids=["dense", "convolutional"],
+)
+def test_the_default_initialisers_train_as_well_as_pytorchs(net):
+    pixels, y = load_digits(return_X_y=True)
+
+    def final_loss(model):
+        trainer = mx.Trainer(model, mx.CrossEntropy(), mx.Adam(1e-3))
+        return trainer.fit(pixels / 16, y, epochs=10).loss[-1]
+
+    ours, theirs = [], []
+    for seed in range(10):
+        model = net.build(seed)
+        ours.append(final_loss(model))
+        torch.manual_seed(seed)
+        model.load_state_dict(torch_layer(net).state_dict())
+        theirs.append(final_loss(model))
+    assert np.mean(ours) < 1.1 * np.mean(theirs)
