@@ -8,10 +8,7 @@ from numpy.typing import ArrayLike
 
 from minidx.config import Rule, one_of, optional
 from minidx.errors import ConfigError, DataError
-from minidx.export.c_header import Header
-from minidx.export.c_self_check import made_up_rows, self_check
 from minidx.export.frozen import FLOAT, freeze
-from minidx.export.integers import errors, quantised
 from minidx.export.legend import legend_of
 from minidx.export.report import ExportReport
 from minidx.export.writing import write
@@ -67,6 +64,11 @@ def export_c(
     function is `net_int8_forward` or `net_int16_forward`. `calibration` must then be typical rows
     of input, and the report has the error on them.
     """
+    # Imported here, so that `import minidx` doesn't pay for the C writer.
+    from minidx.export.c_header import Header
+    from minidx.export.c_self_check import made_up_rows, self_check
+    from minidx.export.integers import errors, quantised
+
     _NAME.check("name", name)
     optional(one_of("int8", "int16")).check("integers", integers)
     if (integers is None) != (calibration is None):
