@@ -2,21 +2,43 @@
 
 import os
 import secrets
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+DRAFT = ".{}.partial"
+"""The name of a file that is being written. The gap starts with the start of its final name."""
+
 
 def write_atomically(path: PathLike, content: bytes) -> None:
     """Replace `path` with `content` in one step, or raise `OSError` and change nothing."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        # A pipe or a device must be written to, not replaced. A folder raises here.
+        Path(path).write_bytes(content)
+        return
     target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.partial")
+    draft = target.with_name(DRAFT.format(f"{target.name[:32]}.{secrets.token_hex(8)}"))
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):  # there is no old file, or the file system has no modes
+                shutil.copymode(target, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+    _sync_folder(target.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the new name outlast a power cut, on systems that allow it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

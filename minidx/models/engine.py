@@ -85,13 +85,18 @@ class Engine:
             is_matrix = variable.grad_class.should_regularize
             self.view(variable)[...] = values * scale if is_matrix else values
 
-    def check_statistics(self) -> None:
+    def unset_statistic(self) -> str | None:
         for name, mean in self._means:
             if math.isnan(mean[0]):
-                raise ConfigError(
-                    f"the statistic {name!r} is not set yet; train the model, or call "
-                    "model.update_statistics(x, y)"
-                )
+                return name
+        return None
+
+    def check_statistics(self) -> None:
+        if name := self.unset_statistic():
+            raise ConfigError(
+                f"the statistic {name!r} is not set yet; train the model, or call "
+                "model.update_statistics(x, y)"
+            )
 
     def compile(self, program: Program) -> Compiled:
         program, columns = hoist_scalars(merge_duplicates(program))
@@ -108,16 +113,20 @@ class Engine:
         """The program that gives one tensor of the inference graph."""
         return self.compiled(node, lambda: Program({OUTPUT: node}))
 
-    def memory(self, compiled: Compiled, seed: int = 0) -> dict[str, Array]:
-        """The arenas for one batch of `compiled`, outside a training run."""
-        table = np.empty((1, len(compiled.columns)), self.dtype)
+    def memory(
+        self, compiled: Compiled, seed: int = 0, step: int = 0, batches: int = 1
+    ) -> dict[str, Array]:
+        """The arenas for a call of `compiled` that updates no weights."""
+        table = np.empty((batches, len(compiled.columns)), self.dtype)
         if compiled.columns:
-            compiled.fill(table, seed)
-        return {**self.arenas, PER_STEP: table, LOSSES: np.empty((1, 2), self.dtype)}
+            compiled.fill(table, seed, step)
+        return {**self.arenas, PER_STEP: table, LOSSES: np.empty((batches, 2), self.dtype)}
 
-    def run_batch(self, compiled: Compiled, arrays: Mapping[str, Array], seed: int = 0) -> Array:
+    def run_batch(
+        self, compiled: Compiled, arrays: Mapping[str, Array], seed: int = 0, step: int = 0
+    ) -> Array:
         """Run all rows as one batch. Gives the loss and its denominator, if there are any."""
-        memory, rows = self.memory(compiled, seed), len(arrays[INPUT])
+        memory, rows = self.memory(compiled, seed, step), len(arrays[INPUT])
         compiled.executable.bind({**memory, **arrays}, rows)(0, rows, 0)
         reported: Array = memory[LOSSES][0]
         return reported

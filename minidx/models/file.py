@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,26 +32,36 @@ class Contents:
         return digest.hexdigest()
 
 
+@contextmanager
+def failing_to(action: str) -> Iterator[None]:
+    """Report a refusal by the file system as a `CheckpointError`."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"can't {action}: {error.strerror or error}") from error
+
+
 def write(path: PathLike, contents: Contents) -> None:
     stamp = {"format": "minidx", "format_version": str(FORMAT_VERSION)}
     metadata = {**contents.sections, **stamp, "checksum": contents.checksum()}
     # safetensors ignores strides, and would scramble a transposed view.
     arrays = {name: np.array(array, order="C") for name, array in contents.arrays.items()}
-    try:
+    with failing_to(f"write {path}"):
         write_atomically(path, safetensors.numpy.save(arrays, metadata))
-    except OSError as error:
-        raise CheckpointError(f"can't write {path}: {error.strerror}") from error
 
 
 def read(path: PathLike) -> Contents:
     try:
-        with open(path, "rb"), safetensors.safe_open(path, "numpy") as file:
+        # `open` says why a file can't be read more exactly than safetensors does.
+        with (
+            failing_to(f"read {path}"),
+            open(path, "rb"),
+            safetensors.safe_open(path, "numpy") as file,
+        ):
             sections = dict(file.metadata() or {})
             _check_stamp(path, sections.pop("format", None), sections.pop("format_version", ""))
             names = file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
-    except OSError as error:
-        raise CheckpointError(f"can't read {path}: {error.strerror or error}") from error
     except (safetensors.SafetensorError, TypeError) as error:
         raise CheckpointError(
             f"{path} is truncated, damaged or not a safetensors file ({error})"

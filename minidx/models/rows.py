@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,12 @@ def pieces(array: Array) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(array), size))
 
 
+def extremes(array: Array) -> tuple[float, float]:
+    """The least and the greatest value; NaN if there is one. May copy, so pass a piece."""
+    # `argmin` starts several times sooner than `min`, which counts on one small batch.
+    return array.item(array.argmin()), array.item(array.argmax())
+
+
 @dataclass(frozen=True)
 class Field:
     """What the rows of one array must be. `high` may give a bound for each place of a row."""
@@ -65,13 +71,19 @@ class Field:
 
     def check(self, array: Array) -> None:
         """Refuse the first value that is out of range, naming its row."""
-        needs_whole = self.dtype == INDEX and array.dtype.kind == "f"
-        if not needs_whole and self._plainly_in_range(array):
-            return
+        bounds = self.plain_bounds(array.dtype)
+        if bounds and array.dtype.kind in "iu":
+            possible = np.iinfo(array.dtype)
+            if bounds[0] <= possible.min and possible.max <= bounds[1]:
+                return
         for piece in pieces(array):
+            if bounds:
+                least, most = extremes(array[piece])
+                if bounds[0] <= least and most <= bounds[1]:  # NaN fails both
+                    continue
             values = array[piece].astype(np.float64)
             valid = (values >= self.low) & (values <= self.high)
-            if needs_whole:
+            if self.dtype == INDEX:
                 valid &= values == np.floor(values)
             if not valid.all():
                 row, *place = np.argwhere(~valid)[0].tolist()
@@ -85,12 +97,11 @@ class Field:
                     f"but needs {self.wants.format(high=f'{high:.0f}')}"
                 )
 
-    def _plainly_in_range(self, array: Array) -> bool:
+    def plain_bounds(self, given: np.dtype[Any]) -> tuple[float, float] | None:
+        """The range, if an array of dtype `given` is valid whenever its extremes lie in it."""
         if isinstance(self.low, np.ndarray) or isinstance(self.high, np.ndarray):
-            return False
-        # NaN fails both comparisons.
-        least, most = np.minimum.reduce(array, None), np.maximum.reduce(array, None)
-        return self.low <= float(least) and float(most) <= self.high
+            return None
+        return None if self.dtype == INDEX and given.kind == "f" else (self.low, self.high)
 
     def is_ready(self, array: Array) -> bool:
         return array.dtype == self.dtype and array.flags.c_contiguous and array.flags.aligned
@@ -148,6 +159,14 @@ class Rows:
     def ready(self, rows: slice | Array = slice(None)) -> dict[str, Array]:
         """Some rows, in the form that back ends read."""
         return {name: field.ready(self.arrays[name][rows]) for name, field in self.fields.items()}
+
+    def with_small_arrays_ready(self) -> Rows:
+        """Converts labels and the like once, so that a large input can be read in place."""
+        arrays = dict(self.arrays)
+        for name, field in self.fields.items():
+            if arrays[name].size * field.dtype.itemsize <= PIECE_BYTES:
+                arrays[name] = field.ready(arrays[name])
+        return replace(self, arrays=arrays)
 
     def check(self) -> None:
         for name, field in self.fields.items():

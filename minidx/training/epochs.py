@@ -1,65 +1,69 @@
-"""One pass over the rows, cut into native calls that are short enough to interrupt."""
+"""One pass over the rows, in a shuffled order, as native calls of many steps each."""
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
-from minidx.graph.program import ORDER
-from minidx.models.rows import PIECE_BYTES, Rows
-from minidx.shapes import Array
+from minidx.models.rows import Rows
+from minidx.shapes import Array, ceil_div
+from minidx.training.options import NO_LIMIT
+from minidx.training.spans import Spans
+from minidx.training.state import Position
 from minidx.training.stepper import Stepper
-
-_SECONDS_A_CALL = 0.05
-
-
-@dataclass
-class Position:
-    """Where a run stands in its data: after `epoch` whole epochs and `row` rows of `rows`."""
-
-    epoch: int = 0
-    row: int = 0
-    rows: int = 0
-    loss_sum: float = 0.0
-    denominator: float = 0.0
 
 
 class Epochs:
-    """Trains on `rows`. The order of an epoch depends on the seed and its number alone."""
+    """Trains on `rows`, or on those of them that `chosen` lists.
 
-    def __init__(self, stepper: Stepper, rows: Rows, batch_size: int, shuffle: bool) -> None:
-        self._stepper, self._rows, self._shuffle = stepper, rows, shuffle
-        self._batch_size = min(batch_size, len(rows))
-        self._order = np.empty(len(rows), np.int64)
-        self._steps_a_call = 1
-        self._bound = None
-        if rows.is_ready or len(rows) * rows.row_bytes <= PIECE_BYTES:
-            arrays = {**rows.ready(), ORDER: self._order}
-            self._bound = stepper.bind(rows.objective, arrays, self._batch_size)
+    The order of an epoch depends on the seed and the position alone.
+    """
 
-    def run(self, position: Position) -> Iterator[None]:
-        """Finish the epoch at `position`, which advances. Pauses between native calls."""
-        self._order[:] = np.arange(len(self._order))
+    def __init__(
+        self,
+        stepper: Stepper,
+        rows: Rows,
+        batch_size: int,
+        shuffle: bool,
+        chosen: Array | None = None,
+    ) -> None:
+        self._stepper, self._shuffle, self._chosen = stepper, shuffle, chosen
+        self.objective, self.length = rows.objective, len(rows if chosen is None else chosen)
+        self._batch_size = size = min(batch_size, self.length)
+        self._order = np.zeros(self.length, np.int64)
+        self._pace = stepper.paces[rows.objective, size]
+        self._spans = Spans(
+            rows, self._order, size, self._pace, lambda a: stepper.bind(rows.objective, a, size), {}
+        )
+
+    def arrange(self, position: Position, order: Array | None = None) -> None:
+        """Put the rows in the order of the epoch at `position`, or in `order`."""
+        if order is not None:
+            self._order[:] = order
+            return
+        self._order[:] = np.arange(self.length) if self._chosen is None else self._chosen
         if self._shuffle:
-            np.random.default_rng([self._stepper.seed, position.epoch]).shuffle(self._order)
-        while position.row < len(self._order):
-            steps = min(self._steps_a_call, self._stepper.steps_left_in_window)
-            began = time.perf_counter()
-            reported = self._take(position.row, steps).astype(np.float64)
-            pace = (time.perf_counter() - began) / len(reported)
-            self._steps_a_call = max(1, int(_SECONDS_A_CALL / max(pace, 1e-9)))
-            position.row = min(position.row + len(reported) * self._batch_size, len(self._order))
-            # One by one, so that the sum doesn't depend on how the epoch was cut.
-            terms = np.stack([reported[:, 0] * reported[:, 1], reported[:, 1]], 1)
-            terms[0] += position.loss_sum, position.denominator
-            position.loss_sum, position.denominator = terms.cumsum(0)[-1].tolist()
-            yield
+            self._stepper.generator(position.epoch, position.chunk).shuffle(self._order)
 
-    def _take(self, start: int, steps: int) -> Array:
-        size, rows = self._batch_size, self._rows
-        if self._bound:
-            return self._bound.take(start, min(start + steps * size, len(rows)))
-        steps = min(steps, max(1, PIECE_BYTES // (size * rows.row_bytes)))
-        chosen = self._order[start : start + steps * size]
-        return self._stepper.bind(rows.objective, rows.ready(chosen), size).take(0, len(chosen))
+    def next_batch(self, position: Position) -> dict[str, Array]:
+        return self._spans.gather(position.row, position.row + self._batch_size)
+
+    def advance(self, position: Position, most: int = NO_LIMIT) -> Array:
+        """Take from one to `most` steps. Gives a view of each one's loss and its denominator."""
+        most = min(most, self._stepper.steps_left_in_window)
+        while True:
+            began = time.perf_counter()
+            steps, start, stop = self._spans.at(position.row, most)
+            reported = steps.take(start, stop, position)
+            if reported is not None:
+                self._pace.note(stop - start, began)
+                return reported
+            # Steps repeat exactly, so halving closes in on the one that fails, which raises.
+            most = ceil_div(stop - start, self._batch_size) // 2
+
+    def run(self, position: Position, order: Array | None = None) -> Iterator[None]:
+        """Finish the epoch at `position`, which advances. Pauses between native calls."""
+        self.arrange(position, order)
+        while position.row < self.length:
+            self.advance(position)
+            yield

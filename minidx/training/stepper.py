@@ -1,23 +1,32 @@
-"""The state of a run, and the one way in which it advances: whole steps that stay finite."""
+"""The optimizer's state, and the one way in which it advances: whole steps that stay finite."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from math import inf, isfinite
 
 import numpy as np
 
+from minidx.backends.numpy import tabulate
 from minidx.errors import ConfigError, DivergenceError
-from minidx.graph.program import LOSSES, PER_STEP, Program
+from minidx.graph.passes import clock
+from minidx.graph.program import LOSSES, PER_STEP, Program, stored
 from minidx.layers.scope import PARAMS
 from minidx.models.engine import Compiled, Engine
 from minidx.models.objective import Objective
-from minidx.optimizers.base import STATE_PREFIX, Optimizer
-from minidx.shapes import Array, ceil_div
-from minidx.storage import aligned_zeros
+from minidx.models.rows import extremes
+from minidx.optimizers.base import STATE_PREFIX, Optimizer, Step
+from minidx.shapes import Array, ceil_div, round_up
+from minidx.storage import LINE, aligned_zeros
 from minidx.training import update
+from minidx.training.spans import Pace
+from minidx.training.state import Position
 
-WINDOW = 1024
+WINDOW = 4096
 """The per-step table is filled for this many steps at a time, from a multiple of it."""
 
 # Rounding can put a loss that is zero just below it.
@@ -43,17 +52,21 @@ class Stepper:
     seed: int
     steps: int = 0
     rate_scale: float = 1.0
+    paces: defaultdict[Hashable, Pace] = field(default_factory=lambda: defaultdict(Pace))
     _tables: dict[Objective | None, _Tables] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        program = self._program(None)
-        places = program.places()
+        places = self._program(None).places()
         self.needs_loss = update.GIVEN_LOSS in places
+        self.heeds_rate_scale = clock("rate_scale").op in places
         names = dict.fromkeys(p.arena for p in places if p.arena.startswith(STATE_PREFIX))
-        shape, dtype = self.engine.arenas[PARAMS].shape, self.engine.dtype
-        self.state = {name: aligned_zeros(shape, dtype) for name in names}
+        length, dtype = len(self.engine.arenas[PARAMS]), self.engine.dtype
+        # One block, so that all states are copied, and checked, in one call.
+        self._states = aligned_zeros((len(names), round_up(length, LINE // dtype.itemsize)), dtype)
+        self.state = {name: row[:length] for name, row in zip(names, self._states, strict=True)}
         self._weights = [arena for arena in self.engine.arenas.values() if arena.size]
-        self._backup = [(a, np.empty_like(a)) for a in (*self._weights, *self.state.values())]
+        changing = (a for a in (*self._weights, self._states) if a.size)
+        self._backup = [(a, aligned_zeros(a.shape, dtype)) for a in changing]
 
     def _program(self, goal: Objective | None) -> Program:
         net = self.engine.traced.training
@@ -63,15 +76,38 @@ class Stepper:
 
     def bind(self, goal: Objective | None, arrays: Mapping[str, Array], batch_size: int) -> Steps:
         """Steps on rows of `arrays` or, without a goal, on the gradients in them."""
-        if goal not in self._tables:
+        if (tables := self._tables.get(goal)) is None:
             compiled, dtype = self.engine.compile(self._program(goal)), self.engine.dtype
             per_step = np.empty((WINDOW, len(compiled.columns)), dtype)
-            self._tables[goal] = _Tables(compiled, per_step, np.zeros((WINDOW, 2), dtype))
-        return Steps(self, self._tables[goal], arrays, batch_size)
+            tables = self._tables[goal] = _Tables(compiled, per_step, np.zeros((WINDOW, 2), dtype))
+        return Steps(self, tables, arrays, batch_size)
 
     @property
     def steps_left_in_window(self) -> int:
         return WINDOW - self.steps % WINDOW
+
+    def rate(self, step: int) -> float | None:
+        """The learning rate of the step with this index, if the optimizer has one."""
+        rate = self.optimizer._rate(Step(clock("t"), stored(update.GIVEN_LOSS)))
+        if rate is None:
+            return None
+        return float(tabulate([rate], {"t": step, "rate_scale": self.rate_scale})[0])
+
+    @functools.cached_property
+    def _generator(self) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(0))
+
+    def generator(self, epoch: int, chunk: int) -> np.random.Generator:
+        """Random numbers that depend on the seed and the arguments alone."""
+        # Setting a generator's state takes a fraction of the time of seeding a new one.
+        digest = hashlib.sha256(b"%d %d %d" % (self.seed, epoch, chunk)).digest()
+        self._generator.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": int.from_bytes(digest[:16]), "inc": int.from_bytes(digest[16:]) | 1},
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+        return self._generator
 
     def back_up(self) -> None:
         for live, copy in self._backup:
@@ -81,12 +117,20 @@ class Stepper:
         for live, copy in self._backup:
             live[...] = copy
 
-    def is_finite(self) -> bool:
-        return all(np.isfinite(arena).all() for arena in self._weights)
+    def has_finite_weights(self) -> bool:
+        for arena in self._weights:
+            least, most = extremes(arena)
+            if not (least > -inf and most < inf):
+                return False
+        return True
+
+    def has_finite_state(self) -> bool:
+        """A sum of squares that overflows would stall its weight for good, with no other sign."""
+        return not self._states.size or self._states.item(self._states.argmax()) < inf
 
 
 class Steps:
-    """A compiled step, bound to its data."""
+    """A compiled step, bound to its data. A call that fails or is interrupted changes nothing."""
 
     def __init__(
         self, stepper: Stepper, tables: _Tables, arrays: Mapping[str, Array], batch_size: int
@@ -95,67 +139,100 @@ class Steps:
         memory = {**stepper.engine.arenas, **stepper.state, **arrays}
         memory |= {PER_STEP: tables.per_step, LOSSES: tables.losses}
         self._run = tables.compiled.executable.bind(memory, batch_size)
-        self._least_loss = _CLEARLY_NEGATIVE if stepper.optimizer._scales_with_loss else -np.inf
+        self._least_loss = _CLEARLY_NEGATIVE if stepper.optimizer._scales_with_loss else -inf
 
-    def take(self, start: int, stop: int) -> Array:
-        """Train on positions `start` up to `stop`, which must end within the current window.
-
-        Gives a view of each step's loss and its denominator. If a step goes wrong, the run is left
-        just before that step; if the call is interrupted, where it began.
-        """
-        stepper, first_step = self._stepper, self._stepper.steps
+    def take_one(self) -> float:
+        """One step on the first batch. Gives its loss."""
+        stepper, first = self._stepper, self._stepper.steps
         stepper.back_up()
         try:
-            reported = self._attempt(start, stop)
-            if self._is_sound(reported):
-                stepper.steps = first_step + len(reported)
-                return reported
-        except BaseException:
-            stepper.restore()
-            stepper.steps = first_step
-            raise
-        last_loss = float(reported[-1, 0])
-        stepper.restore()
-        if len(reported) == 1:
-            raise self._failure(last_loss)
-        # Steps repeat exactly, so halving finds the one that failed.
-        middle = start + len(reported) // 2 * self._batch_size
-        return np.concatenate([self.take(start, middle).copy(), self.take(middle, stop)])
+            loss: float = self._tables.losses.item(self._attempt(0, self._batch_size), 0)
+            if not self._is_sound(loss, loss):
+                raise self._failure(loss)
+            stepper.steps = first + 1
+        finally:
+            if stepper.steps == first:
+                stepper.restore()
+        return loss
 
-    def _attempt(self, start: int, stop: int) -> Array:
+    def take(self, start: int, stop: int, position: Position) -> Array | None:
+        """Train on positions `start` up to `stop`, within the window, and advance `position`.
+
+        Gives a view of each step's loss and its denominator, or `None` if one of several fails.
+        """
+        stepper, first = self._stepper, self._stepper.steps
+        count = ceil_div(stop - start, self._batch_size)
+        if count > stepper.steps_left_in_window:
+            raise ValueError("steps must end within the window of the per-step table")
+        stepper.back_up()
+        try:
+            row = self._attempt(start, stop)
+            reported = self._tables.losses[row : row + count]
+            if not self._is_sound(*extremes(reported[:, 0])):
+                if count == 1:
+                    raise self._failure(reported.item(0))
+                return None
+            loss_sum, denominator = add_losses(position.loss_sum, position.denominator, reported)
+            new = first + count, position.row + stop - start, loss_sum, denominator
+            # One statement, which Ctrl-C can't split.
+            stepper.steps, position.row, position.loss_sum, position.denominator = new
+        finally:
+            if stepper.steps == first:
+                stepper.restore()
+        return reported
+
+    def _attempt(self, start: int, stop: int) -> int:
+        """Run the steps. Gives the first one's row in the tables."""
         stepper, tables = self._stepper, self._tables
         row = stepper.steps % WINDOW
         window = (stepper.steps - row, stepper.rate_scale)
-        count = ceil_div(stop - start, self._batch_size)
-        if row + count > WINDOW:
-            raise ValueError("steps must end within the window of the per-step table")
         if tables.window != window:
             tables.window = None
             tables.compiled.fill(tables.per_step, stepper.seed, *window)
             tables.window = window
         self._run(start, stop, row)
-        return tables.losses[row : row + count]
+        return row
 
-    def _is_sound(self, reported: Array) -> bool:
-        losses = reported[:, 0].tolist()
-        in_range = -np.inf < sum(losses) < np.inf and min(losses) >= self._least_loss
-        return in_range and self._stepper.is_finite()
+    def _is_sound(self, least_loss: float, most_loss: float) -> bool:
+        in_range = least_loss > self._least_loss and most_loss < inf
+        return in_range and self._stepper.has_finite_weights() and self._stepper.has_finite_state()
 
     def _failure(self, loss: float) -> Exception:
+        """The error for the step that has just run. It is undone."""
         stepper = self._stepper
-        if -np.inf < loss < self._least_loss:
+        if -inf < loss <= self._least_loss:
             return uphill(stepper.optimizer, f"the loss is {loss:.4g} at step {stepper.steps}")
-        what = "made a weight infinite or NaN" if np.isfinite(loss) else f"has a loss of {loss}"
-        if not stepper.is_finite():
+        if not isfinite(loss):
+            what = f"has a loss of {loss}"
+        elif stepper.has_finite_weights():
+            what = "made the optimizer's state overflow"
+        else:
+            what = "made a weight infinite or NaN"
+        stepper.restore()
+        if not stepper.has_finite_weights():
             advice = "The model's weights were not finite before it."
         else:
-            cause = (
-                "lower the learning rate, or set grad_clip"
-                if stepper.steps or np.isfinite(loss)
-                else "scale the inputs and targets, and look for a log or root of 0 or less"
-            )
-            advice = f"The model keeps its last finite weights; {cause}."
+            advice = f"The model keeps its last finite weights. {self._likely_cause(loss)}."
         return DivergenceError(f"training diverged: step {stepper.steps} {what}. {advice}")
+
+    def _likely_cause(self, loss: float) -> str:
+        stepper = self._stepper
+        data = "scale the inputs and targets, and look for a log or root of 0 or less"
+        if not stepper.steps and not isfinite(loss):
+            return f"No update had been made, so the rate is not the cause: {data}"
+        rate = stepper.rate(stepper.steps)
+        shown = "" if rate is None else f", {rate:.3g},"
+        return f"The learning rate{shown} may be too high: lower it or set grad_clip; else {data}"
+
+
+def add_losses(loss_sum: float, denominator: float, reported: Array) -> tuple[float, float]:
+    """Add batches to a mean's sums one by one, so that it doesn't matter how they were grouped."""
+    terms = np.ones((2, len(reported) + 1))
+    terms[:, 1:] = reported.T
+    terms[0] *= terms[1]
+    terms[0, 0], terms[1, 0] = loss_sum, denominator
+    sums = np.add.accumulate(terms, 1)
+    return sums.item(0, -1), sums.item(1, -1)
 
 
 def uphill(optimizer: Optimizer, fault: str) -> ConfigError:

@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass, field
-from typing import Any, Generic
+from collections.abc import Callable
+from typing import Any, Generic, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidx.config import COUNT, FLAG, NUMBER, WHOLE, instance_of, optional
-from minidx.errors import ConfigError, DataError
-from minidx.layers.base import G, In, Out
+from minidx.config import NUMBER, WHOLE, instance_of, optional
+from minidx.errors import CheckpointError, ConfigError, DataError
+from minidx.files import PathLike
+from minidx.gradients import Gradients
+from minidx.layers.base import AnyLayer, G, In, Layer, Out
 from minidx.losses import Loss
+from minidx.models import file
+from minidx.models.loading import TRAINER, blaming, model_from
 from minidx.models.model import GRADS, Model
-from minidx.models.objective import TARGET, check_loss
+from minidx.models.objective import check_loss
 from minidx.models.rows import Rows, column_names
-from minidx.models.statistics import set_unset_moments
-from minidx.models.traced import INPUT
 from minidx.optimizers.base import Optimizer
+from minidx.serialization import from_data, parse_as, to_json
 from minidx.shapes import Array
-from minidx.training.epochs import Epochs, Position
+from minidx.training import checkpoint
+from minidx.training.batches import Batches
+from minidx.training.data import Chunk, Chunks, Selection, adopt
+from minidx.training.fitting import Fit, History, Settings
+from minidx.training.options import Checkpoints, EarlyStopping, Plateau, Recording
+from minidx.training.state import RunState
 from minidx.training.stepper import Stepper, Steps, uphill
 from minidx.training.update import GIVEN_LOSS
-
-
-@dataclass
-class History:
-    """What one call of `fit` saw. `loss` has each epoch's mean over its rows."""
-
-    loss: list[float] = field(default_factory=list)
+from minidx.training.validation import Metric
 
 
 class Trainer(Generic[In, Out, G]):
@@ -45,8 +48,8 @@ class Trainer(Generic[In, Out, G]):
         WHOLE.check("seed", seed)
         self._model, self._loss = model, loss
         self._stepper = Stepper(model._engine, optimizer, int(seed))
-        self._position = Position()
-        self._staged: tuple[object, dict[str, Array], Steps] | None = None
+        self._state = RunState()
+        self._batches = Batches(self._stepper)
 
     @property
     def model(self) -> Model[In, Out, G]:
@@ -68,82 +71,161 @@ class Trainer(Generic[In, Out, G]):
         """The number of updates so far."""
         return self._stepper.steps
 
+    @property
+    def epochs(self) -> int:
+        """The number of whole epochs so far."""
+        return self._state.position.epoch
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The next step's rate, after schedule, soft start and plateaus; `None` without an `lr`."""
+        return self._stepper.rate(self.steps)
+
     def _adopt(self, x: object, rows: Rows) -> None:
-        """Learn from the first training data what is learned once: statistics and column names."""
-        engine = self._model._engine
-        if engine.traced.inference.trace.moments:
-            rows.objective.mean(engine.traced.training)  # refuses targets that don't fit
-            set_unset_moments(engine, rows.arrays[INPUT], rows.arrays[TARGET])
-        if self._model._columns is None:
-            self._model._columns = column_names(x)
+        adopt(self._model, column_names(x), lambda: [Selection(rows)])
 
     def step(self, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
         """One update on one batch. Gives the loss before it."""
+        loss = self._batches.step_if_familiar(x, y, sample_weight)
+        if loss is not None:
+            return loss
         rows = self._model._rows(x, y, self._loss, sample_weight)
         self._adopt(x, rows)
-        form = (rows.objective, len(rows))
-        if self._staged is None or self._staged[0] != form:
-            buffers = {name: array.copy() for name, array in rows.ready().items()}
-            self._staged = form, buffers, self._stepper.bind(rows.objective, buffers, len(rows))
-        _, buffers, steps = self._staged
-        for name, buffer in buffers.items():
-            buffer[...] = rows.arrays[name]
-        return float(steps.take(0, len(rows))[0, 0])
+        return self._batches.step(rows, x, y, sample_weight)
+
+    @functools.cached_property
+    def _applying(self) -> tuple[Gradients, Array, Steps]:
+        """Buffers for the user's gradients and loss, and the update that reads them."""
+        engine, flat = self._model._engine, self._model._zero_grads()
+        loss = np.zeros(1, engine.dtype)
+        steps = self._stepper.bind(None, {GRADS: flat, GIVEN_LOSS.arena: loss}, 1)
+        return engine.traced.tree(flat), loss, steps
 
     def apply(self, grads: G, loss: float | None = None) -> None:
         """One update from gradients that you made or merged. `TrainParams` needs their `loss`."""
-        stepper, engine = self._stepper, self._model._engine
         optional(NUMBER).check("loss", loss)
-        if loss is None and stepper.needs_loss:
+        if loss is None and self._stepper.needs_loss:
             raise ConfigError(f"{type(self.optimizer).__name__} needs the loss: apply(grads, loss)")
         if loss is not None and loss < 0 and self.optimizer._scales_with_loss:
             raise uphill(self.optimizer, f"the loss is {loss}")
-        engine.check_statistics()
-        flat = self._model._zero_grads()
-        engine.traced.tree(flat).assign(grads)
-        if not np.isfinite(flat).all():
-            leaf = next(
-                x for x in engine.traced.tree(flat).leaves() if not np.isfinite(x.array).all()
-            )
-            raise DataError(f"the gradients hold NaN or infinity at {list(leaf.path)}")
-        given = np.array([math.nan if loss is None else loss], engine.dtype)
-        stepper.bind(None, {GRADS: flat, GIVEN_LOSS.arena: given}, 1).take(0, 1)
+        self._model._engine.check_statistics()
+        given_grads, given_loss, steps = self._applying
+        with np.errstate(over="ignore"):
+            given_grads.assign(grads)
+            given_loss[0] = math.nan if loss is None else loss
+        for leaf in given_grads.leaves():
+            if not np.isfinite(leaf.array).all():
+                raise DataError(f"the gradients hold NaN or infinity at {list(leaf.path)}")
+        steps.take_one()
 
     def fit(
         self,
-        x: ArrayLike,
-        y: ArrayLike,
+        x: ArrayLike | Chunks,
+        y: ArrayLike | None = None,
         *,
         epochs: int = 1,
         batch_size: int = 32,
         shuffle: bool = True,
         sample_weight: ArrayLike | None = None,
+        validation: float | Chunk | None = None,
+        metric: Metric | None = None,
+        early_stopping: EarlyStopping | None = None,
+        plateau: Plateau | None = None,
+        on_epoch: Callable[[History], object] | None = None,
+        checkpoints: Checkpoints | None = None,
+        record: Recording | None = None,
+        progress: bool | None = None,
     ) -> History:
-        """Train on every row, `epochs` times. A later call goes on where this one ends."""
-        WHOLE.check("epochs", epochs)
-        COUNT.check("batch_size", batch_size)
-        FLAG.check("shuffle", shuffle)
-        rows = self._model._rows(x, y, self._loss, sample_weight)
-        self._adopt(x, rows)
-        history, passes = History(), Epochs(self._stepper, rows, int(batch_size), shuffle)
-        for _ in range(epochs):
-            if self._position.rows != len(rows):
-                self._position = Position(self._position.epoch, rows=len(rows))
-            for _ in passes.run(position := self._position):
-                pass
-            history.loss.append(position.loss_sum / (position.denominator or 1))
-            self._position = Position(position.epoch + 1)
-        return history
+        """Train on every row, `epochs` times. A later call goes on where this one ends.
+
+        Without `y`, `x` is an iterable of chunks `(x, y)` or `(x, y, sample_weight)`, or a function
+        that gives one for each epoch. `validation` is such a tuple, or a fraction of the rows to
+        hold out. `metric(outputs, y)` scores those rows, and higher is better.
+        `on_epoch(history)` is called after each epoch, and ends the call by returning `True`.
+        `progress` shows a bar; by default only at a terminal or in a notebook.
+
+        Ctrl-C stops between two steps. The next call on the same data first finishes that epoch.
+        """
+        settings = Settings(
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            validation=validation,
+            metric=metric,
+            early_stopping=early_stopping,
+            plateau=plateau,
+            on_epoch=on_epoch,
+            checkpoints=checkpoints,
+            record=record,
+            progress=progress,
+        )
+        data = x, y, sample_weight
+        fit = Fit(self._model, self._loss, self._stepper, self._state, data, settings)
+        return fit.run(self._contents)
+
+    def _contents(self) -> file.Contents:
+        model = self._model._contents()
+        progress, arrays = checkpoint.capture(self._stepper, self._state)
+        section = checkpoint.section_text(to_json(self._loss), to_json(self.optimizer), progress)
+        return file.Contents({**model.arrays, **arrays}, {**model.sections, TRAINER: section})
+
+    def save(self, path: PathLike) -> None:
+        """Write the model and the whole state of the run as one safetensors file.
+
+        It appears whole or not at all. `Trainer.load` reads it, and so does `minidx.load`.
+        """
+        file.write(path, self._contents())
+
+    @overload
+    @staticmethod
+    def load(
+        path: PathLike, like: Layer[In, Out, G], *, backend: str = ..., threads: int | None = ...
+    ) -> Trainer[In, Out, G]: ...
+    @overload
+    @staticmethod
+    def load(
+        path: PathLike,
+        like: AnyLayer | None = ...,
+        *,
+        backend: str = ...,
+        threads: int | None = ...,
+    ) -> Trainer[Any, Any, Any]: ...
+    @staticmethod
+    def load(
+        path: PathLike,
+        like: AnyLayer | None = None,
+        *,
+        backend: str = "auto",
+        threads: int | None = None,
+    ) -> Trainer[Any, Any, Any]:
+        """Read a checkpoint, or the latest in a folder. Loading never imports or runs code.
+
+        With `like=net`, the file's layers and sizes must be that net's, and the result is typed.
+        """
+        path = checkpoint.latest(path)
+        contents = file.read(path)
+        if TRAINER not in contents.sections:
+            raise CheckpointError(
+                f"{path} holds a model but no trainer; read it with minidx.load, and make a new "
+                "Trainer for it"
+            )
+        model = model_from(path, contents, like, backend, threads)
+        with blaming(path):
+            saved = parse_as(checkpoint.Section, contents.sections[TRAINER])
+            loss = from_data(saved.loss, Loss, "loss")
+            optimizer = from_data(saved.optimizer, Optimizer, "optimizer")
+            trainer = Trainer(model, loss, optimizer, saved.progress.seed)
+            trainer._state = checkpoint.resume(trainer._stepper, saved.progress, contents.arrays)
+        return trainer
 
     def __getstate__(self) -> tuple[object, ...]:
-        stepper, traced = self._stepper, self._model._engine.traced
-        state = {name: traced.tree(flat).to_vector() for name, flat in stepper.state.items()}
-        arguments = (self._model, self._loss, self.optimizer, stepper.seed)
-        return arguments, state, stepper.steps, stepper.rate_scale, Position(**vars(self._position))
+        described = self._model, self._loss, self.optimizer
+        return *described, *checkpoint.capture(self._stepper, self._state)
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        arguments, state, steps, rate_scale, position = saved
-        Trainer.__init__(self, *arguments)
-        self._stepper.steps, self._stepper.rate_scale, self._position = steps, rate_scale, position
-        for name, flat in self._stepper.state.items():
-            self._model._engine.traced.tree(flat).assign(state[name])
+        model, loss, optimizer, progress, arrays = saved
+        Trainer.__init__(self, model, loss, optimizer, progress.seed)
+        self._state = checkpoint.resume(self._stepper, progress, arrays)
+
+    def __repr__(self) -> str:
+        return f"<Trainer at step {self.steps}: {self._loss!r}, {self.optimizer!r}>"

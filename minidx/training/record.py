@@ -1,0 +1,159 @@
+"""The JSON Lines record of a run: its kinds of line, and reading it back."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from minidx.errors import DataError
+from minidx.files import PathLike
+from minidx.shapes import FloatArray
+
+FORMAT, FORMAT_VERSION = "minidx-record", 1
+START = "start"
+
+Weights = TypeVar("Weights")
+
+
+@dataclass(frozen=True)
+class Moment:
+    """After `step` updates and `epoch` whole epochs. `time` is in seconds since 1970."""
+
+    step: int
+    epoch: int
+    time: float
+
+
+@dataclass(frozen=True)
+class StepLine(Moment):
+    """`loss` is the mean since the last such line. The rest is of the last step alone: its rate,
+    each layer's gradient norm, and its gradients' cosine with those of the step before."""
+
+    loss: float | None
+    rate: float | None
+    grad_norms: dict[str, float | None]
+    cosine: float | None
+
+
+@dataclass(frozen=True)
+class EpochLine(Moment):
+    """The values that `History` gets. One that is absent or not finite is `None`."""
+
+    loss: float | None
+    validation_loss: float | None
+    metric: float | None
+
+
+@dataclass(frozen=True)
+class Snapshot(Moment, Generic[Weights]):
+    """`weights` is the model's state dict."""
+
+    weights: dict[str, Weights]
+
+
+_KINDS: dict[str, type[Moment]] = {
+    START: Moment,
+    "step": StepLine,
+    "epoch": EpochLine,
+    "weights": Snapshot,
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    """The lines of a record, by kind and in order."""
+
+    steps: list[StepLine] = field(default_factory=list)
+    epochs: list[EpochLine] = field(default_factory=list)
+    snapshots: list[Snapshot[FloatArray]] = field(default_factory=list)
+
+
+def check_start(path: PathLike, line: bytes) -> dict[str, Any]:
+    """The fields of a start line, with which a record and each call of `fit` in it begin."""
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise DataError(f"{path} is not a minidx record: it doesn't begin with a start line")
+    if fields.get("format_version") != FORMAT_VERSION:
+        raise DataError(
+            f"{path} has the record format {fields.get('format_version')!r}, and this minidx "
+            f"reads format {FORMAT_VERSION}; upgrade minidx"
+        )
+    return fields
+
+
+def read_record(path: PathLike) -> Record:
+    """Read what `fit(record=...)` wrote, even while it is writing.
+
+    Where a run went back to a checkpoint, or began again, the lines it left behind are dropped.
+    """
+    try:
+        with open(path, "rb") as file:
+            lines = [(number, text) for number, text in enumerate(file, 1) if text.strip()]
+    except OSError as error:
+        raise DataError(f"can't read {path}: {error.strerror}") from error
+    check_start(path, lines[0][1] if lines else b"")
+    reader, torn = _Reader(path), None
+    for number, text in lines:
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError):
+            torn = torn or number
+            continue
+        kind = fields.get("kind") if isinstance(fields, dict) else None
+        # A kill tears the last line, so only a new start may follow one that is torn.
+        if torn and kind != START:
+            raise DataError(f"{path} is damaged: line {torn} is not JSON")
+        torn = None
+        reader.take(number, kind, text, fields)
+    return reader.record
+
+
+class _Reader:
+    def __init__(self, path: PathLike) -> None:
+        import pydantic
+
+        self._path, self.record = path, Record()
+        self._adapters = {kind: pydantic.TypeAdapter(cls) for kind, cls in _KINDS.items()}
+
+    def take(self, number: int, kind: object, text: bytes, fields: object) -> None:
+        import pydantic
+
+        where = f"{self._path} is damaged: line {number}"
+        if not isinstance(kind, str) or kind not in self._adapters:
+            raise DataError(f'{where} needs a "kind" of {" or ".join(map(repr, self._adapters))}')
+        try:
+            line = self._adapters[kind].validate_python(fields)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            raise DataError(f"{where}, {fault['loc'][0]}: {fault['msg'].lower()}") from None
+        if isinstance(line, StepLine):
+            self.record.steps.append(line)
+        elif isinstance(line, EpochLine):
+            self.record.epochs.append(line)
+        elif isinstance(line, Snapshot):
+            self._add_snapshot(where, line)
+        else:
+            check_start(self._path, text)
+            self._go_back(line)
+
+    def _add_snapshot(self, where: str, line: Snapshot[Any]) -> None:
+        try:
+            arrays = {name: np.array(values, float) for name, values in line.weights.items()}
+        except (TypeError, ValueError) as error:
+            raise DataError(f"{where} has weights that are not arrays of numbers") from error
+        snapshots = self.record.snapshots
+        if snapshots and snapshots[-1].step == line.step:
+            snapshots.pop()
+        snapshots.append(dataclasses.replace(line, weights=arrays))
+
+    def _go_back(self, start: Moment) -> None:
+        for lines in (self.record.steps, self.record.epochs, self.record.snapshots):
+            while lines and (lines[-1].step > start.step or not start.step):
+                lines.pop()
+        while self.record.epochs and self.record.epochs[-1].epoch > start.epoch:
+            self.record.epochs.pop()

@@ -1,0 +1,148 @@
+"""Writing the record of a run. It only looks on: the run has the same bits without it."""
+
+import json
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from minidx.errors import ConfigError, DataError
+from minidx.gradients import Gradients
+from minidx.layers.scope import PARAMS
+from minidx.models.model import GRADS, Model
+from minidx.shapes import Array
+from minidx.training import record, update
+from minidx.training.epochs import Epochs
+from minidx.training.options import NO_LIMIT, Recording, Timer
+from minidx.training.state import RunState
+from minidx.training.stepper import Stepper, add_losses
+
+_LONGEST_START = 1000
+
+
+def _finite(value: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _shortest(array: Array) -> object:
+    """Nested lists whose numbers have only the digits that the array's dtype needs."""
+    numbers = array.astype(str).astype(np.float64)
+    return np.where(np.isfinite(numbers), numbers, np.array(None)).tolist()
+
+
+class Recorder:
+    """Gradients come from a program of their own, run on the two batches before each step line."""
+
+    def __init__(
+        self, settings: Recording, model: Model[Any, Any, Any], stepper: Stepper, run: RunState
+    ) -> None:
+        self._path, self._model, self._stepper, self._run = settings.path, model, stepper, run
+        self._lines, every = Timer(settings.every, stepper.steps), settings.weights_every
+        self._snapshots = None if every is None else Timer(every, stepper.steps)
+        self._sums = 0.0, 0.0
+        self._grads: dict[int, Array] = {}
+        with self._writing():
+            is_torn = self._check_earlier_lines()
+            self._file = open(self._path, "ab")  # noqa: SIM115  # closed by `close`
+            self._file.write(b"\n" * is_torn)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DataError(f"can't write the record {self._path}: {error.strerror}") from error
+
+    def _check_earlier_lines(self) -> bool:
+        """Refuse a file that is not a record. Gives whether its last line lacks its end."""
+        if not os.path.isfile(self._path) or not os.path.getsize(self._path):
+            return False
+        with open(self._path, "rb") as file:
+            try:
+                record.check_start(self._path, file.readline(_LONGEST_START))
+            except DataError as error:
+                raise ConfigError(f"{error}. It is left as it is; record to another path") from None
+            file.seek(-1, os.SEEK_END)
+            return file.read() != b"\n"
+
+    def _write(self, kind: str, **fields: object) -> None:
+        moment = {"step": self._stepper.steps, "epoch": self._run.position.epoch}
+        line = {"kind": kind, **moment, "time": round(time.time(), 6), **fields}
+        with self._writing():
+            self._file.write(json.dumps(line, allow_nan=False).encode() + b"\n")
+            self._file.flush()
+
+    def start(self) -> None:
+        self._write(record.START, format=record.FORMAT, format_version=record.FORMAT_VERSION)
+        if not self._stepper.steps:
+            self.snapshot()
+
+    def before_steps(self, epochs: Epochs) -> int:
+        """Gives the number of steps that may pass before `after_steps`."""
+        step, lines = self._stepper.steps, self._lines
+        if lines.step == NO_LIMIT and lines.is_due(step):
+            lines.step = step + 2
+        if lines.step - step <= 2:
+            self._probe(epochs)
+            return 1
+        next_snapshot = NO_LIMIT if self._snapshots is None else self._snapshots.step
+        return max(1, min(lines.step - 2, next_snapshot) - step)
+
+    def _probe(self, epochs: Epochs) -> None:
+        """Keep the gradients that the next step will see: the same batch, the same masks."""
+        stepper, engine, goal = self._stepper, self._stepper.engine, epochs.objective
+        net, flat, step = engine.traced.training, self._model._zero_grads(), stepper.steps
+        compiled = engine.compiled((GRADS, goal), lambda: update.gradient_program(net, goal))
+        batch = epochs.next_batch(self._run.position)
+        engine.run_batch(compiled, {**batch, GRADS: flat}, stepper.seed, step)
+        self._grads = {k: v for k, v in self._grads.items() if k == step - 1} | {step: flat}
+
+    def after_steps(self, reported: Array) -> None:
+        step = self._stepper.steps
+        self._sums = add_losses(*self._sums, reported)
+        if step >= self._lines.step:
+            self._write_step(self._grads[step - 1], self._grads.get(step - 2))
+            self._sums = 0.0, 0.0
+            self._lines.restart(step)
+        if self._snapshots is not None and self._snapshots.is_due(step):
+            self.snapshot()
+
+    def _write_step(self, flat: Array, before: Array | None) -> None:
+        traced = self._stepper.engine.traced
+        by_layer = defaultdict(list)
+        for name, variable in traced.variables.items():
+            if variable.place.arena == PARAMS and not variable.frozen:
+                layer = name.rpartition(".")[0] or type(traced.net).__name__
+                by_layer[layer].append(variable.place.slot.view(flat))
+        norms = {name: Gradients.of(tuple(arrays)).norm() for name, arrays in by_layer.items()}
+        # Padding is zero in both, so the flat buffers have the cosine of the gradients.
+        cosine = (
+            None if before is None else Gradients.of(flat).cosine_similarity(Gradients.of(before))
+        )
+        self._write(
+            "step",
+            loss=_finite(self._sums[0] / (self._sums[1] or 1)),
+            rate=_finite(self._stepper.rate(self._stepper.steps - 1)),
+            grad_norms={name: _finite(norm) for name, norm in norms.items()},
+            cosine=_finite(cosine),
+        )
+
+    def epoch(self, loss: float, validation_loss: float | None, metric: float | None) -> None:
+        values = {"loss": loss, "validation_loss": validation_loss, "metric": metric}
+        self._write("epoch", **{name: _finite(value) for name, value in values.items()})
+
+    def snapshot(self) -> None:
+        if self._snapshots is not None:
+            state = self._model.state_dict()
+            self._write("weights", weights={name: _shortest(a) for name, a in state.items()})
+            self._snapshots.restart(self._stepper.steps)
+
+    def close(self) -> None:
+        with suppress(OSError):  # Each line was flushed, so `_write` has reported any failure.
+            self._file.close()

@@ -1,0 +1,58 @@
+"""What a run must remember, beyond its weights, to go on exactly as it would have."""
+
+import math
+from dataclasses import dataclass, field
+
+from minidx.shapes import Array
+
+
+@dataclass
+class Position:
+    """Where a run stands: after `epoch` whole epochs, `chunk` whole chunks and `row` rows.
+
+    `rows` and `fingerprint` identify the data, so that a place in one set is not taken for a place
+    in another. The sums are those of the epoch's loss so far.
+    """
+
+    epoch: int = 0
+    chunk: int = 0
+    row: int = 0
+    rows: int = 0
+    fingerprint: int = 0
+    loss_sum: float = 0.0
+    denominator: float = 0.0
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss_sum / (self.denominator or 1)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """The lowest value of `subject`, its epoch, and the number of epochs since the last gain."""
+
+    subject: str = ""
+    best: float | None = None
+    best_epoch: int | None = None
+    stalled: int = 0
+
+    def after(self, epoch: int, value: float, min_delta: float) -> "Watch":
+        best = math.inf if self.best is None else self.best
+        if not -math.inf < value < best:
+            return Watch(self.subject, self.best, self.best_epoch, self.stalled + 1)
+        return Watch(
+            self.subject, value, epoch, 0 if value < best - min_delta else self.stalled + 1
+        )
+
+
+@dataclass
+class RunState:
+    """`best_weights` are copies of the engine's arenas at `stopping.best_epoch`.
+
+    Fields that belong together are assigned in one statement, which Ctrl-C can't split.
+    """
+
+    position: Position = field(default_factory=Position)
+    plateau: Watch = Watch()
+    stopping: Watch = Watch()
+    best_weights: dict[str, Array] | None = None
