@@ -88,7 +88,10 @@ from minidx.optimizers.schedules import CosineDecay, LinearDecay, Rate, Schedule
 from minidx.optimizers.usual import SGD, AdaBelief, Adagrad, Adam, AdamW, RMSProp
 from minidx.serialization import from_json, to_json
 from minidx.shapes import AnyShape, Size
-from minidx.training.trainer import History, Trainer
+from minidx.training.fitting import History
+from minidx.training.options import Checkpoints, EarlyStopping, Plateau, Recording
+from minidx.training.record import Record, read_record
+from minidx.training.trainer import Trainer
 
 __all__ = [
     "BCE",
@@ -115,6 +118,7 @@ __all__ = [
     "BlockModel",
     "CReLU",
     "CheckpointError",
+    "Checkpoints",
     "ClassActivation",
     "ClassBias",
     "ClassWrapper",
@@ -132,6 +136,7 @@ __all__ = [
     "DivergenceError",
     "Dropout",
     "DyT",
+    "EarlyStopping",
     "ExportReport",
     "Flatten",
     "Frozen",
@@ -156,12 +161,15 @@ __all__ = [
     "NoGrads",
     "Optimizer",
     "PairwiseMul",
+    "Plateau",
     "Quantile",
     "RMSMomentum",
     "RMSNorm",
     "RMSProp",
     "Rate",
     "ReLU",
+    "Record",
+    "Recording",
     "Reshape",
     "Residual",
     "SCReLU",
@@ -201,5 +209,6 @@ __all__ = [
     "metrics",
     "ops",
     "problems",
+    "read_record",
     "to_json",
 ]
