@@ -356,7 +356,11 @@ class TupleGrads(Gradients, tuple[*Gs]):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"TupleGrads({tuple.__repr__(self)})"
 
-    if not TYPE_CHECKING:
+    if TYPE_CHECKING:
+        # mypy takes a slice of any tuple for a plain tuple; `TupleGrads(grads[:2])` types it again.
+        def __new__(cls, members: tuple[*Gs] | Iterator[Gradients] = ..., /) -> Self: ...
+
+    else:
 
         def __getitem__(self, index):
             found = tuple.__getitem__(self, index)

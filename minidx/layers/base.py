@@ -11,6 +11,8 @@ from typing import (
     Any,
     ClassVar,
     Generic,
+    Protocol,
+    Self,
     TypeAlias,
     TypeVar,
     TypeVarTuple,
@@ -127,6 +129,10 @@ class AnyLayer(Config, abstract=True):
         members = scope._members
         return output, members[0] if len(members) == 1 and not self._always_tuple else (*members,)
 
+    if TYPE_CHECKING:
+        # Lets a protocol ask what a value may be, given the class that it is known by.
+        def _stands_for(self, other: Self) -> None: ...
+
     def __rshift__(self, other: AnyLayer) -> AnySequential:
         return Sequential(self, other)
 
@@ -151,6 +157,21 @@ class AnyLayer(Config, abstract=True):
         return build(self, seed, Placement(dtype, backend, threads), scale)
 
 
+class _MayBeAnything(Protocol):
+    """Matches what is known only as an `AnyLayer`. That class itself would match every misfit."""
+
+    def _stands_for(self, other: AnyLayer) -> None: ...
+
+
+class _MayBeSequential(Protocol):
+    """Matches what is known only as a `Layer`, and none of its subclasses.
+
+    At run time it may be a `Sequential`, which `>>` extends, so the gradients can't be told.
+    """
+
+    def _stands_for(self, other: AnySequential) -> None: ...
+
+
 class Layer(AnyLayer, Generic[In, Out, G], abstract=True):
     """An immutable description of a function from shape `In` to shape `Out`, with no weights.
 
@@ -161,10 +182,20 @@ class Layer(AnyLayer, Generic[In, Out, G], abstract=True):
     if TYPE_CHECKING:
 
         @overload  # type: ignore[override]
+        def __rshift__(
+            self: _MayBeSequential, other: SameShape[H]
+        ) -> Sequential[In, Out, *tuple[Any, ...]]: ...
+        @overload
+        def __rshift__(
+            self: _MayBeSequential, other: Layer[Out, NextOut, H]
+        ) -> Sequential[In, NextOut, *tuple[Any, ...]]: ...
+        @overload
         def __rshift__(self, other: SameShape[H]) -> Sequential[In, Out, G, H]: ...
         @overload
         def __rshift__(self, other: Layer[Out, NextOut, H]) -> Sequential[In, NextOut, G, H]: ...
-        def __rshift__(self, other: AnyLayer) -> AnyLayer: ...
+        @overload
+        def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
+        def __rshift__(self, other: Any) -> AnyLayer: ...
 
         def build(
             self,
@@ -188,9 +219,13 @@ class SameShape(Layer[AnyShape, AnyShape, G], abstract=True):
 
     if TYPE_CHECKING:
 
-        def __rshift__(  # type: ignore[override]
+        @overload  # type: ignore[override]
+        def __rshift__(
             self, other: Layer[NextIn, NextOut, H]
         ) -> Sequential[NextIn, NextOut, G, H]: ...
+        @overload
+        def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
+        def __rshift__(self, other: Any) -> AnyLayer: ...
 
 
 class Input:
@@ -200,16 +235,23 @@ class Input:
         DIMS.check("Input: dims", dims)
         self._dims = tuple(map(int, dims))
 
+    @classmethod
+    def _of(cls, dims: tuple[Any, ...]) -> Input:
+        """From sizes that are already checked, or that the type checker leaves open."""
+        stated = object.__new__(cls)
+        stated._dims = dims
+        return stated
+
     @property
     def dims(self) -> Shape:
         """The shape."""
         return self._dims
 
     @overload
-    def __rshift__(self, other: Layer[In, Out, H]) -> Sequential[AnyShape, AnyShape, H]: ...
+    def __rshift__(self, other: Layer[In, Out, H]) -> Sequential[AnyShape, Out, H]: ...
     @overload
-    def __rshift__(self, other: AnyLayer) -> AnySequential: ...
-    def __rshift__(self, other: AnyLayer) -> AnyLayer:
+    def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
+    def __rshift__(self, other: Any) -> AnyLayer:
         return Sequential(self, other)
 
     def __eq__(self, other: object) -> bool:
@@ -219,7 +261,7 @@ class Input:
         return hash(self.dims)
 
     def __repr__(self) -> str:
-        return f"Input({', '.join(map(str, self.dims))})"
+        return f"Input({', '.join(str(size or '?') for size in self.dims)})"
 
 
 def check_members(container: str, members: tuple[object, ...]) -> None:
@@ -265,21 +307,24 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
         self.output_shape(None)
 
     def _arguments(self) -> tuple[AnyLayer | Input, ...]:
-        return (Input(*self.input), *self.layers) if self.input else self.layers
+        return (Input._of(self.input), *self.layers) if self.input else self.layers
 
     def input_shape(self) -> PartialShape | None:
         if self.input:
             return self.input
+        # BatchNorm only guesses the rank, so the first layer that sets a shape knows better.
+        guess = None
         for layer in self.layers:
-            if (shape := layer.input_shape()) is not None or not layer._keeps_shape():
-                return shape
-        return None
+            if not layer._keeps_shape():
+                return layer.input_shape() or guess
+            guess = guess or layer.input_shape()
+        return guess
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape | None:
         if self.input:
-            stated = Input(*self.input)
+            stated = Input._of(self.input)
             if shape is not None and self._leading_axes(shape, self.input, self.input):
-                raise misfit(stated, shape, f"takes shape {self.input}")
+                raise misfit(stated, shape, f"takes shape {show(self.input)}")
             shape = self.input
         for index, layer in enumerate(self.layers):
             try:
@@ -297,7 +342,7 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
         if setters:
             found = replace(found, source=self._last_setter(setters[-1]))
         elif self.input:
-            found = replace(found, source=Placed(repr(Input(*self.input))))
+            found = replace(found, source=Placed(repr(Input._of(self.input))))
         if index and self.layers[index - 1]._keeps_shape():
             found = replace(found, through=Placed(repr(self.layers[index - 1]), (index - 1,)))
         return MisfitError(found)
@@ -325,7 +370,9 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
     def __rshift__(self, other: SameShape[H]) -> Sequential[In, Out, *Gs, H]: ...
     @overload
     def __rshift__(self, other: Layer[Out, NextOut, H]) -> Sequential[In, NextOut, *Gs, H]: ...
-    def __rshift__(self, other: AnyLayer) -> AnyLayer:
+    @overload
+    def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
+    def __rshift__(self, other: Any) -> AnyLayer:
         return Sequential(*self._arguments(), other)
 
     def __repr__(self) -> str:

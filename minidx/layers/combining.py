@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from minidx import ops
 from minidx.config import NonNegative
-from minidx.errors import ShapeError
 from minidx.gradients import TupleGrads
 from minidx.layers.base import AnyLayer, G, Gs, In, Layer, Out, check_members, inside
+from minidx.layers.misfit import clash
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
 from minidx.shapes import AnyShape, PartialShape, show
@@ -46,11 +46,12 @@ class Residual(_Wrapper[In, Out, G]):
         with inside("inner"):
             branch = self.inner.output_shape(shape)
         if shape is None or branch is None:
-            return shape
+            return shape or branch
         if (common := _common(shape, branch)) is None:
-            raise ShapeError(
+            raise clash(
+                self,
                 f"Residual adds its input, of shape {show(shape)}, to the output of "
-                f"{self.inner!r}, of shape {show(branch)}; the branch must give {show(shape)}"
+                f"{self.inner!r}, of shape {show(branch)}; the branch must give {show(shape)}",
             )
         return common
 
@@ -104,10 +105,11 @@ class Concat(Layer[In, Out, TupleGrads[*Gs]]):
         leading = known[0][:-1]
         for index, output in enumerate(known):
             if not output or (common := _common(leading, output[:-1])) is None:
-                raise ShapeError(
+                raise clash(
+                    self,
                     f"Concat joins on the last axis, so the other axes must agree, but branch 0, "
                     f"{self.branches[0]!r}, gives shape {show(known[0])} and branch {index}, "
-                    f"{self.branches[index]!r}, gives {show(output)}"
+                    f"{self.branches[index]!r}, gives {show(output)}",
                 )
             leading = common
         widths = [width for output in known if (width := output[-1])]

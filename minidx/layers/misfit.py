@@ -19,20 +19,24 @@ class Placed:
     def under(self, index: int | str) -> Placed:
         return replace(self, position=(index, *self.position))
 
+    @property
+    def where(self) -> str:
+        return ".".join(map(str, self.position))
+
     def __str__(self) -> str:
-        where = ".".join(map(str, self.position))
-        return f"layer {where}, {self.text}," if where else self.text
+        return f"layer {self.where}, {self.text}," if self.where else self.text
 
 
 @dataclass(frozen=True)
 class Misfit:
     """`layer` is given `shape`, but `needs` something else. `fix` names an argument that fits.
 
-    `source` set that shape, and `through` is the last layer that passed it on unchanged.
+    `source` set that shape, and `through` is the last layer that passed it on unchanged. A
+    container whose own members clash has no `shape`, and `needs` says it all.
     """
 
     layer: Placed
-    shape: PartialShape
+    shape: PartialShape | None
     needs: str
     fix: str | None = None
     source: Placed | None = None
@@ -48,6 +52,8 @@ class Misfit:
         )
 
     def __str__(self) -> str:
+        if self.shape is None:
+            return f"layer {self.layer.where}: {self.needs}" if self.layer.where else self.needs
         given = f"{self.source} gives" if self.source else "its input has"
         through = f" (through {str(self.through).rstrip(',')})" if self.through else ""
         fix = f"; {self.fix} would fit" if self.fix else ""
@@ -62,3 +68,7 @@ class MisfitError(ShapeError):
 
 def misfit(layer: object, shape: PartialShape, needs: str, fix: str | None = None) -> MisfitError:
     return MisfitError(Misfit(Placed(repr(layer)), shape, needs, fix))
+
+
+def clash(container: object, text: str) -> MisfitError:
+    return MisfitError(Misfit(Placed(type(container).__name__), None, text))

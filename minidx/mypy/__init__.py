@@ -1,0 +1,103 @@
+"""The mypy plugin. Turn it on with `plugins = ["minidx.mypy"]`.
+
+It builds the program's layers from their constant arguments and runs the ordinary shape rules on
+them, so its errors are the run-time errors. Users' code is never imported.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from mypy.nodes import TypeInfo
+from mypy.plugin import (
+    FunctionContext,
+    FunctionSigContext,
+    MethodContext,
+    MethodSigContext,
+    Plugin,
+    ReportConfigContext,
+)
+from mypy.types import FunctionLike, Type
+
+import minidx
+from minidx.mypy import models, nets
+from minidx.mypy.reading import ANY_LAYER, INPUT, full_name
+
+_Call = TypeVar("_Call", FunctionContext, MethodContext)
+
+_MODEL, _TRAINER = full_name(minidx.Model), full_name(minidx.Trainer)
+_LOADERS = {f"{f.__module__}.{f.__name__}" for f in (minidx.load, minidx.from_json)}
+
+
+def _or_default(hook: Callable[[_Call], Type]) -> Callable[[_Call], Type]:
+    """Broken code can make a rule raise anything. mypy reports that code; it must not crash."""
+
+    def guarded(ctx: _Call) -> Type:
+        try:
+            return hook(ctx)
+        except Exception:
+            return ctx.default_return_type
+
+    return guarded
+
+
+@functools.cache
+def _rules_digest() -> str:
+    package = Path(minidx.__file__).parent
+    sources = sorted(path for part in ("layers", "mypy") for path in (package / part).glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+class _ShapePlugin(Plugin):
+    def report_config_data(self, ctx: ReportConfigContext) -> str:
+        # A change of a rule changes no signature, so mypy would go on trusting its cache.
+        return _rules_digest()
+
+    def _class(self, fullname: str) -> TypeInfo | None:
+        symbol = self.lookup_fully_qualified(fullname) if "." in fullname else None
+        return symbol.node if symbol and isinstance(symbol.node, TypeInfo) else None
+
+    def _is_layer_class(self, fullname: str) -> bool:
+        return fullname == INPUT or bool((c := self._class(fullname)) and c.has_base(ANY_LAYER))
+
+    def _is_inherited(self, fullname: str, method: str) -> bool:
+        """Whether `fullname` is a layer's `method`, as minidx defines it."""
+        owner, _, name = fullname.rpartition(".")
+        info = self._class(owner) if name == method and self._is_layer_class(owner) else None
+        definer = info and info.get_containing_type_info(name)
+        return bool(definer and definer.module_name == minidx.Layer.__module__)
+
+    def get_function_signature_hook(
+        self, fullname: str
+    ) -> Callable[[FunctionSigContext], FunctionLike] | None:
+        return nets.constructor_signature if self._is_layer_class(fullname) else None
+
+    def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
+        if fullname in _LOADERS:
+            return _or_default(models.loaded)
+        if fullname == _TRAINER:
+            return _or_default(models.trainer_made)
+        return _or_default(nets.constructed) if self._is_layer_class(fullname) else None
+
+    def get_method_signature_hook(
+        self, fullname: str
+    ) -> Callable[[MethodSigContext], FunctionLike] | None:
+        return nets.rshift_signature if self._is_inherited(fullname, "__rshift__") else None
+
+    def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
+        if fullname == f"{_TRAINER}.load":
+            return _or_default(models.loaded)
+        if fullname == f"{_MODEL}.part":
+            return _or_default(models.part_taken)
+        if fullname.rpartition(".")[0] in (_MODEL, _TRAINER):
+            return _or_default(models.fed)
+        if self._is_inherited(fullname, "__rshift__"):
+            return _or_default(nets.chained)
+        return _or_default(models.built) if self._is_inherited(fullname, "build") else None
+
+
+def plugin(version: str) -> type[Plugin]:
+    """The entry point that mypy calls."""
+    return _ShapePlugin

@@ -1,0 +1,241 @@
+"""Checks and types the making of a net: a layer's constructor, and `>>`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+from mypy import nodes
+from mypy.checker import TypeChecker
+from mypy.plugin import FunctionContext, FunctionSigContext, MethodContext, MethodSigContext
+from mypy.types import (
+    AnyType,
+    CallableType,
+    Instance,
+    Type,
+    TypeVarLikeType,
+    TypeVarTupleType,
+    TypeVarType,
+    UnpackType,
+    get_proper_type,
+)
+
+from minidx.errors import ShapeError
+from minidx.layers import base
+from minidx.layers.misfit import MisfitError
+from minidx.mypy import writing
+from minidx.mypy.notes import SHAPE, receiver
+from minidx.mypy.places import offender, offending_argument
+from minidx.mypy.reading import (
+    ANY_LAYER,
+    INPUT,
+    LAYER,
+    SEQUENTIAL,
+    Member,
+    arguments_as,
+    fields_of,
+    instance_of,
+    is_layer,
+    is_ours,
+    size_fields,
+    sketch_of_type,
+)
+from minidx.mypy.sketches import Sketch, agreed, followed_by, sketch
+from minidx.mypy.stand_ins import possible
+from minidx.mypy.syntax import fold
+from minidx.mypy.writing import ANY, any_tuple, erased, grads_type, instance, shape_type
+
+
+def constructor_signature(ctx: FunctionSigContext) -> CallableType:
+    """Any size and any layer will do: `constructed` checks them, and says what is wrong."""
+    api, signature = cast(TypeChecker, ctx.api), ctx.default_signature
+    made = instance_of(signature.ret_type)
+    if made is None or not is_ours(made.type):
+        return signature
+    # mypy takes an unannotated list of unlike layers for a list of objects.
+    has_star = nodes.ARG_STAR in getattr(ctx.context, "arg_kinds", ())
+
+    def loosened(formal: Type) -> Type:
+        if isinstance(get_proper_type(formal), TypeVarType):
+            return instance("builtins.int", [], api)
+        if has_star and made.type.has_type_var_tuple_type:
+            return ANY
+        return instance(ANY_LAYER, [], api) if is_layer(formal) else formal
+
+    formals = list(map(loosened, signature.arg_types))
+    return signature.copy_modified(arg_types=formals, ret_type=erased(made.type), variables=[])
+
+
+def rshift_signature(ctx: MethodSigContext) -> CallableType:
+    """Any layer may follow: `chained` checks it."""
+    api = cast(TypeChecker, ctx.api)
+    return ctx.default_signature.copy_modified(
+        arg_types=[instance(ANY_LAYER, [], api)],
+        ret_type=erased(instance(SEQUENTIAL, [], api).type),
+        variables=[],
+    )
+
+
+@dataclass
+class _Call:
+    """The arguments of a constructor: constants, `...` for the unknown, and sketches."""
+
+    args: list[object] = field(default_factory=list)
+    keywords: dict[str, object] = field(default_factory=dict)
+    by_formal: dict[str, tuple[object, Type]] = field(default_factory=dict)
+    members: list[Member] = field(default_factory=list)
+    is_complete: bool = True
+
+    @classmethod
+    def read(cls, ctx: FunctionContext, made: Instance) -> _Call:
+        api, call = cast(TypeChecker, ctx.api), cls()
+        seen: set[nodes.Expression] = set()
+        inner = {f.name for f in fields_of(made) if is_layer(f.type)}
+        takes_only_layers = is_ours(made.type) and made.type.has_type_var_tuple_type
+        for formal, *actuals in zip(
+            ctx.callee_arg_names, ctx.args, ctx.arg_types, ctx.arg_kinds, ctx.arg_names, strict=True
+        ):
+            for expr, typ, kind, name in zip(*actuals, strict=True):
+                is_starred = kind.is_star()
+                if is_starred and expr in seen:
+                    continue
+                seen.add(expr)
+                value: object
+                if takes_only_layers or formal in inner:
+                    call.members.append(Member.of(ANY if is_starred else typ, expr, api))
+                    value = call.members[-1].sketch
+                else:
+                    value = fold(expr, api)
+                if kind == nodes.ARG_STAR and isinstance(value, tuple):
+                    call.args += value
+                elif name:
+                    call.keywords[name] = value
+                else:
+                    call.args.append(value)
+                    call.is_complete &= not is_starred
+                if formal and not is_starred:
+                    call.by_formal[formal] = value, typ
+        return call
+
+
+def constructed(ctx: FunctionContext) -> Type:
+    """Check a call of a layer's class, or of `Input`, and give its exact type."""
+    api, made = cast(TypeChecker, ctx.api), instance_of(ctx.default_return_type)
+    if made is None or not isinstance(ctx.context, nodes.CallExpr):
+        return ctx.default_return_type
+    info = made.type
+    call = _Call.read(ctx, made)
+    if not is_ours(info):
+        made = _with_sizes(made, call, None, api)
+        given = {name: value for name, (value, _) in call.by_formal.items()}
+        shown = {k: v.layer if isinstance(v, Sketch) else v for k, v in given.items()}
+        return writing.result(made, sketch_of_type(made, shown).text, ctx.context, api)
+    drawn = None
+    if call.is_complete or info.fullname == SEQUENTIAL:
+        try:
+            drawn = sketch(info.name, *call.args, **call.keywords)
+        except ShapeError as error:
+            where = offending_argument(ctx.context, _position(error), call.members)
+            api.fail(str(error), where, code=SHAPE)
+    if info.type_vars:
+        made = _with_sizes(made, call, drawn, api)
+    if call.members:
+        grads = [grads_type(member, api) for member in call.members if not member.is_a(INPUT)]
+        made = _around(made, call.members, grads if call.is_complete else None, drawn, api)
+    return writing.result(made, drawn.text if drawn else None, ctx.context, api)
+
+
+def _position(error: ShapeError) -> tuple[int | str, ...]:
+    return error.misfit.layer.position if isinstance(error, MisfitError) else ()
+
+
+def _with_sizes(made: Instance, call: _Call, drawn: Sketch | None, api: TypeChecker) -> Instance:
+    """`made` with a literal for each size that is constant."""
+    if made.type.has_type_var_tuple_type:
+        return made
+    fields = size_fields(made.type)
+
+    def argument(variable: TypeVarLikeType, inferred: Type) -> Type:
+        if variable.name not in fields:
+            return variable.default if is_ours(made.type) and variable.has_default() else inferred
+        name = fields[variable.name]
+        unpacked: object = getattr(drawn.layer, name, ...) if drawn else ...
+        value, typ = call.by_formal.get(name, (unpacked, ANY))
+        if type(value) is int and is_size(variable):
+            return writing.size_type(value, api)
+        if not is_ours(made.type):
+            return inferred
+        is_named = isinstance(get_proper_type(typ), TypeVarType | AnyType)
+        return typ if is_named else instance("builtins.int", [], api)
+
+    def is_size(variable: TypeVarLikeType) -> bool:
+        bound = instance_of(variable.upper_bound)
+        return bound is not None and bound.type.fullname == "builtins.int"
+
+    return made.copy_modified(args=list(map(argument, made.type.defn.type_vars, made.args)))
+
+
+def _around(
+    made: Instance,
+    members: Sequence[Member],
+    grads: list[Type] | None,
+    drawn: Sketch | None,
+    api: TypeChecker,
+) -> Instance:
+    """`made` with the shapes and the gradients that it has as the container of `members`."""
+    setters = [m.declared for m in members if not m.sketch.layer._keeps_shape() or m.is_a(INPUT)]
+    takes = gives = None
+    if drawn:
+        gives = agreed(drawn.gives)
+        # What only passes its shape on, like BatchNorm, takes any rank whatever it builds with.
+        takes = agreed(possible(drawn.layer.input_shape)) if drawn.gives != (None,) else None
+    first, last = (setters[0], setters[-1]) if drawn and setters else ((), ())
+    is_joining = made.type.has_type_var_tuple_type and made.type.fullname != SEQUENTIAL
+    fields, args = size_fields(made.type), []
+    for variable, known in zip(made.type.defn.type_vars, made.args, strict=False):
+        if variable.name == base.In.__name__:
+            args.append(shape_type(takes, api, *first[:1]))
+        elif variable.name == base.Out.__name__:
+            args.append(shape_type(gives, api, *last[1:2] * (not is_joining)))
+        elif isinstance(variable, TypeVarTupleType):
+            args += [UnpackType(any_tuple(api))] if grads is None else grads
+        else:
+            args.append(known if variable.name in fields or not grads else grads[0])
+    return Instance(made.type, args)
+
+
+def chained(ctx: MethodContext) -> Type:
+    """Check `left >> right`, and give its exact type."""
+    api, made = cast(TypeChecker, ctx.api), instance_of(ctx.default_return_type)
+    right_expr = ctx.args[0][0]
+    left = Member.of(ctx.type, receiver(ctx.context), api)
+    right = Member.of(ctx.arg_types[0][0], right_expr, api)
+    if made is None or not (right.type is None or right.is_a(ANY_LAYER)):
+        return ctx.default_return_type
+    before = _grads_before(left, api)
+    if left.is_a(SEQUENTIAL) and not left.is_noted and before:
+        # Only the last member's place matters, so that positions in messages stay true.
+        padding = [sketch("Keeping", "?")] * (len(before) - 1)
+        left = replace(left, sketch=functools.reduce(followed_by, [*padding, left.sketch]))
+    drawn = None
+    try:
+        drawn = followed_by(left.sketch, right.sketch)
+    except ShapeError as error:
+        where = offender(right_expr, _position(error)[1:], right.sketch.layer)
+        api.fail(str(error), where, code=SHAPE)
+    grads = None if before is None else [*before, grads_type(right, api)]
+    made = _around(made, (left, right), grads, drawn, api)
+    return writing.result(made, drawn.text if drawn else None, ctx.context, api)
+
+
+def _grads_before(left: Member, api: TypeChecker) -> list[Type] | None:
+    """The gradients that `left` brings to a chain; `None` if even their number is not known."""
+    if left.is_a(INPUT):
+        return []
+    if left.is_a(SEQUENTIAL):
+        grads = list(arguments_as(SEQUENTIAL, left.type)[2:])
+        return None if any(isinstance(g, UnpackType) for g in grads) else grads
+    may_be_sequential = left.type is None or left.type.type.fullname in (ANY_LAYER, LAYER)
+    return None if may_be_sequential else [grads_type(left, api)]

@@ -1,0 +1,53 @@
+"""What the plugin knows of a value beyond its type, kept as a hidden attribute of that type.
+
+mypy copies a type wherever a value may flow: into a list that later holds other values, or a name
+that is bound again. So a note says which expression or name it is about, and counts only there.
+"""
+
+from __future__ import annotations
+
+from mypy import nodes
+from mypy.checker import TypeChecker
+from mypy.errorcodes import ErrorCode
+from mypy.types import Instance, LiteralType, Type, get_proper_type
+
+from minidx.mypy.syntax import bindings, name_of
+
+SHAPE = ErrorCode("shape", "Check that the layers and arrays of a minidx net fit", "General")
+
+_ATTRIBUTE = "<minidx>"
+
+
+def _place(expr: nodes.Context) -> str:
+    return f"{expr.line}:{expr.column}-{expr.end_line}:{expr.end_column}"
+
+
+def with_note(typ: Instance, note: str, expr: nodes.Context, api: TypeChecker) -> Instance:
+    """`typ` as the type of `expr`, of which `note` is true."""
+    name, later = bindings(api).defined_by(expr)
+    if later:
+        return typ
+    text = LiteralType(f"{name or _place(expr)} {note}", api.named_type("builtins.str"))
+    return typ.copy_with_extra_attr(_ATTRIBUTE, text)
+
+
+def note_on(typ: Type, expr: nodes.Expression | None, api: TypeChecker) -> str | None:
+    """The note on `expr`, which has the type `typ`."""
+    typ = get_proper_type(typ)
+    if expr is None or not isinstance(typ, Instance) or not typ.extra_attrs:
+        return None
+    text = get_proper_type(typ.extra_attrs.attrs.get(_ATTRIBUTE))
+    if not isinstance(text, LiteralType):
+        return None
+    subject, _, note = str(text.value).partition(" ")
+    is_about = any(subject in (name_of(e), _place(e)) for e in bindings(api).origins(expr))
+    return note if is_about else None
+
+
+def receiver(call: nodes.Context) -> nodes.Expression | None:
+    """The expression whose method or operator `call` calls."""
+    if isinstance(call, nodes.OpExpr):
+        return call.left
+    if isinstance(call, nodes.CallExpr) and isinstance(call.callee, nodes.MemberExpr):
+        return call.callee.expr
+    return None

@@ -1,0 +1,174 @@
+"""From mypy's types to shapes and sketches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mypy import nodes
+from mypy.checker import TypeChecker
+from mypy.expandtype import expand_type_by_instance
+from mypy.join import join_type_list
+from mypy.maptype import map_instance_to_supertype
+from mypy.types import (
+    Instance,
+    ProperType,
+    TupleType,
+    Type,
+    TypeVarType,
+    UnionType,
+    UnpackType,
+    get_proper_type,
+)
+from mypy.typevars import fill_typevars
+
+from minidx.config import REGISTRY, is_built_in
+from minidx.layers import base
+from minidx.mypy.notes import note_on
+from minidx.mypy.sketches import Sketch, call_text, from_text, sketch
+from minidx.mypy.syntax import literal, name_of
+from minidx.shapes import PartialShape
+
+
+def full_name(thing: type) -> str:
+    return f"{thing.__module__}.{thing.__name__}"
+
+
+ANY_LAYER, LAYER, SEQUENTIAL, INPUT = map(
+    full_name, (base.AnyLayer, base.Layer, base.Sequential, base.Input)
+)
+
+
+def is_ours(info: nodes.TypeInfo) -> bool:
+    """Whether the class is a built-in one that can be made here."""
+    cls = REGISTRY.get(info.name)
+    return info.fullname == INPUT or bool(
+        cls and is_built_in(cls) and full_name(cls) == info.fullname
+    )
+
+
+def is_layer(typ: Type) -> bool:
+    typ = get_proper_type(typ)
+    return isinstance(typ, Instance) and typ.type.has_base(ANY_LAYER)
+
+
+def instance_of(typ: Type) -> Instance | None:
+    typ = get_proper_type(typ)
+    if isinstance(typ, TypeVarType):
+        return instance_of(typ.upper_bound)
+    if isinstance(typ, UnionType):
+        typ = get_proper_type(join_type_list(typ.items))
+    return typ if isinstance(typ, Instance) else None
+
+
+def arguments_as(base_name: str, typ: Instance | None) -> tuple[Type, ...]:
+    """The type arguments of `typ` seen as its base class; none if it has no such base."""
+    info = typ and next((i for i in typ.type.mro if i.fullname == base_name), None)
+    return map_instance_to_supertype(typ, info).args if typ and info else ()
+
+
+def axes(typ: Type) -> list[Type] | None:
+    """The type of each size in a shape of fixed rank."""
+    typ = get_proper_type(typ)
+    if isinstance(typ, TupleType) and not any(isinstance(i, UnpackType) for i in typ.items):
+        return typ.items
+    return None
+
+
+def shape_of(typ: Type) -> PartialShape | None:
+    if (sizes := axes(typ)) is None:
+        return None
+    return tuple(size if isinstance(size, int) else None for size in map(literal, sizes))
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: ProperType
+    is_required: bool
+
+
+def fields_of(typ: Instance) -> list[Field]:
+    """The dataclass fields of a layer, in order, with its type arguments filled in."""
+    fields = []
+    for described in typ.type.metadata.get("dataclass", {}).get("attributes", ()):
+        name = described["name"]
+        owner, symbol = typ.type.get_containing_type_info(name), typ.type.get(name)
+        if owner and symbol and symbol.type and name != "_":  # `_` is the KW_ONLY marker
+            filled = expand_type_by_instance(symbol.type, map_instance_to_supertype(typ, owner))
+            fields.append(Field(name, get_proper_type(filled), not described["has_default"]))
+    return fields
+
+
+def size_fields(info: nodes.TypeInfo) -> dict[str, str]:
+    """For each type variable that is the whole type of a field, that field's name."""
+    generic = fill_typevars(info)
+    fields = fields_of(generic) if info.type_vars and isinstance(generic, Instance) else []
+    return {f.type.name: f.name for f in fields if isinstance(f.type, TypeVarType)}
+
+
+def sketch_of_type(
+    typ: Instance | None, given: Mapping[str, object] | None = None, name: str | None = None
+) -> Sketch:
+    """What a type alone says of a layer.
+
+    For messages, `given` adds its constructor's arguments, and `name` is what the source calls it.
+    """
+    if typ is None or not typ.type.has_base(ANY_LAYER):
+        return sketch("Declared", f"`{name}`" if name else "?")
+    info, fields = typ.type, fields_of(typ)
+    has_plain_init = all(
+        init.plugin_generated for cls in info.mro[:-1] if (init := cls.names.get("__init__"))
+    )
+    if is_ours(info) and has_plain_init:
+        values = {
+            f.name: sketch_of_type(instance_of(f.type)) if is_layer(f.type) else literal(f.type)
+            for f in fields
+        }
+        return sketch(info.name, **values)
+    text = f"`{name}`" if name else f"{info.name}(...)"
+    if has_plain_init and not info.fullname.startswith("minidx."):
+        known = {f.name: literal(f.type) for f in fields if f.is_required} | dict(given or {})
+        required = [known.pop(f.name) for f in fields if f.is_required]
+        text = call_text(info.name, required, known).replace("...", "?")
+    rule = info.get_containing_type_info("output_shape")
+    ruler = rule.fullname if rule else ANY_LAYER
+    if ruler == full_name(base.SameShape):
+        return sketch("Keeping", text)
+    if not (declared := arguments_as(LAYER, typ)):
+        return sketch("Declared", text)
+    own_rule = ruler not in (ANY_LAYER, SEQUENTIAL)
+    takes, gives = map(shape_of, declared[:2])
+    return sketch("Declared", text, takes, gives, _fields_behind_input(info), own_rule)
+
+
+def _fields_behind_input(info: nodes.TypeInfo) -> tuple[str | None, ...]:
+    names = size_fields(info)
+    sizes = axes(arguments_as(LAYER, instance_of(fill_typevars(info)))[0]) or []
+    return tuple(names.get(size.name) if isinstance(size, TypeVarType) else None for size in sizes)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A layer given to a container or to `>>`. It `is_noted` if more than its type is known."""
+
+    type: Instance | None
+    sketch: Sketch
+    is_noted: bool = False
+
+    @classmethod
+    def of(cls, typ: Type, expr: nodes.Expression | None, api: TypeChecker) -> Member:
+        instance = instance_of(typ)
+        if note := note_on(typ, expr, api):
+            return cls(instance, from_text(note), is_noted=True)
+        callee = name_of(expr.callee) if isinstance(expr, nodes.CallExpr) else None
+        name = f"{callee}(...)" if callee else name_of(expr)
+        return cls(instance, sketch_of_type(instance, name=name))
+
+    def is_a(self, name: str) -> bool:
+        return self.type is not None and self.type.type.has_base(name)
+
+    @property
+    def declared(self) -> tuple[Type, ...]:
+        """`In`, `Out` and `G`, if the type has them."""
+        return arguments_as(LAYER, self.type)

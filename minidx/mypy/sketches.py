@@ -1,0 +1,152 @@
+"""Builds, from what is known of their arguments, the very layers that the program will build."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from minidx.config import REGISTRY, Config
+from minidx.layers.base import AnyLayer, Input, Sequential
+from minidx.layers.misfit import MisfitError
+from minidx.mypy.stand_ins import Declared, Keeping, Uncertain, possible
+from minidx.mypy.unknowns import Undecided, Unknown, choose, explore
+from minidx.shapes import PartialShape
+
+C = TypeVar("C", bound=Config)
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A layer as the type checker knows it.
+
+    `text` is the call that makes it, with `...` for an unknown argument; that is how a sketch gets
+    through mypy's cache. `gives` holds each shape that it may give when nothing comes before it.
+    An `Input` is sketched as a `Sequential` with no layers.
+    """
+
+    text: str
+    layer: AnyLayer = field(compare=False)
+    gives: tuple[PartialShape | None, ...] = field(compare=False)
+
+    def __post_init__(self) -> None:
+        _BY_TEXT[self.text] = self
+
+    def __repr__(self) -> str:
+        return self.text
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether this is the program's layer itself, with nothing unknown or stood in for."""
+        return not any(mark in self.text for mark in ("...", *_STAND_INS))
+
+
+_BY_TEXT: WeakValueDictionary[str, Sketch] = WeakValueDictionary()
+_STAND_INS: dict[str, type[Config]] = {"Declared": Declared, "Keeping": Keeping}
+
+
+def _unchecked(cls: type[C], *args: object, **keywords: object) -> C:
+    """`cls(...)` without the checks of its fields, which would refuse what is unknown."""
+    layer = object.__new__(cls)
+    vars(layer)["__post_init__"] = lambda: None
+    cls.__init__(layer, *args, **keywords)
+    del vars(layer)["__post_init__"]
+    return layer
+
+
+def _value(argument: object) -> object:
+    if isinstance(argument, tuple):
+        return tuple(map(_value, argument))
+    if isinstance(argument, Sketch):
+        return argument.layer
+    return Unknown() if argument is ... else argument
+
+
+def has_unknown(argument: object) -> bool:
+    return any(map(has_unknown, argument)) if isinstance(argument, tuple) else argument is ...
+
+
+def call_text(name: str, args: Iterable[object], keywords: Mapping[str, object]) -> str:
+    written = [*map(repr, args), *(f"{key}={value!r}" for key, value in keywords.items())]
+    return f"{name}({', '.join(written)})".replace("Ellipsis", "...")
+
+
+def sketch(name: str, /, *args: object, **keywords: object) -> Sketch:
+    """The built-in layer or stand-in `name`, from constants, `...` and other sketches.
+
+    Raises the run-time `ShapeError`, or `Undecided` if the call is wrong in some other way.
+    """
+    if name == "Sequential":
+        members = cast(Sequence[Sketch], args)
+        if members and _is_input(members[0]):
+            return functools.reduce(followed_by, members)
+        return functools.reduce(followed_by, members, _EMPTY)
+    return _sketch(call_text(name, args, keywords), name, args, tuple(keywords.items()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _sketch(
+    text: str, name: str, args: tuple[object, ...], keywords: tuple[tuple[str, object], ...]
+) -> Sketch:
+    if name == "Input":
+        explore(lambda: Input(*(1 if size is ... else cast(int, size) for size in args)))
+        dims = tuple(size if isinstance(size, int) else None for size in args)
+        return Sketch(f"Sequential({text})", _unchecked(Sequential, Input._of(dims)), (dims,))
+    cls: Any = _STAND_INS.get(name) or REGISTRY[name]
+    values, named = map(_value, args), {key: _value(value) for key, value in keywords}
+    layer: AnyLayer = _unchecked(cls, *values, **named)
+    if has_unknown((args, keywords)):
+        explore(layer._check)
+        layer = Uncertain(layer)
+    else:
+        explore(layer.__post_init__)
+    return Sketch(text, layer, possible(lambda: layer.output_shape(None)))
+
+
+_EMPTY = Sketch("Sequential()", _unchecked(Sequential), (None,))
+
+
+def _is_input(member: Sketch) -> bool:
+    return isinstance(member.layer, Sequential) and not member.layer.layers
+
+
+@functools.lru_cache(maxsize=4096)
+def followed_by(left: Sketch, right: Sketch) -> Sketch:
+    """`left >> right`. Only the new layer is checked, so that a chain takes linear time."""
+    if _is_input(right):
+        raise Undecided
+    if not isinstance(left.layer, Sequential):
+        return followed_by(followed_by(_EMPTY, left), right)
+    net = _unchecked(Sequential, *left.layer._arguments(), right.layer)
+    try:
+        gives = possible(lambda: right.layer.output_shape(choose(left.gives)))
+    except MisfitError as error:
+        raise net._blame(error, len(net.layers) - 1) from None
+    comma = "" if left is _EMPTY else ", "
+    return Sketch(f"{left.text[:-1]}{comma}{right.text})", net, gives)
+
+
+def from_text(text: str) -> Sketch:
+    """The sketch that has this `text`."""
+
+    def read(node: ast.expr) -> Any:
+        if not isinstance(node, ast.Call):
+            return ast.literal_eval(node)
+        keywords = {str(keyword.arg): read(keyword.value) for keyword in node.keywords}
+        return sketch(ast.unparse(node.func), *map(read, node.args), **keywords)
+
+    return _BY_TEXT.get(text) or read(ast.parse(text, mode="eval").body)
+
+
+def agreed(shapes: Iterable[PartialShape | None]) -> PartialShape | None:
+    """What all of `shapes` have in common."""
+    first, *others = shapes
+    if first is None or any(other is None or len(other) != len(first) for other in others):
+        return None
+    return tuple(
+        size if all(other and other[axis] == size for other in others) else None
+        for axis, size in enumerate(first)
+    )

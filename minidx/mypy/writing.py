@@ -1,0 +1,130 @@
+"""From shapes and sketches to mypy's types."""
+
+from __future__ import annotations
+
+import functools
+
+from mypy import nodes
+from mypy.checker import TypeChecker
+from mypy.erasetype import erase_typevars
+from mypy.subtypes import is_subtype
+from mypy.type_visitor import TypeTranslator
+from mypy.types import (
+    AnyType,
+    Instance,
+    LiteralType,
+    TupleType,
+    Type,
+    TypeAliasType,
+    TypeOfAny,
+    TypeVarType,
+    UnpackType,
+    get_proper_type,
+)
+from mypy.typevars import fill_typevars
+
+from minidx import gradients
+from minidx.graph.program import feed
+from minidx.layers.scope import Scope, Structure
+from minidx.mypy.notes import with_note
+from minidx.mypy.reading import LAYER, Member, axes, full_name
+from minidx.mypy.sketches import Sketch
+from minidx.mypy.syntax import bindings
+from minidx.shapes import PartialShape
+
+ANY = AnyType(TypeOfAny.special_form)
+
+_AMPLE = 1 << 16
+"""A size for an axis that a layer leaves open, on which its parameters can't depend."""
+
+
+def instance(name: str, args: list[Type], api: TypeChecker) -> Instance:
+    module, _, cls = name.rpartition(".")
+    info = api.modules[module].names[cls].node
+    assert isinstance(info, nodes.TypeInfo)
+    return Instance(info, args)
+
+
+def any_tuple(api: TypeChecker) -> Instance:
+    return instance("builtins.tuple", [ANY], api)
+
+
+def erased(info: nodes.TypeInfo) -> Instance:
+    """The class with `Any` for each of its arguments."""
+    typ = get_proper_type(erase_typevars(fill_typevars(info)))
+    assert isinstance(typ, Instance)
+    return typ
+
+
+def size_type(size: int, api: TypeChecker) -> Type:
+    return LiteralType(size, instance("builtins.int", [], api))
+
+
+def shape_type(shape: PartialShape | None, api: TypeChecker, like: Type = ANY) -> Type:
+    """Sizes that are not known are taken from the last axes of `like`, which may name them."""
+    if shape is None:
+        return like if isinstance(get_proper_type(like), TypeVarType) else any_tuple(api)
+    named = ([ANY] * len(shape) + (axes(like) or []))[-len(shape) :]
+    sizes = [size_type(n, api) if n else name for n, name in zip(shape, named, strict=False)]
+    return TupleType(sizes, any_tuple(api))
+
+
+def grads_type(member: Member, api: TypeChecker) -> Type:
+    """The member's `G`. Where its class leaves that open, as Conv does, it is found by tracing."""
+    if not (declared := member.declared):
+        return ANY
+    grads = get_proper_type(declared[2])
+    is_open = isinstance(grads, TupleType) and any(isinstance(g, UnpackType) for g in grads.items)
+    if is_open and member.sketch.is_certain and not member.sketch.layer._parts():
+        return _structure_type(_structure(member.sketch), api)
+    return declared[2]
+
+
+@functools.lru_cache(maxsize=1024)
+def _structure(leaf: Sketch) -> Structure:
+    shape = tuple(size or _AMPLE for size in leaf.layer.input_shape() or ())
+    return leaf.layer._trace(feed("x", shape), Scope(training=False))[1]
+
+
+def _structure_type(structure: Structure, api: TypeChecker) -> Type:
+    if isinstance(structure, tuple):
+        members = [_structure_type(member, api) for member in structure]
+        return TupleType(members, instance(full_name(gradients.TupleGrads), members, api))
+    shape = shape_type(structure.tensor.shape, api)
+    array = instance(full_name(gradients.ArrayGrads), [shape], api)
+    for marker in gradients.ClassMarker.__subclasses__():
+        if marker.grad_class is structure.grad_class:
+            args: list[Type] = [array, instance(full_name(marker), [], api)]
+            return instance(full_name(gradients.ClassWrapper), args, api)
+    return array
+
+
+class _AnyForInt(TypeTranslator):
+    def visit_instance(self, t: Instance) -> Type:
+        return ANY if t.type.fullname == "builtins.int" else super().visit_instance(t)
+
+    def visit_literal_type(self, t: LiteralType) -> Type:
+        return t
+
+    def visit_type_alias_type(self, t: TypeAliasType) -> Type:
+        return t if t.is_recursive else get_proper_type(t).accept(self)
+
+
+def result(typ: Instance, note: str | None, expr: nodes.Context, api: TypeChecker) -> Type:
+    """`typ` as the type of `expr`, loosened where being exact would refuse a valid program."""
+    name, later = bindings(api).defined_by(expr)
+    if name and later:
+        # A name gets its type from its first value, and must take the later ones.
+        grows = any(getattr(value, "op", None) == ">>" for value in later)
+        if grows and typ.type.has_base(LAYER) and not typ.type.has_type_var_tuple_type:
+            return erased(instance(LAYER, [], api).type)
+        return erased(typ.type)
+    wanted = get_proper_type(api.type_context[-1])
+    if (
+        isinstance(wanted, Instance)
+        and wanted.args
+        and not is_subtype(typ, wanted)
+        and is_subtype(typ, wanted.accept(_AnyForInt()))
+    ):
+        return wanted  # an annotation says `int` for a size that is known
+    return with_note(typ, note, expr, api) if note else typ

@@ -1,0 +1,126 @@
+"""Writes random nets over all layers as source text, half of them with one size changed."""
+
+import math
+import random
+import re
+
+import minidx as mx
+
+SAME = "ReLU Sigmoid Tanh SiLU GELU ELU Softplus Sine Cosine CReLU SCReLU Softmax ScalarScale"
+SIZED = "Bias Diag Swish RMSNorm DyT LayerNorm Standardize Unstandardize"
+
+
+def _output(source, shape):
+    return eval(source, {"mx": mx}).output_shape(shape)
+
+
+class NetWriter:
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+
+    def size(self):
+        return self.rng.randint(1, 9)
+
+    def leaf(self, shape):
+        pick, last, new = self.rng.choice, shape[-1], self.size()
+        start = self.rng.randrange(last)
+        choices = [
+            pick([*(f"{name}()" for name in SAME.split()), "Dropout(0.5)", "LeakyReLU(0.1)"]),
+            pick([f"{name}()" for name in SAME.split()]),
+            f"{pick(SIZED.split())}({last})",
+            f"{pick(['Linear', 'Dense', 'GLU'])}({last}, {new})",
+            pick(
+                [
+                    f"Linear(out_features={new}, in_features={last - 1} + 1)",
+                    f"GLU({last}, {new}, gate=mx.Swish({new}))",
+                    f"SparseLinear(50, {new}, {last})",
+                ]
+            ),
+            f"BatchNorm({shape[0]})",
+            f"Slice({start}, {self.rng.randint(start + 1, last)})",
+            "PairwiseMul()" if last % 2 == 0 else f"Reshape(1, {' * '.join(map(str, shape))})",
+            pick(["Flatten()", f"Reshape({', '.join(map(str, reversed(shape)))})"]),
+        ]
+        if len(shape) in (2, 3):
+            rank, kernel = len(shape) - 1, self.rng.randint(1, min(*shape[1:], 4))
+            window = pick([kernel, (kernel, 1)[:rank]])
+            options = f"stride={pick([1, 2])}, padding={pick([0, 1])}, bias={pick([True, False])}"
+            choices += [f"Conv{rank}d({shape[0]}, {new}, {window}, {options})"] * 3
+            choices += [f"{pick(['Max', 'Avg'])}Pool{rank}d({kernel}{pick(['', ', 1'])})"] * 2
+            choices += ["GlobalAvgPool()"]
+        return f"mx.{pick(choices)}"
+
+    def layer(self, shape, depth):
+        if depth == 0 or self.rng.random() < 0.75:
+            return self.leaf(shape)
+        inner = self.chain(self.layers(shape, 2, depth - 1))
+        gives = _output(inner, shape)
+        choices = [inner, f"mx.Frozen({inner})", f"mx.LRScale({inner}, 0.5)"]
+        if gives[:-1] == shape[:-1]:
+            choices += [
+                f"mx.Concat({inner}, mx.Linear({shape[-1]}, {self.size()}))",
+                f"mx.Residual({inner} >> mx.Linear({gives[-1]}, {shape[-1]}))",
+            ] * 2
+        return self.rng.choice(choices)
+
+    def layers(self, shape, count, depth):
+        found = []
+        while len(found) < count:
+            try:
+                source = self.layer(shape, depth)
+                gives = _output(source, shape)
+            except mx.ShapeError:  # an inner block must also make sense with nothing before it
+                continue
+            if math.prod(gives) < 5000:
+                found.append(source)
+                shape = gives
+        return found
+
+    def chain(self, members):
+        if self.rng.random() < 0.5:
+            return f"mx.Sequential({', '.join(members)})"
+        return f"({' >> '.join(members)})"
+
+    def net(self, count, depth=2):
+        """A valid net of `count` members."""
+        shape = tuple(self.size() + 3 for _ in range(self.rng.randint(1, 3)))
+        return self.chain([f"mx.Input{shape}", *self.layers(shape, count, depth)])
+
+    def spoilt(self, source):
+        """`source` with one size changed, if possible so that the net no longer fits."""
+        sizes = list(re.finditer(r"(?<![\w.])\d+(?![\w.])", source))
+        for size in self.rng.sample(sizes, len(sizes)):
+            changed = f"{source[: size.start()]}{int(size[0]) + 3}{source[size.end() :]}"
+            try:
+                eval(changed, {"mx": mx})
+            except mx.ShapeError:
+                return changed
+            except mx.ConfigError:
+                continue
+        return source
+
+
+def program(count, seed=0):
+    """One function for each net. A valid one states the shapes that it has at run time."""
+    writer = NetWriter(seed)
+    lines = ["from typing import Any, Literal as L", "import minidx as mx"]
+    for index in range(count):
+        source = writer.net(writer.rng.randint(2, 7))
+        lines.append(f"def net_{index}() -> None:")
+        if index % 2:
+            lines.append(f"    print({writer.spoilt(source)})")
+            continue
+        net = eval(source, {"mx": mx})
+        takes, gives = (
+            f"tuple[{', '.join(f'L[{size}]' for size in shape)}]"
+            for shape in (net.input_shape(), net.output_shape(None))
+        )
+        lines.append(f"    assert_type(_shapes({source}), tuple[{takes}, {gives}])")
+    lines[2:2] = [
+        "from typing import TypeVar, assert_type",
+        "A = TypeVar('A', bound=tuple[int, ...])",
+        "B = TypeVar('B', bound=tuple[int, ...])",
+        "def _shapes(net: mx.Layer[A, B, Any]) -> tuple[A, B]:",
+        "    return net.input_shape(), net.output_shape(None)  # type: ignore[return-value]",
+    ]
+    return "\n".join(lines) + "\n"
