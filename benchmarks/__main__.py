@@ -1,0 +1,43 @@
+"""Print the tables of docs/performance.md: `python -m benchmarks [PART ...] [--only NAME ...]`."""
+
+import argparse
+import os
+
+from benchmarks.timing import use_cores
+
+PARTS = ("train", "threads", "step", "infer", "start", "sklearn", "mypy")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--only", nargs="+", help="the workloads to train; by default all")
+    parser.add_argument("--chart", help="an SVG file to draw the training table in")
+    arguments = parser.parse_args()
+    parts = arguments.parts or PARTS
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}")
+
+    # Before the peers load, since they size their thread pools and pick their kernels then.
+    use_cores(1)
+    os.environ.pop("OPENBLAS_CORETYPE", None)
+    os.environ["MINIDX_CACHE_DIR"] = ""
+    from benchmarks import chart, inference, startup, training, workloads
+
+    names = arguments.only or list(workloads.WORKLOADS)
+    if "train" in parts:
+        results = training.against_peers(names)
+        if arguments.chart:
+            chart.draw(results, arguments.chart)
+    if "threads" in parts:
+        training.with_threads(names)
+    if "step" in parts:
+        training.from_python()
+    if "infer" in parts:
+        inference.against_onnxruntime()
+    if "start" in parts:
+        startup.first_epoch()
+        startup.large_nets()
+
+
+main()

@@ -1,0 +1,82 @@
+"""Training: a step inside `fit` beside the peers, threads, and `step` from a Python loop."""
+
+import math
+
+import minidx as mx
+from benchmarks import peak, peers
+from benchmarks.timing import micros, on_cores, print_table, race, repeated
+from benchmarks.workloads import WORKLOADS
+
+PEERS = {"PyTorch": peers.in_torch, "JAX": peers.in_jax, "scikit-learn": peers.in_sklearn}
+
+
+def trainer_for(workload, threads):
+    return mx.Trainer(workload.net.build(threads=threads), workload.loss, mx.Adam(1e-3))
+
+
+def fitting(workload, x, y, threads):
+    trainer = trainer_for(workload, threads)
+    return lambda epochs: trainer.fit(
+        x, y, epochs=epochs, batch_size=workload.batch_size, progress=False
+    )
+
+
+def step_times(workload):
+    (x, y), model = workload.data(), workload.net.build()
+    loss, _ = model.loss_and_grads(
+        x[: workload.batch_size], y[: workload.batch_size], workload.loss
+    )
+    rivals = {"minidx": fitting(workload, x, y, 1)}
+    for name, peer in PEERS.items():
+        if found := peer(workload, model, x, y):
+            their_loss, rivals[name] = found
+            if their_loss is not None and not math.isclose(their_loss, loss, rel_tol=1e-4):
+                raise SystemExit(f"{workload.name}: {name}'s loss is {their_loss}, ours is {loss}")
+    return {name: epoch / workload.steps for name, epoch in race(rivals).items()}
+
+
+def against_peers(names):
+    """Prints the table, and gives each workload's times."""
+    flops, results = peak.flops_a_second(), {}
+
+    def row(workload):
+        times = results[workload.name] = step_times(workload)
+        best = min(times[name] for name in PEERS if name in times)
+        share = workload.product_flops() / times["minidx"] / flops
+        cells = (micros(times[name]) if name in times else "" for name in ("minidx", *PEERS))
+        return workload.name, *cells, f"{best / times['minidx']:.2f}x", f"{share:.0%}"
+
+    header = ("µs a step, one core", "minidx", *PEERS, "Against the fastest")
+    print_table(
+        (*header, f"Of {flops / 1e9:.0f} GFLOP/s"), (row(WORKLOADS[name]) for name in names)
+    )
+    return results
+
+
+def with_threads(names):
+    def row(workload):
+        x, y = workload.data()
+        with on_cores(2):
+            times = race({count: fitting(workload, x, y, count) for count in (1, 2, None)})
+        cells = (micros(epoch / workload.steps) for epoch in times.values())
+        return workload.name, *cells, *(f"{times[1] / times[count]:.2f}x" for count in (2, None))
+
+    header = (
+        "µs a step, two cores",
+        "1 thread",
+        "2 threads",
+        "Default",
+        "Gain of 2",
+        "Of the default",
+    )
+    print_table(header, (row(WORKLOADS[name]) for name in names))
+
+
+def from_python():
+    workload = WORKLOADS["digits"]
+    (x, y), trainer = workload.data(workload.batch_size), trainer_for(workload, 1)
+    _, _, step, *tensors = peers.torch_parts(workload, trainer.model, x, y)
+    times = race({"minidx": repeated(trainer.step, x, y), "PyTorch": repeated(step, *tensors)})
+    ratio = f"{times['PyTorch'] / times['minidx']:.1f}x"
+    row = ("`trainer.step`, digits", *map(micros, times.values()), ratio)
+    print_table(("µs", *times, "Ratio"), [row])
