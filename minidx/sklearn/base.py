@@ -1,0 +1,212 @@
+"""What the classifier and the regressor share: the checks and the set-up of a fit."""
+
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from minidx.aliases import AnyModel
+from minidx.errors import ConfigError, DataError, ShapeError
+from minidx.gradients import GradClass
+from minidx.layers.activations import Sigmoid, Softmax
+from minidx.layers.normalising import Unstandardize
+from minidx.losses import Loss
+from minidx.models.objective import SAMPLE_WEIGHT
+from minidx.models.rows import Rows
+from minidx.shapes import Array
+from minidx.sklearn import data, weights
+from minidx.sklearn.arithmetic import Penalised
+from minidx.sklearn.data import Matrix
+from minidx.sklearn.run import Plan, Run
+from minidx.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the targets ask of the net. `link` names the function from outputs to predictions."""
+
+    targets: Array
+    outputs: int
+    link: str
+    loss: Loss
+
+
+class Perceptron(Run, BaseEstimator):
+    """The base of both estimators."""
+
+    n_features_in_: int
+    n_outputs_: int
+    n_layers_: int
+    out_activation_: str
+
+    @abstractmethod
+    def _task(self, y: Array, *, is_first: bool, is_partial: bool) -> Task: ...
+
+    def _row_weights(self, task: Task, weight: Array | None) -> Array | None:
+        return weight
+
+    def _strata(self, rows: Rows) -> Array | None:
+        return None
+
+    @property
+    def model_(self) -> AnyModel:
+        """The fitted `minidx.Model`, to save or export. `out_activation_` is not part of it."""
+        check_is_fitted(self)
+        return self._trainer.model
+
+    @property
+    def coefs_(self) -> list[Array]:
+        """Each layer's matrix, of shape `(inputs, outputs)`. Changing them changes the model."""
+        return weights.of_class(self.model_, GradClass.CONNECTIVE)
+
+    @coefs_.setter
+    def coefs_(self, values: Iterable[ArrayLike]) -> None:
+        weights.assign(self.coefs_, values)
+
+    @property
+    def intercepts_(self) -> list[Array]:
+        """Each layer's bias. Changing them changes the model."""
+        return weights.of_class(self.model_, GradClass.BIAS)
+
+    @intercepts_.setter
+    def intercepts_(self, values: Iterable[ArrayLike]) -> None:
+        weights.assign(self.intercepts_, values)
+
+    def fit(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Train until the stopping rule is met, or for `max_iter` epochs."""
+        with self._unchanged_on_error():
+            plan = self._plan(X, y, sample_weight, is_partial=False)
+        if self._train(plan, self.max_iter):
+            warnings.warn(
+                f"{type(self).__name__} was still improving after max_iter={self.max_iter} "
+                "epochs; raise max_iter or learning_rate_init, or scale the data",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_trainer")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _outputs(self, X: Matrix) -> Array:
+        model = self.model_
+        x = validate_data(self, X, reset=False, accept_sparse="csr", allow_nd=self.net is not None)
+        return data.outputs(model, data.checked_inputs(model, x))
+
+    @contextmanager
+    def _unchanged_on_error(self) -> Iterator[None]:
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
+    def _plan(self, X: Matrix, y: ArrayLike, sample_weight: object, *, is_partial: bool) -> Plan:
+        """Check the arguments and the data, and set up the model and its trainer."""
+        self._check_arguments()
+        if is_partial and self.early_stopping:
+            raise ConfigError("partial_fit runs one epoch, so it can't take early_stopping=True")
+        is_first = not (self.__sklearn_is_fitted__() and (is_partial or self.warm_start))
+        x, y = self._validated(X, y, reset=is_first)
+        task = self._task(y, is_first=is_first, is_partial=is_partial)
+        rng = check_random_state(self.random_state)
+        if is_first:
+            model = self._start(task, rng)
+        else:
+            model = self.model_
+            self._check_continuation(task)
+        weight = self._row_weights(task, data.checked_weights(sample_weight, len(y)))
+        rows = data.checked_rows(model, task.loss, x, task.targets, weight)
+        rows = replace(rows, objective=Penalised(**vars(rows.objective), alpha=float(self.alpha)))
+        if is_first or not is_partial:
+            # Warm starts from one random_state must not repeat their dropout masks.
+            seed = self._seed(rng) + self.t_
+            self._trainer = Trainer(model, task.loss, self._optimizer(), seed)
+        plan = self._split(rows, rng) if self.early_stopping else Plan(rows, None, rng)
+        self._trainer._adopt(X, plan.training)
+        return plan
+
+    def _validated(self, X: Matrix, y: ArrayLike, *, reset: bool) -> tuple[Matrix, Array]:
+        options = {"accept_sparse": "csr", "allow_nd": self.net is not None, "multi_output": True}
+        x, targets = validate_data(self, X, y, reset=reset, **options)
+        targets = targets if isinstance(targets, np.ndarray) else targets.toarray()
+        return x, column_or_1d(targets, warn=True) if targets.shape[1:] == (1,) else targets
+
+    def _seed(self, rng: np.random.RandomState) -> int:
+        """A plain net needs none and draws none, which keeps `rng` in step with scikit-learn's."""
+        return int(rng.randint(2**31 - 1)) if self.dropout or self.net is not None else 0
+
+    def _start(self, task: Task, rng: np.random.RandomState) -> AnyModel:
+        net = self._net(self.n_features_in_, task.outputs)
+        model = net.build(
+            self._seed(rng), dtype=self.dtype, backend=self.backend, threads=self.threads
+        )
+        if self.net is None:
+            weights.draw(model, self.activation, rng)
+        _check_ending(model, task)
+        self.n_outputs_, self.out_activation_ = task.outputs, task.link
+        self.n_layers_ = len(weights.of_class(model, GradClass.CONNECTIVE)) + 1
+        self._clear_records()
+        return model
+
+    def _check_continuation(self, task: Task) -> None:
+        afresh = "to start afresh, call fit with warm_start=False"
+        if (task.outputs, task.link) != (self.n_outputs_, self.out_activation_):
+            raise DataError(
+                f"y needs {task.outputs} {task.link} outputs, but the fitted net has "
+                f"{self.n_outputs_} {self.out_activation_} outputs; {afresh}"
+            )
+        if (net := self._net(self.n_features_in_, task.outputs)) != self.model_.net:
+            raise ConfigError(
+                f"the arguments describe {net!r}, but {self.model_.net!r} was fitted; {afresh}"
+            )
+
+    def _split(self, rows: Rows, rng: np.random.RandomState) -> Plan:
+        if math.ceil(self.validation_fraction * len(rows)) < 2:
+            raise DataError(
+                f"validation_fraction={self.validation_fraction} of {len(rows)} rows leaves fewer "
+                "than 2 for early stopping to score; raise it"
+            )
+        parts = train_test_split(
+            np.arange(len(rows)),
+            test_size=self.validation_fraction,
+            random_state=rng,
+            stratify=self._strata(rows),
+        )
+        training, validation = (data.subset(rows, chosen) for chosen in parts)
+        for name, part in (("training", training), ("validation", validation)):
+            if SAMPLE_WEIGHT in part.arrays and not part.arrays[SAMPLE_WEIGHT].any():
+                raise DataError(f"early stopping's {name} rows all have a weight of zero")
+        return Plan(training, validation, rng)
+
+
+def _check_ending(model: AnyModel, task: Task) -> None:
+    if model.output_shape != (task.outputs,):
+        raise ShapeError(
+            f"the net gives shape {model.output_shape}, but y needs shape {(task.outputs,)}"
+        )
+    net = model._engine.traced.inference
+    for last in (visit.layer for visit in net.trace.visits if visit.output is net.output):
+        if task.link != "identity" and isinstance(last, Softmax | Sigmoid | Unstandardize):
+            raise ConfigError(
+                f"the net ends in {last!r}, but the estimator applies {task.link} to its outputs "
+                "itself; remove that layer"
+            )

@@ -1,0 +1,168 @@
+"""`MLPClassifier`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import log_expit, log_softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils import ClassifierTags, Tags
+from sklearn.utils.multiclass import type_of_target, unique_labels
+
+from minidx.config import NON_NEGATIVE, Rule, plain
+from minidx.errors import ConfigError, DataError
+from minidx.losses import CrossEntropy
+from minidx.models.objective import TARGET
+from minidx.models.rows import Rows
+from minidx.shapes import Array, FloatArray
+from minidx.sklearn.arithmetic import SummedBCE
+from minidx.sklearn.base import Perceptron, Task
+from minidx.sklearn.data import Matrix
+
+
+def _is_class_weight(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return all(NON_NEGATIVE.accepts(plain(weight)) for weight in value.values())
+    return value is None or value == "balanced"
+
+
+_ClassWeight: TypeAlias = Annotated[
+    Mapping[Any, float] | Literal["balanced"] | None,
+    Rule('a dict from classes to numbers of 0 or more, "balanced", or None', _is_class_weight),
+]
+
+
+@dataclass(eq=False, repr=False)
+class MLPClassifier(ClassifierMixin, Perceptron):
+    """scikit-learn's `MLPClassifier`, trained as machine code.
+
+    It takes the same arguments with the same meanings, but has no `solver="lbfgs"`. It adds:
+
+    - `dropout`: the share of each hidden layer's outputs that is dropped in training.
+    - `class_weight`: a dict from class to weight, or "balanced". It multiplies `sample_weight`.
+    - `net`: any minidx net that gives logits, in place of `hidden_layer_sizes` and `activation`.
+    - `dtype`, `backend` and `threads`, as in `net.build`.
+    """
+
+    class_weight: _ClassWeight = field(default=None, kw_only=True)
+
+    def partial_fit(
+        self,
+        X: Matrix,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        classes: ArrayLike | None = None,
+    ) -> Self:
+        """Train for one more epoch on these rows. The first call must list all the `classes`."""
+        with self._unchanged_on_error():
+            if self.class_weight == "balanced":
+                raise ConfigError(
+                    'class_weight="balanced" needs all the rows, so partial_fit can\'t take it; '
+                    "pass a dict, such as one from sklearn.utils.compute_class_weight"
+                )
+            if self.__sklearn_is_fitted__():
+                if classes is not None:
+                    self._check_same_classes("classes", unique_labels(classes))
+            elif classes is None:
+                raise ConfigError("the first call of partial_fit must list them all in classes=")
+            else:
+                self.classes_: Array = unique_labels(classes)
+            plan = self._plan(X, y, sample_weight, is_partial=True)
+        self._train(plan, epochs=1)
+        return self
+
+    def predict(self, X: Matrix) -> Array:
+        """The likeliest class of each row; for a multilabel task, a row of zeros and ones."""
+        chosen = self._decide(self._outputs(X))
+        return chosen if self._is_multilabel else self.classes_[chosen]
+
+    def predict_proba(self, X: Matrix) -> FloatArray:
+        """A column of probabilities for each member of `classes_`."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict_log_proba(self, X: Matrix) -> FloatArray:
+        """The logarithm of `predict_proba`, which stays finite where that rounds to zero."""
+        outputs = self._outputs(X)
+        return log_expit(outputs) if self._is_multilabel else log_softmax(self._logits(outputs), 1)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags = ClassifierTags(multi_label=True)
+        return tags
+
+    def _logits(self, outputs: Array) -> Array:
+        """A column a class. A single output is the second class's lead over the first."""
+        if self.n_outputs_ > 1:
+            return outputs
+        return np.hstack([np.zeros_like(outputs), outputs])[:, : len(self.classes_)]
+
+    def _decide(self, outputs: Array) -> Array:
+        chosen: Array = outputs > 0 if self._is_multilabel else self._logits(outputs).argmax(1)
+        return chosen.astype(int)
+
+    def _check_same_classes(self, name: str, classes: Array) -> None:
+        if classes.tolist() != self.classes_.tolist():
+            raise DataError(
+                f"{name} has the classes {classes.tolist()}, but the net was fitted on "
+                f"{self.classes_.tolist()}; to start afresh, call fit with warm_start=False"
+            )
+
+    def _task(self, y: Array, *, is_first: bool, is_partial: bool) -> Task:
+        kind = type_of_target(y, input_name="y", raise_unknown=True)
+        if kind not in ("binary", "multiclass", "multilabel-indicator"):
+            # scikit-learn's checks look for the first three words.
+            raise DataError(
+                f"Unknown label type: y is {kind}, but a classifier needs a label a row, or a "
+                "matrix of zeros and ones"
+            )
+        if is_first:
+            self._is_multilabel: bool = y.ndim == 2
+        elif self._is_multilabel != (y.ndim == 2):
+            fitted = "a matrix of zeros and ones" if self._is_multilabel else "a label a row"
+            raise DataError(f"y has shape {y.shape}, but the net was fitted on {fitted}")
+        if self._is_multilabel or not is_partial:
+            if is_first:
+                self.classes_ = unique_labels(y)
+            self._check_same_classes("y", unique_labels(y))
+        if self._is_multilabel:
+            return Task(y, y.shape[1], "logistic", SummedBCE())
+        count = len(self.classes_)
+        # scikit-learn gives two classes one output; a net of the user's may have two.
+        has_two = self.net is not None and self.net.output_shape(None) == (2,)
+        if count > 2 or (count == 2 and has_two):
+            return Task(self._encoded("y", y), count, "softmax", CrossEntropy())
+        return Task(self._encoded("y", y), 1, "logistic", SummedBCE())
+
+    def _encoded(self, name: str, labels: Array) -> Array:
+        """The position of each label in `classes_`."""
+        positions = {label: k for k, label in enumerate(self.classes_.tolist())}
+        try:
+            return np.array([positions[label] for label in labels.tolist()], np.int32)
+        except KeyError as error:
+            raise DataError(
+                f"{name} has the label {error}, which is not one of the classes {list(positions)}"
+            ) from None
+
+    def _row_weights(self, task: Task, weight: Array | None) -> Array | None:
+        if self.class_weight is None:
+            return weight
+        if self._is_multilabel:
+            raise ConfigError("class_weight needs one class a row; use sample_weight instead")
+        labels, factors = task.targets, np.ones(len(self.classes_))
+        if isinstance(self.class_weight, Mapping):
+            named = np.fromiter(self.class_weight, object)
+            factors[self._encoded("class_weight", named)] = list(self.class_weight.values())
+        else:
+            totals = np.bincount(labels, weight, len(factors))
+            np.divide(totals.mean(), totals, out=factors, where=totals > 0)
+        return factors[labels] if weight is None else factors[labels] * weight
+
+    def _strata(self, rows: Rows) -> Array | None:
+        # scikit-learn, too, stratifies only where there is one output.
+        return rows.arrays[TARGET].ravel() if self.n_outputs_ == 1 else None
+
+    def _validation_score(self, outputs: Array, targets: Array, weight: Array | None) -> float:
+        hits = self._decide(outputs).reshape(targets.shape) == targets
+        return float(np.average(hits.reshape(len(hits), -1).all(1), weights=weight))

@@ -1,0 +1,6 @@
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+def type_of_target(y: ArrayLike, input_name: str = "", raise_unknown: bool = False) -> str: ...
+def unique_labels(*ys: ArrayLike) -> NDArray[Any]: ...
