@@ -16,6 +16,7 @@ from minidx.graph import opset
 from minidx.graph.opset import Function, IndexMap, Stored
 from minidx.graph.program import LOSSES, ORDER, PER_STEP, Program
 from minidx.graph.tensor import Tensor, sums_rows, topological
+from minidx.precision import bfloat16
 from minidx.shapes import Array, Shape
 
 _ROWS_AT_ONCE = 1024
@@ -42,6 +43,7 @@ _FUNCTIONS: dict[Function, Callable[..., Any]] = {
     "sin": np.sin,
     "cos": np.cos,
     "erf": np.frompyfunc(math.erf, 1, 1),
+    "round_bfloat16": lambda x: x.astype(bfloat16()),
     "less": np.less,
     "less_equal": np.less_equal,
     "equal": np.equal,

@@ -30,6 +30,7 @@ def _where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
 # that the forward pass need not keep its operand too. Functions without a row have no gradient.
 _ELEMENTWISE: dict[Function, tuple[Callable[..., Tensor] | None, ...]] = {
     "copy": (lambda g, y, a: g,),
+    "round_bfloat16": (lambda g, y, a: g,),
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),

@@ -13,6 +13,8 @@ Function: TypeAlias = Literal[
     "copy", "detach",
     "add", "sub", "mul", "div", "neg", "abs", "maximum", "relu", "sqrt",
     "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf",
+    # The nearest bfloat16 value of a float32, ties to even. Gradients pass through unchanged.
+    "round_bfloat16",
     # Comparisons give 1.0 or 0.0, and `where` tests for nonzero.
     "less", "less_equal", "equal", "where",
     # On indices, `add` and `mul` wrap at 32 bits and `shift_right` fills with zeros.

@@ -33,6 +33,7 @@ _FUNCTIONS: dict[Function, Callable[..., Value]] = {
     "sin": vector_math.sin,
     "cos": vector_math.cos,
     "erf": vector_math.erf,
+    "round_bfloat16": vector_math.round_bfloat16,
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,

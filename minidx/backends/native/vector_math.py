@@ -155,3 +155,9 @@ def erf(x: Value) -> Value:
     u = size.times_plus(7, -17) / size.times_plus(5, 5)
     far = _scaled_exp(-square, 0).times_plus(-_horner(u, polynomials.erfc_scaled(eps)), 1)
     return near.where(size < 1, far).intrinsic("copysign", x)
+
+
+def round_bfloat16(x: Value) -> Value:
+    bits = _bits(x)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
+    return rounded.cast("bitcast", x.type).where(x.equals(x), x)

@@ -1,0 +1,32 @@
+"""The precisions that a model can have."""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minidx.errors import ConfigError, needs_extra
+
+Precision: TypeAlias = Literal["float32", "float64", "bfloat16"]
+
+
+def bfloat16() -> np.dtype[Any]:
+    with needs_extra("bfloat16"):
+        import ml_dtypes
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def precision_of(dtype: DTypeLike) -> Precision:
+    try:
+        name = bfloat16().name if str(dtype) == "bfloat16" else np.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = ""
+    match name:
+        case "float32" | "float64" | "bfloat16" if dtype is not None:
+            return name
+    raise ConfigError(f'dtype must be "float32", "float64" or "bfloat16", not {dtype!r}')
+
+
+def arithmetic(precision: Precision) -> np.dtype[Any]:
+    """The type of sums, and of the weights that the optimizer updates."""
+    return np.dtype(np.float64 if precision == "float64" else np.float32)
