@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import math
 import numbers
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
-
-import numpy as np
 
 from minidx.errors import ConfigError
 from minidx.shapes import Size
@@ -32,7 +30,9 @@ def is_whole(value: object) -> bool:
 
 
 def is_number(value: object) -> bool:
-    return is_whole(value) or (isinstance(value, float) and math.isfinite(value))
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return abs(value) <= sys.float_info.max
 
 
 def optional(rule: Rule) -> Rule:
@@ -51,6 +51,10 @@ NON_NEGATIVE = Rule("a number of 0 or more", lambda v: is_number(v) and v >= 0)
 BELOW_ONE = Rule("a number from 0 up to, but not, 1", lambda v: is_number(v) and 0 <= v < 1)
 FRACTION = Rule("a number from 0 to 1", lambda v: is_number(v) and 0 <= v <= 1)
 FLAG = Rule("True or False", lambda v: isinstance(v, bool))
+SHAPE = Rule(
+    f"a tuple of sizes, each {COUNT.wants}",
+    lambda shape: isinstance(shape, tuple) and all(map(COUNT.accepts, shape)),
+)
 
 Count: TypeAlias = Annotated[int, COUNT]
 Whole: TypeAlias = Annotated[int, WHOLE]
@@ -61,8 +65,8 @@ Fraction: TypeAlias = Annotated[float, FRACTION]
 
 
 def plain(value: object) -> object:
-    """NumPy values as Python's and lists as tuples, so that a config hashes and serialises."""
-    if isinstance(value, np.ndarray | np.generic):
+    """Arrays of any library, and lists, as tuples, so that a config hashes and serialises."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
 

@@ -6,14 +6,14 @@ from dataclasses import KW_ONLY
 from typing import Annotated, TypeAlias, overload
 
 from minidx import ops
-from minidx.config import NON_NEGATIVE, Config, Fraction, Positive, Rule
+from minidx.config import NON_NEGATIVE, SHAPE, Config, Fraction, Positive, Rule, optional
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops import Tensor
 from minidx.shapes import Shape
 
 _WEIGHTS = Rule(
     "a number of 0 or more, a sequence of them, or None",
-    lambda v: v is None or all(map(NON_NEGATIVE.accepts, v if v and isinstance(v, tuple) else [v])),
+    lambda v: v is None or all(map(NON_NEGATIVE.accepts, v if isinstance(v, tuple) and v else [v])),
 )
 _Weights: TypeAlias = Annotated[float | tuple[float, ...] | list[float] | None, _WEIGHTS]
 
@@ -172,6 +172,8 @@ def loss_function(
 
     Give `target_shape` if a row's target is not shaped like its output.
     """
+
+    optional(SHAPE).check("target_shape", target_shape)
 
     def make(function: _Function) -> Loss:
         members: dict[str, object] = {

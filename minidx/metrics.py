@@ -9,6 +9,8 @@ from minidx.shapes import Array
 
 __all__ = ["accuracy", "confusion_matrix", "r2"]
 
+_MOST_CLASSES = 1 << 15
+
 
 def accuracy(outputs: ArrayLike, labels: ArrayLike) -> float:
     """The share of rows whose predicted class is their label.
@@ -27,6 +29,8 @@ def confusion_matrix(outputs: ArrayLike, labels: ArrayLike) -> Array:
     The arguments are those of `accuracy`.
     """
     predicted, actual, count = _classes(outputs, labels)
+    if count > _MOST_CLASSES:
+        raise DataError(f"{count:,} classes are more than {_MOST_CLASSES:,}; number them from 0")
     matrix = np.zeros((count, count), np.int64)
     np.add.at(matrix, (actual, predicted), 1)
     return matrix

@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import minidx as mx
@@ -140,6 +141,10 @@ def test_a_batch_of_classes_that_weigh_nothing_has_no_loss():
     assert not slopes.any()
 
 
+def test_weights_come_from_any_kind_of_array():
+    assert mx.CrossEntropy(pd.Series(W)) == mx.CrossEntropy(W) == mx.CrossEntropy([0.5, 2, 1])
+
+
 @pytest.mark.parametrize("loss", [mx.CrossEntropy([1, 2]), mx.BCEWithLogits(pos_weight=[1, 2])])
 def test_weights_must_fit_the_output(loss):
     with pytest.raises(mx.ShapeError, match=r"2 values in .*weight.*\(3,\)"):
@@ -154,6 +159,8 @@ def test_weights_must_fit_the_output(loss):
         lambda: mx.BCE(weight=[1, -1]),
         lambda: mx.BCE(weight=[]),
         lambda: mx.CrossEntropy({0: 1.0}),
+        lambda: mx.Huber(10**400),
+        lambda: mx.loss_function(target_shape=2),
     ],
 )
 def test_bad_options_are_refused(make):
@@ -166,6 +173,7 @@ def test_bad_options_are_refused(make):
     [
         (mx.Softmax(), mx.CrossEntropy(), "remove the Softmax"),
         (mx.Sigmoid(), mx.BCEWithLogits(), "remove the final Sigmoid"),
+        (mx.Linear(3, 1), mx.CrossEntropy(), "always 0"),
         (mx.Linear(3, 3), mx.BCE(), "use BCEWithLogits"),
     ],
 )
@@ -173,7 +181,7 @@ def test_a_known_mismatch_with_the_last_layer_is_pointed_out(last, loss, advice)
     model = (mx.Linear(3, 3) >> (mx.Tanh() >> last)).build(backend="numpy")
     with pytest.warns(UserWarning, match=advice) as caught:
         mx.Trainer(model, loss, mx.SGD())
-        model.loss_and_grads(OUTPUTS, TARGETS, loss)
+        model.loss_and_grads(OUTPUTS, TARGETS[:, : model.output_shape[0]], loss)
     assert [warning.filename for warning in caught] == [__file__] * 2
 
 

@@ -56,6 +56,7 @@ def test_r2_of_a_constant_column():
         (accuracy, [[0, np.nan]], [0], mx.DataError, "nan in row 0"),
         (accuracy, [], [], mx.DataError, "one or more rows"),
         (confusion_matrix, SCORES, SCORES[:, :3], mx.ShapeError, r"\(50, 3\)"),
+        (confusion_matrix, [10**6], [0], mx.DataError, "1,000,001 classes"),
         (r2, SCORES, LABELS, mx.ShapeError, r"\(50, 4\).*\(50,\)"),
     ],
 )

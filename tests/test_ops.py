@@ -8,7 +8,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import minidx as mx
 from minidx import ops
-from minidx.shapes import AnyShape
 from tests.finite_differences import (
     assert_gradients_agree,
     numerical_gradient,
@@ -113,7 +112,7 @@ SPARSE_CASES = {
 
 
 def model_of(formula, shape=X.shape[1:], backend="numpy"):
-    class Formula(mx.Layer[AnyShape, AnyShape, mx.ArrayGrads], abstract=True):
+    class Formula(mx.Layer[mx.AnyShape, mx.AnyShape, mx.ArrayGrads], abstract=True):
         def forward(self, x, scope):
             return formula(x, scope.parameter("w", W.shape, lambda rng, shape: W))
 

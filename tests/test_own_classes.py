@@ -11,7 +11,6 @@ import pytest
 
 import minidx as mx
 from minidx import ops
-from minidx.shapes import AnyShape
 from tests.finite_differences import assert_gradients_agree, numerical_parameter_gradient
 
 N = TypeVar("N", bound=mx.Size)
@@ -131,7 +130,7 @@ def test_a_class_never_takes_over_a_built_in_name():
         mx.to_json(ReLU())
 
 
-def model_of(function, base=mx.Layer[AnyShape, AnyShape, mx.Gradients]):
+def model_of(function, base=mx.Layer[mx.AnyShape, mx.AnyShape, mx.Gradients]):
     class Own(base, abstract=True):
         forward = staticmethod(function)
 

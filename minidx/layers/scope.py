@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minidx import ops
-from minidx.config import COUNT, Rule
+from minidx.config import SHAPE
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
 from minidx.graph import noise
@@ -25,11 +25,6 @@ PARAMS = "params"
 STATISTICS = "statistics"
 
 Initial: TypeAlias = float | Callable[[np.random.Generator, Shape], ArrayLike]
-
-_SHAPE = Rule(
-    f"a tuple of sizes, each {COUNT.wants}",
-    lambda shape: isinstance(shape, tuple) and all(map(COUNT.accepts, shape)),
-)
 
 
 @dataclass(frozen=True)
@@ -167,7 +162,7 @@ class Scope:
         grad_class: GradClass | None = None,
     ) -> Variable:
         name, slots = self._prefix + name, self._trace.slots
-        _SHAPE.check(f"the shape of {name!r}", shape)
+        SHAPE.check(f"the shape of {name!r}", shape)
         shape, natural = tuple(map(int, shape)), class_by_rank(len(shape))
         grad_class = grad_class or (natural if arena == PARAMS else GradClass.OTHER)
         if arena == PARAMS and grad_class not in (natural, GradClass.BIAS, GradClass.ACTIVATION):

@@ -97,6 +97,12 @@ def check_loss(loss: object, net: Pass) -> None:
     if not isinstance(loss, Loss):
         advice = "; decorate a function with @mx.loss_function" if callable(loss) else ""
         raise ConfigError(f"{loss!r} is not a loss{advice}")
+    if isinstance(loss, CrossEntropy) and net.output.shape[:1] == (1,):
+        warnings.warn(
+            "CrossEntropy of one output is always 0; give each class an output, or use "
+            "BCEWithLogits",
+            stacklevel=3,
+        )
     last_layers = [visit.layer for visit in net.trace.visits if visit.output is net.output]
     for kind, endings, message in _MISMATCHES:
         if isinstance(loss, kind) and any(isinstance(layer, endings) for layer in last_layers):

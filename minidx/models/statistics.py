@@ -15,6 +15,7 @@ from minidx.shapes import Array
 _Parts: TypeAlias = Iterable[tuple[Array, Array | None]]
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _mean_and_spread(parts: Iterable[Array], dtype: np.dtype[np.floating]) -> tuple[Array, Array]:
     """Of each place on the last axis. Parts are merged by the update of Chan, Golub and LeVeque."""
     count, mean, squares = 0, np.zeros(1), np.zeros(1)
@@ -26,9 +27,11 @@ def _mean_and_spread(parts: Iterable[Array], dtype: np.dtype[np.floating]) -> tu
     if not count:
         raise DataError("there are no rows to take means and spreads from")
     spread = np.sqrt(squares / count)
-    # A spread that is only rounding error belongs to a constant column.
+    if not np.isfinite(spread).all():
+        raise DataError("a column is too large to take its spread; scale it down first")
+    # A spread that may be only rounding error is never used to magnify its column.
     noise = max(4 * float(np.finfo(dtype).eps), 1e-13) * np.abs(mean) + np.finfo(dtype).tiny
-    return mean, np.where(spread > noise, spread, 1)
+    return mean, np.where(spread > noise, spread, np.maximum(spread, 1))
 
 
 def _source_values(engine: Engine, moments: Moments, parts: _Parts) -> Iterator[Array]:
@@ -47,11 +50,18 @@ def _unset(engine: Engine) -> list[Moments]:
 def set_unset_moments_from(engine: Engine, parts: Callable[[], _Parts]) -> None:
     """`parts()` gives checked `(x, y)` chunks, and is called once for each unset statistic.
 
-    They are set in the net's order, since each may depend on those before it.
+    They are set in the net's order, since each may depend on those before it. After a failure
+    they are all unset again.
     """
-    for moments in _unset(engine):
-        mean, spread = _mean_and_spread(_source_values(engine, moments, parts()), engine.dtype)
-        engine.view(moments.std)[...], engine.view(moments.mean)[...] = spread, mean
+    unset = _unset(engine)
+    try:
+        for moments in unset:
+            mean, spread = _mean_and_spread(_source_values(engine, moments, parts()), engine.dtype)
+            engine.view(moments.std)[...], engine.view(moments.mean)[...] = spread, mean
+    except BaseException:
+        for moments in unset:
+            engine.view(moments.std)[...] = engine.view(moments.mean)[...] = np.nan
+        raise
 
 
 def set_unset_moments(engine: Engine, x: Array, y: Array | None) -> None:

@@ -159,6 +159,11 @@ def test_bad_arguments_are_refused(make, message):
         make()
 
 
+def test_a_convolutions_bias_is_keyword_only():
+    with pytest.raises(TypeError):
+        mx.Conv2d(1, 1, 3, 1, 0, False)
+
+
 def test_numpy_numbers_become_pythons():
     assert repr(mx.Linear(np.int64(2), np.uint8(3)) >> mx.Dropout(np.float32(0.25))) == (
         "Sequential(Linear(2, 3), Dropout(p=0.25))"

@@ -132,6 +132,17 @@ class TestStandardize:
         model.update_statistics(np.column_stack([np.full(33, 0.1), np.zeros(33), X[:, 0] * 1e-9]))
         np.testing.assert_allclose(model.state_dict()["std"], [1, 1, X[:, 0].std() * 1e-9], 1e-6)
 
+    def test_times_that_float32_barely_resolves_are_still_scaled(self):
+        model, times = mx.Standardize(4).build(backend="numpy"), 1.7e9 + 100 * X
+        model.update_statistics(times)
+        np.testing.assert_allclose(model(times).std(0), 1, rtol=1e-5)
+
+    def test_a_failure_leaves_all_unset(self):
+        model = self.NET.build(dtype="float64", backend="numpy")
+        with pytest.raises(mx.DataError, match="too large"):
+            model.update_statistics(X, self.Y * 1e200)
+        assert np.isnan(model.state_dict()["0.mean"]).all()
+
     def test_inside_a_net_it_sees_the_layers_before_it(self, monkeypatch):
         monkeypatch.setattr("minidx.models.rows.PIECE_BYTES", 200)
         model = (mx.Standardize(4) >> mx.Tanh() >> mx.Standardize(4)).build(backend="numpy")
