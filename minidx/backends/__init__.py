@@ -10,8 +10,12 @@ from minidx.errors import ConfigError
 
 
 def choose(name: str, threads: int | None) -> Backend:
-    one_of("auto", "native", "numpy").check("backend", name)
+    one_of("auto", "native", "numpy", "cuda").check("backend", name)
     optional(COUNT).check("threads", threads)
+    if name == "cuda":
+        from minidx.backends.cuda.executable import CudaBackend
+
+        return CudaBackend()
     if name == "numpy" or (name == "auto" and not _native_loads()):
         return NumpyBackend()
     try:
