@@ -1,9 +1,53 @@
+import functools
+import os
+import sys
+
 import pytest
 
+import minidx as mx
+from tests.backends.cuda import emulator
 
-@pytest.fixture(params=["numpy", "native"])
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "device: runs on the CUDA device, and is skipped without one"
+    )
+
+
+@functools.cache
+def _why_no_device():
+    try:
+        mx.Linear(1, 1).build(backend="cuda")
+    except mx.MinidxError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Skips a test without a device, unless MINIDX_TEST_CUDA is "emulated" or "sanitized".
+
+    With "apart", it prepares the device's memory for compute-sanitizer.
+    """
+    mode = os.environ.get("MINIDX_TEST_CUDA")
+    if mode in ("emulated", "sanitized"):
+        folder, strict = os.environ.get("MINIDX_TEST_CUDA_SOURCES"), mode == "sanitized"
+        with emulator.emulating(sanitize=strict, backwards=strict, source_folder=folder):
+            yield
+        return
+    if reason := _why_no_device():
+        pytest.skip(reason)
+    if mode == "apart":
+        emulator.keep_values_apart(monkeypatch)
+        sys.modules["cupy"].cuda.set_allocator(None)
+    yield
+
+
+@pytest.fixture(params=["numpy", "native", pytest.param("cuda", marks=pytest.mark.device)])
 def backend(request):
     """The name of each back end in turn."""
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
     return request.param
 
 

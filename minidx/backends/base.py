@@ -24,9 +24,9 @@ class Executable(Protocol):
         """Fix the arrays: the program's feeds, results and arenas by name, and optionally `ORDER`.
 
         All are contiguous, aligned and checked. Indices are int32, and the rest has the dtype that
-        was compiled for. Arenas that hold arrays come from `aligned_zeros`. A feed that is read-only
-        keeps its values while it is bound. Several threads may run one executable at once, each
-        with its own `Run`.
+        was compiled for. Arenas that hold arrays come from `aligned_zeros`. A read-only feed keeps
+        its values while it is bound. Several threads may run one executable at once, each with its
+        own `Run`.
         """
 
 

@@ -1,4 +1,4 @@
-"""The loops of a nest as named axes. The rows are one more, whose size is known only at a launch."""
+"""The loops of a nest as named axes. The rows are one more, whose size only a launch knows."""
 
 import math
 from collections.abc import Iterable, Sequence

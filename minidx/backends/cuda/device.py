@@ -14,6 +14,8 @@ with needs_extra("cuda"):
     import cupy
     from cupy.cuda import runtime
 
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy does not export
+
 Memory = cupy.cuda.MemoryPointer
 """It begins at `.ptr`, and is freed when it is dropped."""
 
@@ -45,8 +47,8 @@ class Device:
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise ConfigError(
                 f"the CUDA device has too little memory for {purpose}: {_mebibytes(size)} are "
-                f"needed, and {_mebibytes(self.free_bytes())} are free. Use a smaller batch or net, "
-                'or backend="native"'
+                f"needed, and {_mebibytes(self.free_bytes())} are free. Use a smaller batch or "
+                'net, or backend="native"'
             ) from error
 
     def copy(self, target: int, source: int, size: int) -> None:
@@ -65,7 +67,10 @@ class Device:
     def compile(self, source: str, names: Sequence[str]) -> list[cupy.RawKernel]:
         """CuPy keeps what it has compiled, in this process and on disk."""
         module = cupy.RawModule(code=source)
-        return [module.get_function(name) for name in names]
+        try:
+            return [module.get_function(name) for name in names]
+        except RuntimeError as error:
+            raise ConfigError(f"CuPy can't compile or load CUDA kernels here: {error}") from error
 
     def launcher(
         self, kernel: cupy.RawKernel, grid: tuple[int, int], threads: int, words: Sequence[int]
@@ -93,7 +98,7 @@ def current_device() -> Device:
         runtime.getDeviceCount()
         return _open(runtime.getDevice())
     except runtime.CUDARuntimeError as error:
-        if error.status == runtime.errorMemoryAllocation:
+        if error.status == _OUT_OF_MEMORY:
             raise ConfigError(
                 f"the CUDA device has too little memory to start ({error})"
             ) from error

@@ -1,7 +1,7 @@
 """Emitting matrix products: tiles of both factors pass through shared memory, each thread keeps a
 few sums in registers, and the kernel's body runs on those.
 
-A factor is any expression at any strides, so a convolution is a product with no copy of its windows.
+A factor is any expression at any strides, so a convolution's windows are never copied.
 """
 
 from collections.abc import Iterator
@@ -51,7 +51,8 @@ class _Product:
             f"const unsigned {fixed}_first = blockIdx.x % {tiles} * {self._sides[fixed].length};",
             f"const unsigned {other}_first = blockIdx.x / {tiles} * {self._sides[other].length};",
             f"if ({other}_first >= {self._sides[other].axes.count_text}) return;",
-            f"const unsigned x_thread = threadIdx.x % {across}, y_thread = threadIdx.x / {across};",
+            f"const unsigned x_thread = threadIdx.x % {across};",
+            f"const unsigned y_thread = threadIdx.x / {across};",
         )
 
     def _fetches(self, side: Side) -> int:
@@ -59,7 +60,7 @@ class _Product:
 
     @contextmanager
     def _each_fetch(self, side: Side) -> Iterator[None]:
-        """Loop over the cells of a tile that this thread fills: number `n` is at `deep`, `along`."""
+        """Loop over the tile's cells that this thread fills: number `n` is at `deep`, `along`."""
         w, depth = self._w, self._tiling.depth
         fast, slow = ("deep", "along") if side.along_terms else ("along", "deep")
         run = depth if side.along_terms else side.length

@@ -23,7 +23,7 @@ _MOST_PARTS = 256
 @dataclass(frozen=True)
 class Split:
     """A long sum with few results is cut into at most `most` parts of at least `least` terms, one
-    for each `blockIdx.y`. If there are several, they go to `partial`, and a second kernel adds them.
+    for each `blockIdx.y`. Several parts go to `partial`, and a second kernel adds them.
     """
 
     terms: Axes
@@ -38,8 +38,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Sharing:
-    """`lanes` threads take turns at the terms of a point. If they are `adjacent`, a warp reads along
-    the terms, and otherwise along the points."""
+    """`lanes` threads take turns at the terms of a point. If they are `adjacent`, a warp reads
+    along the terms, and otherwise along the points."""
 
     lanes: int
     adjacent: bool = False

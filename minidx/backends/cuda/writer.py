@@ -32,6 +32,12 @@ typedef unsigned uint32_t;
 struct Cursor {{ long long position, stop, batch_size, step; }};
 """
 
+# Adding just under half of the dropped range, and the last bit that stays, rounds ties to even.
+_ROUND_BFLOAT16 = (
+    "isnan({a}) ? {a} : __uint_as_float("
+    "(__float_as_uint({a}) + 0x7fffu + (__float_as_uint({a}) >> 16 & 1u)) & 0xffff0000u)"
+)
+
 Argument: TypeAlias = Buffer | str
 """A pointer to a buffer, or to the whole of a bound array, by its name."""
 
@@ -86,8 +92,8 @@ class Writer:
         self._parameters: dict[Argument, tuple[str, str]] = {CURSOR: ("Cursor", CURSOR)}
         self._written: set[Argument] = set()
         self._head = [
-            "const long long rows_left = cursor->stop - cursor->position;",
-            "const unsigned rows = rows_left < cursor->batch_size ? rows_left : cursor->batch_size;",
+            "const long long left = cursor->stop - cursor->position;",
+            "const unsigned rows = left < cursor->batch_size ? left : cursor->batch_size;",
         ]
         self._lines: list[str] = []
         self._depth, self._reach = 0, 1
@@ -173,6 +179,8 @@ class Writer:
                 return f"(int)({_affine(step, '(unsigned)')})", True
             case ir.Reduced():
                 return reduced, False
+            case ir.Apply("round_bfloat16", (operand,)):
+                return _ROUND_BFLOAT16.format(a=f"v{operand}"), False
             case ir.Apply(function, operands, is_index):
                 names = [f"v{place}" for place in operands]
                 return self.c.apply(function, names, is_index=is_index), is_index

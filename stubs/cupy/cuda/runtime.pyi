@@ -1,10 +1,10 @@
 memcpyHostToDevice: int
 memcpyDeviceToHost: int
 memcpyDeviceToDevice: int
-errorMemoryAllocation: int
 
 class CUDARuntimeError(RuntimeError):
-    status: int
+    @property
+    def status(self) -> int: ...
 
 def getDeviceCount() -> int: ...
 def getDevice() -> int: ...

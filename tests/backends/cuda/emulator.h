@@ -16,6 +16,8 @@ UNARY(cos) UNARY(erf)
 static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
 
 static inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 static inline int atomicAdd(int *place, int value) { return (*place += value) - value; }
 

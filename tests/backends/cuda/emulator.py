@@ -9,6 +9,7 @@ import collections
 import ctypes
 import functools
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -36,7 +37,8 @@ class Machine:
     devices: int = 1
     backwards: bool = False
     sanitize: bool = False
-    sources: list = field(default_factory=list)
+    source_folder: str | None = None
+    sources: set = field(default_factory=set)
     copies: list = field(default_factory=list)
     counts: collections.Counter = field(default_factory=collections.Counter)
 
@@ -46,7 +48,9 @@ class Machine:
 
 machine = Machine()
 _allocations = {}
+_kernels = {}
 _streams = []
+_all_streams = weakref.WeakSet()
 
 
 class OutOfMemoryError(MemoryError):
@@ -67,7 +71,7 @@ class MemoryPointer:
     def __init__(self, size):
         if size > _free_bytes():
             raise OutOfMemoryError
-        # All ones are NaN as a float. A block this size comes straight from malloc.
+        # All ones are NaN as a float. NumPy takes the block from malloc, which a sanitizer sees.
         self._block = np.full(size, 0xFF, np.uint8)
         self.ptr = self._block.ctypes.data
         _allocations[self.ptr] = size
@@ -77,7 +81,7 @@ class MemoryPointer:
 def _free(address, block):
     """As in CuPy's pool, work that is already on the stream may still use the memory."""
     del _allocations[address]
-    for stream in Stream.all:
+    for stream in _all_streams:
         stream.pending.append(lambda: block)
 
 
@@ -89,11 +93,9 @@ def _is_on_device(address, size):
 
 
 class Stream:
-    all = weakref.WeakSet()
-
     def __init__(self, *, non_blocking):
         self.ptr, self.pending, self._captured = id(self), [], None
-        Stream.all.add(self)
+        _all_streams.add(self)
 
     def __enter__(self):
         _streams.append(self)
@@ -161,23 +163,31 @@ def _for_the_cpu(match):
     )
 
 
-@functools.cache
-def _library(source, sanitize):
+def _compile(source):
     with tempfile.TemporaryDirectory() as folder:
-        target, header = Path(folder, f"{hash(source)}.so"), Path(__file__).with_suffix(".h")
+        target, header = Path(folder, f"{len(_kernels)}.so"), Path(__file__).with_suffix(".h")
         command = ["g++", "-std=c++20", "-shared", "-fPIC", "-fno-exceptions", "-o", target]
-        command += [*_SANITIZERS * sanitize, "-include", header, "-xc++", "-"]
+        command += [*_SANITIZERS * machine.sanitize, "-include", header, "-xc++", "-"]
         subprocess.run(command, input=_KERNEL.sub(_for_the_cpu, source), text=True, check=True)
         return ctypes.CDLL(target)
 
 
 class RawModule:
+    """Many nets share kernels, so only those that this process hasn't met are compiled."""
+
     def __init__(self, code):
-        machine.sources += [code] * (code not in machine.sources)
-        self._library = _library(code, machine.sanitize)
+        machine.sources.add(code)
+        prelude, texts = _KERNEL.sub("", code).strip(), {m[2]: m[0] for m in _KERNEL.finditer(code)}
+        self._keys = {n: (machine.sanitize, prelude, t.replace(n, "")) for n, t in texts.items()}
+        if new := [name for name, key in self._keys.items() if key not in _kernels]:
+            source = "\n".join([prelude, *map(texts.get, new)])
+            library = _compile(source)
+            _kernels.update({self._keys[name]: getattr(library, f"run_{name}") for name in new})
+            if machine.source_folder:
+                Path(machine.source_folder, f"{len(_kernels)}.cu").write_text(source)
 
     def get_function(self, name):
-        return RawKernel(getattr(self._library, f"run_{name}"))
+        return RawKernel(_kernels[self._keys[name]])
 
 
 @dataclass
@@ -205,7 +215,6 @@ def _module(name, **members):
 runtime = _module(
     "cupy.cuda.runtime",
     CUDARuntimeError=CUDARuntimeError,
-    errorMemoryAllocation=2,
     getDevice=lambda: 0,
     getDeviceCount=getDeviceCount,
     memGetInfo=lambda: (_free_bytes(), machine.memory),
@@ -262,6 +271,8 @@ def keep_values_apart(patch):
 @contextmanager
 def emulating(**settings):
     """`backend="cuda"` runs on the CPU in this block. Gives the `Machine`."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
     with replacing_cupy(cupy), pytest.MonkeyPatch.context() as patch:
         patch.setitem(globals(), "machine", Machine(**settings))
         if machine.sanitize:
