@@ -34,10 +34,7 @@ from minidx.training.stepper import Stepper
 from minidx.training.stopping import Referee, check_rules
 from minidx.training.validation import Metric, Validation, split
 
-_RULES = {
-    "epochs": WHOLE,
-    "batch_size": COUNT,
-    "shuffle": FLAG,
+_OPTIONS = {
     "metric": optional(Rule("a function, such as minidx.metrics.accuracy", callable)),
     "early_stopping": optional(instance_of(EarlyStopping)),
     "plateau": optional(instance_of(Plateau)),
@@ -84,8 +81,12 @@ class Settings:
     progress: bool | None
 
     def __post_init__(self) -> None:
-        for name, rule in _RULES.items():
-            rule.check(name, getattr(self, name))
+        WHOLE.check("epochs", self.epochs)
+        COUNT.check("batch_size", self.batch_size)
+        FLAG.check("shuffle", self.shuffle)
+        for name, rule in _OPTIONS.items():
+            if (value := getattr(self, name)) is not None:
+                rule.check(name, value)
         self.epochs, self.batch_size = int(self.epochs), int(self.batch_size)
         self.fraction = None
         if self.validation is None:

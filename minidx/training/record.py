@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from minidx.config import COUNT
 from minidx.errors import DataError
 from minidx.files import PathLike
 from minidx.shapes import FloatArray
@@ -70,20 +71,22 @@ class Record:
     snapshots: list[Snapshot[FloatArray]] = field(default_factory=list)
 
 
-def check_start(path: PathLike, line: bytes) -> dict[str, Any]:
-    """The fields of a start line, with which a record and each call of `fit` in it begin."""
+def check_start(path: PathLike, line: bytes) -> None:
+    """Refuse all but a start line, with which a record and each call of `fit` in it begin."""
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise DataError(f"{path} is not a minidx record: it doesn't begin with a start line")
-    if fields.get("format_version") != FORMAT_VERSION:
+    version = fields.get("format_version")
+    if not COUNT.accepts(version):
+        raise DataError(f"{path} is damaged: its format version is {version!r}")
+    if version != FORMAT_VERSION:
         raise DataError(
-            f"{path} has the record format {fields.get('format_version')!r}, and this minidx "
-            f"reads format {FORMAT_VERSION}; upgrade minidx"
+            f"{path} has the newer record format {version}, and this minidx reads format "
+            f"{FORMAT_VERSION}; upgrade minidx"
         )
-    return fields
 
 
 def read_record(path: PathLike) -> Record:
@@ -107,10 +110,16 @@ def read_record(path: PathLike) -> Record:
         kind = fields.get("kind") if isinstance(fields, dict) else None
         # A kill tears the last line, so only a new start may follow one that is torn.
         if torn and kind != START:
-            raise DataError(f"{path} is damaged: line {torn} is not JSON")
+            raise _not_json(path, torn)
         torn = None
         reader.take(number, kind, text, fields)
+    if torn and (torn != lines[-1][0] or lines[-1][1].endswith(b"\n")):
+        raise _not_json(path, torn)
     return reader.record
+
+
+def _not_json(path: PathLike, number: int) -> DataError:
+    return DataError(f"{path} is damaged: line {number} is not JSON")
 
 
 class _Reader:

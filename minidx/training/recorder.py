@@ -48,9 +48,8 @@ class Recorder:
         self._sums = 0.0, 0.0
         self._grads: dict[int, Array] = {}
         with self._writing():
-            is_torn = self._check_earlier_lines()
+            self._ends_torn = self._check_earlier_lines()
             self._file = open(self._path, "ab")  # noqa: SIM115  # closed by `close`
-            self._file.write(b"\n" * is_torn)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -79,6 +78,7 @@ class Recorder:
             self._file.flush()
 
     def start(self) -> None:
+        self._file.write(b"\n" * self._ends_torn)  # flushed with the line below
         self._write(record.START, format=record.FORMAT, format_version=record.FORMAT_VERSION)
         if not self._stepper.steps:
             self.snapshot()
