@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,6 +99,12 @@ class Settings:
             self.fraction = float(self.validation)
 
 
+class _Arrays(NamedTuple):
+    selection: Selection
+    epochs: Epochs
+    fingerprint: int
+
+
 class Fit:
     """Everything is checked when this is made, and nothing changes before `run`."""
 
@@ -127,7 +133,7 @@ class Fit:
     def _take_data(self, loss: Loss, x: object, y: object, weights: object) -> Selection | None:
         """Gives the rows that a validation fraction holds out."""
         settings, held = self._settings, None
-        self._data: Stream | tuple[Selection, Epochs, int]
+        self._data: Stream | _Arrays
         if y is None:
             if settings.fraction is not None:
                 raise ConfigError("chunks can't be split by a fraction; pass validation=(x, y)")
@@ -140,7 +146,7 @@ class Fit:
         if settings.fraction is not None:
             training, held = split(training.rows, settings.fraction, self._stepper.seed)
             self._history.validation_rows = np.array(held.chosen)
-        self._data = training, self._epochs_on(training), training.fingerprint()
+        self._data = _Arrays(training, self._epochs_on(training), training.fingerprint())
         self._columns = column_names(x)
         return held
 
@@ -149,7 +155,8 @@ class Fit:
         return Epochs(self._stepper, data.rows, size, shuffle, data.chosen)
 
     def _for_statistics(self) -> Iterable[Selection]:
-        return self._data.for_statistics() if isinstance(self._data, Stream) else self._data[:1]
+        data = self._data
+        return data.for_statistics() if isinstance(data, Stream) else [data.selection]
 
     def run(self, checkpoint: Callable[[], Contents]) -> History:
         settings = self._settings
@@ -178,11 +185,15 @@ class Fit:
         first = ceil_div(data.length - self._place_in(data.length, fingerprint).row, size)
         return max(0, first + (self._settings.epochs - 1) * ceil_div(data.length, size))
 
+    def _watched_rows(self) -> int | None:
+        if self._validation:
+            return self._validation.fingerprint
+        return None if isinstance(self._data, Stream) else self._data.fingerprint
+
     def _loop(self) -> None:
         settings, history, first = self._settings, self._history, self._state.position.epoch
-        validation = self._validation.fingerprint if self._validation else None
         rules = settings.early_stopping, settings.plateau
-        referee = Referee(self._stepper, self._state, *rules, validation)
+        referee = Referee(self._stepper, self._state, *rules, self._watched_rows())
         if self._recorder:
             self._recorder.start()
         is_called_off = False

@@ -22,7 +22,7 @@ def check_rules(
 
 
 class Referee:
-    """Ends epochs. `validation` is the fingerprint of the validation rows, if there are any."""
+    """Ends epochs. `rows` is the fingerprint of the rows that are watched; chunks have none."""
 
     def __init__(
         self,
@@ -30,12 +30,12 @@ class Referee:
         run: RunState,
         stopping: EarlyStopping | None,
         plateau: Plateau | None,
-        validation: int | None,
+        rows: int | None,
     ) -> None:
         self._stepper, self._run, self._stopping, self._plateau = stepper, run, stopping, plateau
 
         def subject(rule: Patience) -> str:
-            return "loss" if validation is None else f"{rule.monitor} on {validation:08x}"
+            return rule.monitor if rows is None else f"{rule.monitor} on {rows:08x}"
 
         # A best value says nothing about another measure, or about other rows.
         if plateau is not None and run.plateau.subject != subject(plateau):

@@ -134,6 +134,13 @@ def test_after_a_plateau_steps_are_those_of_the_lower_rate():
     assert slowed.model.params == fast.model.params
 
 
+def test_a_best_value_on_other_rows_is_forgotten():
+    trainer, rule = new_trainer(optimizer=mx.SGD(0.1), net=mx.Linear(4, 3)), mx.Plateau(1)
+    trainer.fit(X, Y, epochs=20, batch_size=50, plateau=rule)
+    trainer.fit(X, 2 - Y, epochs=3, batch_size=50, plateau=rule)
+    assert trainer.learning_rate == 0.1
+
+
 def test_ten_calls_of_one_epoch_equal_one_call_of_ten(backend):
     once, often = new_trainer(backend), new_trainer(backend)
     options = {"batch_size": 8, "validation": 0.2, "plateau": mx.Plateau(2, min_delta=0.05)}
