@@ -24,7 +24,7 @@ from minidx.config import (
     rule_for,
 )
 from minidx.errors import ConfigError, MinidxError, ShapeError
-from minidx.layers.base import AnyLayer, G, In, Layer, Out, Sequential
+from minidx.layers.base import AnyLayer, Sequential
 from minidx.layers.misfit import MisfitError
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Config)
+L = TypeVar("L", bound=AnyLayer)
 
 _MOST_FAULTS = 100
 _SYNTAX_ADVICE = {
@@ -147,7 +148,8 @@ def _class_of(data: object, kind: type[Config], path: str) -> type[Config]:
         raise ConfigError(f'{path}: this needs to be an object whose "type" names the {noun} class')
     if name not in REGISTRY:
         advice = nearest(name, (n for n, cls in REGISTRY.items() if issubclass(cls, kind)))
-        advice = advice or "; if it is your own class, import its module first"
+        advice += " If" if advice else "; if"
+        advice += " it is your own class, import its module first"
         raise ConfigError(f"{path}.type: there is no {noun} {name!r}{advice}")
     if not issubclass(REGISTRY[name], kind):
         raise ConfigError(f"{path}: {name} is no {noun}")
@@ -155,7 +157,7 @@ def _class_of(data: object, kind: type[Config], path: str) -> type[Config]:
 
 
 def _brief(value: object) -> str:
-    return "an object" if isinstance(value, dict) else json.dumps(value)[:60]
+    return "an object" if isinstance(value, dict) else json.dumps(value, ensure_ascii=False)[:60]
 
 
 def _holds_objects(value: object) -> TypeGuard[list[object]]:
@@ -337,9 +339,7 @@ def check_like(net: AnyLayer, like: AnyLayer, source: str) -> None:
 
 
 @overload
-def from_json(text: str | bytes, *, like: Layer[In, Out, G]) -> Layer[In, Out, G]: ...
-@overload
-def from_json(text: str | bytes, *, like: AnyLayer) -> AnyLayer: ...
+def from_json(text: str | bytes, *, like: L) -> L: ...
 @overload
 def from_json(text: str | bytes, *, kind: type[C]) -> C: ...
 @overload

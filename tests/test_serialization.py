@@ -56,7 +56,8 @@ def test_every_fault_is_reported_with_its_path():
         "$.layers[0].in_feature: Linear has no such field; did you mean 'in_features'?",
         "$.layers[0].in_features: Linear needs this field",
         "$.layers[0].out_features: must be a whole number of 1 or more, not 0",
-        "$.layers[1].type: there is no layer 'Relu'; did you mean 'ReLU'?",
+        "$.layers[1].type: there is no layer 'Relu'; did you mean 'ReLU'? "
+        "If it is your own class, import its module first",
         "$.layers[2].extra: Residual has no such field; it has inner",
         "$.layers[2].inner.layers[0].p: must be a number from 0 to 1, not 2",
         "$.layers[3].init: must be 'default' or 'glorot' or 'he' or 'zeros', "
