@@ -37,7 +37,10 @@ def spelling(cell: str) -> str:
 
 
 def category_key(name: str, match_case: bool) -> str:
-    return name if match_case else name.casefold()
+    """Equal for two spellings of one category: "Adelie", "adelie." and its full-width form."""
+    if match_case:
+        return name
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name
 
 
 def empty_keys(missing: Iterable[str]) -> frozenset[str]:

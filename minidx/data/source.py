@@ -13,7 +13,7 @@ _LINES = r"""
     FROM read_csv(
         $path, compression = $compression, encoding = $encoding, hive_partitioning = false,
         auto_detect = false, header = false, columns = {'line': 'VARCHAR'}, delim = $never,
-        quote = '', escape = '', new_line = '\n', strict_mode = false, parallel = false
+        quote = '', escape = '', new_line = '\n', strict_mode = false
     )
 """
 _PARQUET = """

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ Report: TypeAlias = Callable[[str], None]
 CELLS_A_PIECE = 200_000
 _HEADER_LINES = 100
 _SEPARATORS = "\t;,|"
-_TOTALS = frozenset({"total", "totals", "total:", "grand total", "sum"})
+_TOTALS = frozenset({"total", "totals", "total:", "grand total"})
 _LARGEST = float(np.finfo(np.float32).max)
 
 _SEPARATOR = Rule(
@@ -56,6 +57,13 @@ class TableFormat(Section):
     decimal: Literal[".", ",", None] = None
     encoding: Literal["utf-8", "utf-16", "latin-1"] = "utf-8"
     missing: Annotated[tuple[str, ...], WORDS] = MISSING
+
+
+USUAL_FORMAT = TableFormat()
+
+
+def to_stderr(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
