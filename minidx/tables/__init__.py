@@ -1,0 +1,21 @@
+"""From a table and a run config to a model, and on to predictions: the command line's steps.
+
+Reading a table needs the "tables" extra.
+"""
+
+from minidx.data.table import TableFormat
+from minidx.tables.config import Column, RunConfig
+from minidx.tables.prediction import Predictions, predict
+from minidx.tables.suggestion import suggest
+from minidx.tables.training import Result, train
+
+__all__ = [
+    "Column",
+    "Predictions",
+    "Result",
+    "RunConfig",
+    "TableFormat",
+    "predict",
+    "suggest",
+    "train",
+]

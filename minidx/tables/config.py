@@ -1,0 +1,158 @@
+"""The run config: one JSON file that says all about a run but its data."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from minidx import limits
+from minidx.config import COUNT, BelowOne, Count, Rule, Whole, field_types, optional
+from minidx.data.cells import name_key
+from minidx.data.table import USUAL_FORMAT, TableFormat, counted
+from minidx.errors import ConfigError, MinidxError
+from minidx.files import PathLike, write_atomically
+from minidx.layers.base import AnyLayer
+from minidx.losses import CrossEntropy, Loss
+from minidx.models.traced import TracedNet
+from minidx.optimizers.base import Optimizer
+from minidx.serialization import FieldError, Section, from_data, parse, to_data
+
+_NAME = Rule("a column's name", lambda name: isinstance(name, str) and bool(name_key(name)))
+_SIZE = Rule(
+    f"a whole number from 1 to the limit of {limits.CATEGORIES:,} categories",
+    lambda size: COUNT.accepts(size) and size <= limits.CATEGORIES,
+)
+_COLUMNS = Rule(
+    "a list of one or more columns",
+    lambda v: isinstance(v, tuple) and bool(v) and all(isinstance(c, Column) for c in v),
+)
+
+
+class Column(Section):
+    """A column of the table, and the `size` places that it takes in the net's input or output.
+
+    A number takes one place, and a category column one for each category. Categories that differ
+    only in letter case, letter width or a final full stop are the same, unless `match_case` is set.
+    """
+
+    name: Annotated[str, _NAME]
+    kind: Literal["number", "category"]
+    size: Annotated[int, _SIZE] = 1
+    match_case: bool = False
+
+    def _check(self) -> None:
+        if self.kind == "number" and self.size != 1:
+            raise FieldError(f"size: a number takes one place, not {self.size}")
+
+
+class RunConfig(Section):
+    """What to learn from a table, and how.
+
+    `validation` is the share of the rows to hold out. After `plateau` epochs without a gain in
+    `monitor` on them the learning rate is halved, and after `early_stopping` such epochs the run
+    ends with the weights of its best epoch.
+    """
+
+    columns: Annotated[tuple[Column, ...], _COLUMNS]
+    target: Column
+    net: AnyLayer
+    loss: Loss
+    optimizer: Optimizer
+    epochs: Count = 100
+    batch_size: Count = 32
+    validation: BelowOne = 0.2
+    early_stopping: Annotated[int | None, optional(COUNT)] = None
+    plateau: Annotated[int | None, optional(COUNT)] = None
+    monitor: Literal["loss", "accuracy"] = "loss"
+    seed: Whole = 0
+    table: TableFormat = USUAL_FORMAT
+
+    def _check(self) -> None:
+        if faults := [*self._column_faults(), *self._net_faults(), *self._loss_faults()]:
+            raise FieldError("\n".join(faults))
+
+    def _column_faults(self) -> Iterator[str]:
+        seen = {name_key(self.target.name): "the target"}
+        for index, column in enumerate(self.columns):
+            if (key := name_key(column.name)) in seen:
+                yield f"columns[{index}].name: {column.name!r} is already {seen[key]}"
+            seen.setdefault(key, f"columns[{index}]")
+        if self.target.kind == "category" and self.target.size < 2:
+            yield "target.size: state the number of labels, which must be 2 or more"
+
+    def _net_faults(self) -> Iterator[str]:
+        width = sum(column.size for column in self.columns)
+        try:
+            limits.check_net(self.net)
+            traced = TracedNet.of(self.net)
+        except MinidxError as error:
+            yield f"net: {error}"
+            return
+        if traced.takes_indices:
+            yield "net: it takes sparse indices, but a table gives numbers; start with Linear"
+        if traced.input_shape != (width,):
+            yield (
+                f"net: it takes shape {traced.input_shape}, but the columns' sizes add up to "
+                f"{width}; give its first layers {counted(width, 'input')}"
+            )
+        if traced.output_shape != (self.target.size,):
+            yield (
+                f"net: it gives shape {traced.output_shape}, but the target has size "
+                f"{self.target.size}; give its last layers {counted(self.target.size, 'output')}"
+            )
+        scales_targets = any(m.source is None for m in traced.inference.trace.moments)
+        if scales_targets and self.target.kind == "category":
+            yield "net: labels have no units, so remove Unstandardize"
+
+    def _loss_faults(self) -> Iterator[str]:
+        takes_labels = isinstance(self.loss, CrossEntropy)
+        if takes_labels and self.target.kind == "number":
+            yield "loss: CrossEntropy needs a category as the target; for a number use MSE"
+        if not takes_labels and self.target.kind == "category":
+            yield f"loss: a category as the target needs CrossEntropy, not {self.loss!r}"
+        if self.monitor == "accuracy" and self.target.kind == "number":
+            yield 'monitor: a number has no accuracy; set it to "loss"'
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a JSON file. A `ConfigError` has a line for each fault, with its JSON path."""
+        with config_file(path) as data:
+            return from_data(data, cls)
+
+    def save(self, path: PathLike) -> None:
+        """Write a JSON file that is easy to edit, with a line for each column and each layer."""
+        data = {
+            name: to_data(getattr(self, name), defaults=False) for name in field_types(RunConfig)
+        }
+        try:
+            write_atomically(path, f"{_laid_out(data)}\n".encode())
+        except OSError as error:
+            raise ConfigError(f"can't write {path}: {error.strerror}") from error
+
+
+def _laid_out(data: object, indent: str = "") -> str:
+    """JSON with each object on a line of its own, unless it holds a list of further objects."""
+    flat, inner = json.dumps(data, ensure_ascii=False), indent + "  "
+    if "[{" in flat and isinstance(data, dict):
+        lines = [f"{inner}{json.dumps(name)}: {_laid_out(v, inner)}" for name, v in data.items()]
+    elif "[{" in flat and isinstance(data, list):
+        lines = [inner + _laid_out(member, inner) for member in data]
+    else:
+        return flat
+    return "\n".join([flat[0], ",\n".join(lines), indent + flat[-1]])
+
+
+@contextmanager
+def config_file(path: PathLike) -> Iterator[object]:
+    """The parsed JSON of a file. Errors in the block get the file's name on each line."""
+    try:
+        with Path(path).open("rb") as file:
+            text = file.read(limits.CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}") from error
+    try:
+        yield parse(text)
+    except MinidxError as error:
+        lines = (f"{path}: {line}" for line in str(error).splitlines())
+        raise ConfigError("\n".join(lines)) from None

@@ -1,0 +1,69 @@
+"""The JSON Schema of a run config, with which editors complete and check one."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+from minidx import config
+from minidx.config import REGISTRY, Config, field_types, rule_for
+from minidx.serialization import Section, default_of, described_class, json_model, to_data
+from minidx.tables.config import RunConfig
+
+_BOUNDS = {
+    config.COUNT: {"minimum": 1},
+    config.WHOLE: {"minimum": 0},
+    config.POSITIVE: {"exclusiveMinimum": 0},
+    config.NON_NEGATIVE: {"minimum": 0},
+    config.BELOW_ONE: {"minimum": 0, "exclusiveMaximum": 1},
+    config.FRACTION: {"minimum": 0, "maximum": 1},
+}
+
+
+def run_config_schema() -> dict[str, Any]:
+    """It covers every layer, loss, optimizer and schedule that is imported."""
+    definitions: dict[str, Any] = {}
+    schema = _object(RunConfig, definitions)
+    schema["properties"]["$schema"] = {"type": "string"}
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, **schema, "$defs": dict(sorted(definitions.items()))}
+
+
+def _reference(kind: type[Config], definitions: dict[str, Any]) -> dict[str, str]:
+    """Refer to any subclass of `kind`."""
+    name = kind.__name__ if issubclass(kind, Section) else f"any.{kind.__name__}"
+    if name not in definitions:
+        definitions[name] = {}  # taken, since a layer may hold layers
+        if issubclass(kind, Section):
+            definitions[name] = _object(kind, definitions)
+        else:
+            classes = {n: cls for n, cls in sorted(REGISTRY.items()) if issubclass(cls, kind)}
+            for member in classes.keys() - definitions.keys():
+                definitions[member] = _object(classes[member], definitions)
+            definitions[name] = {"anyOf": [{"$ref": f"#/$defs/{member}"} for member in classes]}
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def _object(cls: type[Config], definitions: dict[str, Any]) -> dict[str, Any]:
+    schema = json_model(cls).model_json_schema()
+    definitions.update(schema.pop("$defs", {}))
+    schema["description"] = inspect.getdoc(cls) or cls.__name__
+    for field in dataclasses.fields(cls):
+        hint, entry = field_types(cls)[field.name], schema["properties"][field.name]
+        entry.pop("title", None)
+        if (default := default_of(field)) is not dataclasses.MISSING:
+            entry["default"] = to_data(default)
+        if rule := rule_for(hint):
+            entry |= {"description": rule.wants, **_BOUNDS.get(rule, {})}
+        if inner := described_class(hint):
+            _link(entry, _reference(inner, definitions))
+    return schema
+
+
+def _link(entry: dict[str, Any], reference: dict[str, str]) -> None:
+    """Put `reference` where pydantic, which sees an inner description as a dict, allows any."""
+    if entry.get("type") == "object":
+        entry.pop("additionalProperties", None)
+        entry |= reference
+    for inner in (*entry.get("anyOf", ()), *entry.get("prefixItems", ()), entry.get("items")):
+        if inner:
+            _link(inner, reference)
