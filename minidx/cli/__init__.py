@@ -1,0 +1,44 @@
+"""The `minidx` command."""
+
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from minidx.cli.commands import app, complain
+from minidx.errors import MinidxError
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit. An error is a line or two on standard error, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
+        sys.exit(_run(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        return app(arguments or ["--help"], prog_name="minidx", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        complain(f"{' '.join(error.format_message().split())} (see --help)")
+        return error.exit_code
+    except MinidxError as error:
+        first, *others = str(error).splitlines()
+        complain(first)
+        if others:
+            more = f" (and {len(others) - 1} more, which `minidx check` lists)"
+            complain(others[0] + more * (len(others) > 1))
+    except OSError as error:
+        complain(": ".join(str(part) for part in (error.filename, error.strerror or error) if part))
+    except MemoryError:
+        complain("out of memory; use a smaller net or fewer rows")
+    except Exception as error:
+        complain(f"a fault in minidx itself, which the same step from Python traces: {error!r}")
+    return 1

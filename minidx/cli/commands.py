@@ -1,0 +1,259 @@
+"""The commands. Results go to standard output, and remarks to standard error."""
+
+import dataclasses
+import io
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import typer
+from typer import Argument, Option
+
+import minidx as mx
+from minidx import tables
+from minidx.cli import options
+from minidx.cli.source import python_source
+from minidx.config import Config
+from minidx.data.table import counted, to_stderr
+from minidx.errors import ConfigError
+from minidx.files import write_atomically
+from minidx.models.summary import Summary
+from minidx.models.traced import TracedNet
+from minidx.serialization import from_data
+from minidx.tables import RunConfig, TableFormat
+from minidx.tables.config import config_file
+from minidx.tables.prediction import inputs, write_predictions
+from minidx.tables.schema import run_config_schema
+
+app = typer.Typer(
+    help="Train a small neural net on a table, from one JSON config.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_INTERRUPTED = 130
+_LONGEST_LINE = 600
+
+
+def complain(line: str) -> None:
+    if len(line) > _LONGEST_LINE:
+        line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
+    to_stderr(f"error: {line}")
+
+
+@app.command()
+def init(
+    table: options.TablePath,
+    target: Annotated[str, Option(metavar="COLUMN", help="The column to predict.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="CONFIG", help="The file to write.")],
+    number: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Read it as numbers. Repeatable.")
+    ] = None,
+    category: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Read it as categories. Repeatable.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Leave it out. Repeatable.")
+    ] = None,
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+    encoding: options.TextEncoding = None,
+    missing: options.Missing = None,
+) -> None:
+    """Write a run config for a table, and say what was decided."""
+    options.check_outputs([output], [table])
+    remarks: list[str] = []
+    config = tables.suggest(
+        table,
+        target,
+        numbers=number or (),
+        categories=category or (),
+        ignore=ignore or (),
+        format=options.table_format(TableFormat(), separator, decimal, encoding, missing),
+        report=remarks.append,
+    )
+    config.save(output)
+    print(*remarks, f"wrote {output}", sep="\n")
+
+
+@app.command()
+def check(
+    config: options.ConfigPath,
+    python: Annotated[bool, Option("--python", help="Print it as typed Python.")] = False,
+) -> None:
+    """Print the summary of a run config or a net, or each error."""
+    try:
+        with config_file(config) as data:
+            is_net = isinstance(data, dict) and "type" in data and "net" not in data
+            run = None if is_net else from_data(data, RunConfig)
+            net = run.net if run else from_data(data, mx.AnyLayer)
+            summary = Summary.of(TracedNet.of(net))
+    except ConfigError as error:
+        for line in str(error).splitlines():
+            complain(line)
+        raise typer.Exit(1) from None
+    if python:
+        more: dict[str, Config] = {"loss": run.loss, "optimizer": run.optimizer} if run else {}
+        print(python_source({"net": net, **more}))
+        return
+    print(summary)
+    if run:
+        print(
+            f"Learns {run.target.name!r} from {counted(len(run.columns), 'column')}, with "
+            f"{run.loss!r} and {run.optimizer!r}, in up to {counted(run.epochs, 'epoch')}."
+        )
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a run config, for editors."""
+    print(json.dumps(run_config_schema(), indent=2))
+
+
+@app.command()
+def train(
+    config: options.ConfigPath,
+    data: Annotated[Path, Option(metavar="TABLE", help="The table to learn from.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The file to write.")],
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint.")] = False,
+    checkpoint: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Keep the checkpoint here, even after the run has ended."),
+    ] = None,
+    record: Annotated[
+        Path | None, Option(metavar="FILE", help="Record the run as JSON Lines, for plot.")
+    ] = None,
+    progress: Annotated[
+        bool | None, Option("--progress/--no-progress", help="By default, at a terminal only.")
+    ] = None,
+    backend: options.Backend = "auto",
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+    encoding: options.TextEncoding = None,
+    missing: options.Missing = None,
+) -> None:
+    """Train a model on a table, and print its held-out scores."""
+    options.check_outputs([output], [config, data])
+    saved = checkpoint or output.with_name(f"{output.name}.checkpoint")
+    options.check_outputs([saved, record], [config, data, output])
+    run = RunConfig.load(config)
+    form = options.table_format(run.table, separator, decimal, encoding, missing)
+    try:
+        result = tables.train(
+            dataclasses.replace(run, table=form),
+            data,
+            checkpoint=saved,
+            resume=resume,
+            record=record,
+            backend=backend,
+            progress=progress,
+        )
+    except KeyboardInterrupt as interrupt:
+        notes = getattr(interrupt, "__notes__", ())
+        to_stderr("interrupted" + "".join(f"; {note}, so --resume goes on" for note in notes))
+        raise typer.Exit(_INTERRUPTED) from None
+    result.model.save(output)
+    if checkpoint is None:
+        saved.unlink(missing_ok=True)
+    rows = counted(result.rows, "held-out row" if result.held_out else "training row")
+    scores = (
+        f"{name} {value:.1%}" if "accuracy" in name else f"{name} {value:.4g}"
+        for name, value in result.scores.items()
+    )
+    print(f"{run.target.name!r} on {rows}: {', '.join(scores)}", f"wrote {output}", sep="\n")
+
+
+@app.command()
+def predict(
+    model: options.ModelPath,
+    table: options.TablePath,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Copy it to the output. Repeatable.")
+    ] = None,
+    backend: options.Backend = "auto",
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+    encoding: options.TextEncoding = None,
+    missing: options.Missing = None,
+) -> None:
+    """Print CSV with a prediction for each row of a table."""
+    form = options.table_format(TableFormat(), separator, decimal, encoding, missing)
+    loaded, remarks = mx.load(model, backend=backend), list[str]()
+    # Spooled, so that a fault in the last row leaves no half of an answer.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as spool:
+        write_predictions(loaded, table, spool, keep or (), form, remarks.append)
+        for remark in remarks:
+            to_stderr(remark)
+        spool.seek(0)
+        shutil.copyfileobj(spool, sys.stdout)
+    sys.stdout.flush()
+
+
+@app.command()
+def plot(
+    record: Annotated[Path, Argument(metavar="RECORD", help="What train --record wrote.")],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help=".png, .svg or .pdf; by default RECORD.png."),
+    ] = None,
+) -> None:
+    """Draw the curves of a recorded run."""
+    found = mx.read_record(record)
+    output = output or record.with_suffix(".png")
+    options.check_outputs([output], [record])
+    if (kind := output.suffix.lower().removeprefix(".")) not in ("png", "svg", "pdf"):
+        raise ConfigError(f"{output} must end in .png, .svg or .pdf")
+    from minidx.plot import curves
+
+    picture = io.BytesIO()
+    curves(found).savefig(picture, format=kind)
+    write_atomically(output, picture.getvalue())
+    print(f"wrote {output}")
+
+
+@app.command()
+def export(
+    model: options.ModelPath,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .h or .onnx file.")],
+    name: Annotated[
+        str | None, Option(metavar="PREFIX", help="Of every C name; by default net.")
+    ] = None,
+    integers: Annotated[
+        Literal["int8", "int16"] | None, Option(help="C with integer weights. Needs --data.")
+    ] = None,
+    data: Annotated[
+        Path | None, Option(metavar="TABLE", help="Typical rows, to calibrate --integers on.")
+    ] = None,
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+    encoding: options.TextEncoding = None,
+    missing: options.Missing = None,
+) -> None:
+    """Export a model as one C header, or to ONNX."""
+    options.check_outputs([output], [model, data])
+    suffix = output.suffix.lower()
+    if suffix not in (".h", ".onnx"):
+        raise ConfigError(f"{output} must end in .h, for C, or in .onnx")
+    if suffix == ".onnx" and (name or integers or data):
+        raise ConfigError("--name, --integers and --data are for C alone")
+    if (integers is None) != (data is None):
+        raise ConfigError("--integers needs --data to calibrate on, and --data has no other use")
+    loaded, calibration = mx.load(model, backend="numpy"), None
+    if data:
+        form = options.table_format(TableFormat(), separator, decimal, encoding, missing)
+        if not (pieces := [x for _, x in inputs(loaded, data, form, to_stderr)]):
+            raise mx.DataError(f"{data} has a header but no rows")
+        calibration = np.concatenate(pieces)
+    if suffix == ".onnx":
+        mx.export_onnx(loaded, output)
+    else:
+        print(
+            mx.export_c(loaded, output, name or "net", integers=integers, calibration=calibration)
+        )
+    print(f"wrote {output}")

@@ -1,0 +1,67 @@
+"""The arguments that several commands share, and the checks on them."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias
+
+from typer import Argument, Option
+
+from minidx.data.table import TableFormat
+from minidx.errors import ConfigError
+
+ConfigPath: TypeAlias = Annotated[Path, Argument(metavar="CONFIG", help="A JSON file.")]
+ModelPath: TypeAlias = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
+TablePath: TypeAlias = Annotated[
+    Path, Argument(metavar="TABLE", help="CSV or TSV, also gzipped, or Parquet.")
+]
+Backend: TypeAlias = Annotated[str, Option(metavar="NAME", help="auto, native or numpy.")]
+
+Separator: TypeAlias = Annotated[
+    str | None,
+    Option(metavar="CHAR", help="Between cells, if not a comma, semicolon, tab or bar."),
+]
+Decimal: TypeAlias = Annotated[
+    Literal[".", ","] | None,
+    Option(help="The decimal mark. Given, it also allows grouped thousands."),
+]
+TextEncoding: TypeAlias = Annotated[
+    Literal["utf-8", "utf-16", "latin-1"] | None,
+    Option(case_sensitive=False, help="Of the table, if not UTF-8."),
+]
+Missing: TypeAlias = Annotated[
+    list[str] | None, Option(metavar="WORD", help="A further word for an empty cell. Repeatable.")
+]
+
+
+def table_format(
+    base: TableFormat,
+    separator: Separator,
+    decimal: Decimal,
+    encoding: TextEncoding,
+    missing: Missing,
+) -> TableFormat:
+    """`base`, changed by the options that were given."""
+    return dataclasses.replace(
+        base,
+        separator="\t" if separator == r"\t" else separator or base.separator,
+        decimal=decimal or base.decimal,
+        encoding=encoding or base.encoding,
+        missing=tuple(dict.fromkeys((*base.missing, *(missing or ())))),
+    )
+
+
+def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """Refuse, before any work, a path that can't be written or that names another of the files."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        place = path.resolve()
+        if place in taken:
+            raise ConfigError(f"{path} is named twice, and writing it would destroy it")
+        if place.exists() and not place.is_file():
+            raise ConfigError(f"can't write {path}: it is a folder or a device, not a file")
+        if not place.parent.is_dir():
+            raise ConfigError(f"can't write {path}: there is no folder {path.parent}")
+        if not os.access(place.parent, os.W_OK):
+            raise ConfigError(f"can't write {path}: its folder is read-only")
+        taken.add(place)

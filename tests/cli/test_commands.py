@@ -1,0 +1,240 @@
+import csv
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import minidx as mx
+from minidx import tables
+from minidx.cli import main
+from minidx.data import table
+from tests.tables.samples import config_for, fruit, write
+
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(mx.__file__).parents[1])}
+TRAIN = "train run.json --data fruit.csv -o new --backend numpy"
+PREDICT = "predict model fruit.csv --backend numpy"
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return list(csv.reader(io.StringIO(self.out)))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder with fruit.csv, run.json and a model."""
+    monkeypatch.chdir(tmp_path)
+    config = config_for(write("fruit.csv", fruit()), "grade")
+    config.save("run.json")
+    tables.train(config, "fruit.csv", backend="numpy").model.save("model")
+    capsys.readouterr()
+
+    def run(command):
+        with pytest.raises(SystemExit) as exit:
+            main(command.split())
+        return Ran(exit.value.code, *capsys.readouterr())
+
+    return run
+
+
+def test_from_a_table_to_predictions(run):
+    said = run("init fruit.csv --target grade --ignore price -o run.json")
+    assert "classification of 'grade'" in said.out
+    assert "'price': left out" in said.out
+    assert "Total" in run("check run.json").out
+    trained = run("train run.json --data fruit.csv -o new --progress")
+    assert "held-out rows: accuracy" in trained.out
+    assert "loss" in trained.err
+    assert sorted(os.listdir()) == ["fruit.csv", "model", "new", "run.json"]
+    truth = (new := fruit(50, seed=1)).pop("grade")
+    write("new.csv", {"id": range(50), **new})
+    header, *rows = run("predict new new.csv --keep id").rows
+    assert header == ["grade", "p(fine)", "p(poor)", "id"]
+    assert [row[3] for row in rows] == list(map(str, range(50)))
+    assert np.mean([row[0] == label for row, label in zip(rows, truth, strict=True)]) > 0.9
+
+
+def test_a_run_repeats_exactly(run):
+    assert run(TRAIN).status == 0
+    assert mx.load("new", backend="numpy").params == mx.load("model", backend="numpy").params
+
+
+def test_printed_numbers_are_the_models(run):
+    config_for("fruit.csv", "price").save("run.json")
+    assert "RMSE" in run(TRAIN).out
+    values = tables.predict(mx.load("new", backend="numpy"), "fruit.csv").values
+    header, *rows = run(PREDICT.replace("model", "new")).rows
+    assert header == ["price"]
+    assert (np.array(rows, np.float32)[:, 0] == values).all()
+
+
+def test_table_options_are_kept_in_the_config(run):
+    columns = fruit()
+    columns["mass"] = ["lost", *(f"{mass:,.0f}" for mass in columns["mass"][1:])]
+    write("fruit.csv", columns)
+    init = "init fruit.csv --target grade --ignore price -o run.json --missing lost"
+    assert "--decimal ." in run(init).err
+    assert run(f"{init} --decimal .").status == 0
+    form = tables.RunConfig.load("run.json").table
+    assert (form.decimal, form.missing[-1]) == (".", "lost")
+    assert len(run(f"{PREDICT} --decimal . --missing lost").rows) == 121
+
+
+def test_text_stays_text_in_a_spreadsheet(run):
+    labels = ["=1+1", "@SUM(A1)", "-1", '+a,"b"']
+    write("fruit.csv", {"x": [0.5, 1.5, 2.5, 3.5] * 30, "=y": labels * 30})
+    run("init fruit.csv --target =y -o run.json --category x")
+    run("train run.json --data fruit.csv -o new")
+    header, *rows = run("predict new fruit.csv --keep =y --backend numpy").rows
+    assert (header[0], header[-1]) == ("'=y", "'=y")
+    expected = ["'=1+1", "'@SUM(A1)", "-1", '\'+a,"b"'] * 30
+    assert [row[0] for row in rows] == [row[-1] for row in rows] == expected
+
+
+def test_check_lists_every_fault_and_train_two(run):
+    data = json.loads(Path("run.json").read_text()) | {"epocs": 1, "seed": -1, "loss": {}}
+    Path("run.json").write_text(json.dumps(data))
+    checked, trained = run("check run.json"), run(TRAIN)
+    assert (checked.status, checked.out, len(checked.err.splitlines())) == (1, "", 3)
+    assert "run.json: $.epocs: RunConfig has no such field; did you mean 'epochs'?" in checked.err
+    assert len(trained.err.splitlines()) == 2
+    assert "1 more" in trained.err
+
+
+def test_check_takes_a_bare_net_and_allocates_none_of_it(run):
+    Path("net.json").write_text(mx.to_json(net := mx.Linear(30_000, 30_000) >> mx.ReLU()))
+    assert "900,030,000" in run("check net.json").out
+    exec(run("check net.json --python").out, names := {})
+    assert names["net"] == net
+
+
+def test_schema(run):
+    assert "batch_size" in json.loads(run("schema").out)["properties"]
+
+
+def test_record_and_plot(run):
+    run(f"{TRAIN} --record run.jsonl")
+    assert len(mx.read_record("run.jsonl").epochs) == 2
+    assert run("plot run.jsonl").status == run("plot run.jsonl -o c.svg").status == 0
+    assert Path("run.png").read_bytes().startswith(b"\x89PNG")
+    assert "<svg" in Path("c.svg").read_text()
+
+
+def test_export(run):
+    assert run("export model -o net.onnx").status == 0
+    session, x = onnxruntime.InferenceSession("net.onnx"), np.float32([[1500, 0, 1, 0]])
+    (output,) = session.run(None, {session.get_inputs()[0].name: x})
+    np.testing.assert_allclose(output, mx.load("model", backend="numpy")(x), atol=1e-5)
+    assert "bytes" in run("export model -o net.h --name fruit").out
+    assert all(word in Path("net.h").read_text() for word in ("fruit_forward", "north", "poor"))
+    assert run("export model -o small.h --integers int8 --data fruit.csv").status == 0
+    assert "int8_t" in Path("small.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("trian", "No such command"),
+        ("train run.json", "--data"),
+        ("predict model fruit.csv --decimal x", "--decimal"),
+        ("check absent.json", "No such file"),
+        ("check fruit.csv", "not valid JSON"),
+        ("init absent.csv --target y -o new", "no file absent.csv"),
+        ("init fruit.csv --target grad -o run.json", "did you mean 'grade'"),
+        ("init fruit.csv --target grade -o fruit.csv", "named twice"),
+        ("init model --target grade -o new", "can't read model"),
+        ("train run.json --data fruit.csv -o nowhere/new", "no folder nowhere"),
+        ("train run.json --data fruit.csv -o .", "a folder"),
+        ("train run.json --data absent.csv -o model", "no file"),
+        (f"{TRAIN} --record fruit.csv", "named twice"),
+        (f"{TRAIN} --resume", "no checkpoint"),
+        (f"{TRAIN} --backend gpu", "backend"),
+        ("predict fruit.csv model", "not a safetensors file"),
+        (f"{PREDICT} --keep nothing", "no column 'nothing'"),
+        ("plot fruit.csv", "fruit.csv"),
+        ("export model -o net.txt", ".onnx"),
+        ("export model -o net.h --integers int8", "--data"),
+        ("export model -o net.onnx --name x", "for C"),
+        ("export model -o net.h --name 1x", "name"),
+    ],
+)
+def test_an_error_is_short_and_changes_no_file(run, command, cause):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    status, out, err = run(command)
+    assert status in (1, 2)
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert err.startswith("error: ") and cause in err and "fault in minidx" not in err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_fault_in_the_last_row_leaves_no_output(run, monkeypatch):
+    monkeypatch.setattr(table, "CELLS_A_PIECE", 1)
+    with open("fruit.csv", "a") as file:
+        file.write("heavy,east,1,fine\n")
+    status, out, err = run(PREDICT)
+    assert (status, out) == (1, "")
+    assert "row 121" in err
+
+
+def test_divergence_leaves_no_model(run):
+    config_for("fruit.csv", "price", optimizer=mx.SGD(1e9)).save("run.json")
+    status, _, err = run(TRAIN)
+    assert (status, len(err.splitlines()), Path("new").exists()) == (1, 1, False)
+    assert "step" in err
+
+
+def test_a_missing_extra_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    assert "'tables' extra" in run(PREDICT).err
+
+
+def test_help_loads_neither_llvm_nor_duckdb():
+    command = [sys.executable, "-X", "importtime", "-m", "minidx", "--help"]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
+    assert "predict" in done.stdout
+    assert "typer" in done.stderr
+    assert not any(name in done.stderr for name in ("llvmlite", "duckdb", "matplotlib"))
+
+
+def test_ctrl_c_leaves_a_checkpoint(run):
+    config_for("fruit.csv", "grade", epochs=10**6, early_stopping=None).save("run.json")
+    command = [sys.executable, "-m", "minidx", *TRAIN.split(), "--record", "log"]
+    with subprocess.Popen(
+        command,
+        env=ENVIRONMENT,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            log = Path("log")
+            while process.poll() is None and not (log.exists() and log.stat().st_size > 1000):
+                time.sleep(0.05)
+            process.send_signal(signal.SIGINT)
+            err = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, len(err.splitlines())) == (130, 1)
+    assert "--resume" in err and not Path("new").exists()
+
+    epochs = mx.Trainer.load("new.checkpoint", backend="numpy").epochs + 2
+    config_for("fruit.csv", "grade", epochs=epochs, early_stopping=None).save("run.json")
+    assert "resuming after" in run(f"{TRAIN} --resume").err
+    assert not Path("new.checkpoint").exists()
+    run(TRAIN.replace("new", "whole"))
+    assert mx.load("new", backend="numpy").params == mx.load("whole", backend="numpy").params
