@@ -34,6 +34,9 @@ from minidx.shapes import AnyShape, PartialShape, Shape, Size, is_known, show
 if TYPE_CHECKING:
     from minidx.models.model import Model
 
+    # The plugin makes this true for mypy. It checks `>>` itself, so the overloads step aside.
+    MINIDX_PLUGIN = False
+
 In = TypeVar("In", bound=Shape)
 Out = TypeVar("Out", bound=Shape)
 NextIn = TypeVar("NextIn", bound=Shape)
@@ -51,7 +54,18 @@ DIMS = Rule(
 )
 
 
-class AnyLayer(Config, abstract=True):
+class _Link:
+    """What can stand to the left of `>>`."""
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return (self,)
+
+    def __rshift__(self, other: AnyLayer) -> AnySequential:
+        """A `Sequential` of this and `other`; if this is one already, of its layers and `other`."""
+        return Sequential(*self._arguments(), other)
+
+
+class AnyLayer(Config, _Link, abstract=True):
     """Any layer, whatever its shapes: the type for lists of layers and loops that build nets."""
 
     # Containers keep their tuple even with a single member, so that member k is always at index k.
@@ -133,9 +147,6 @@ class AnyLayer(Config, abstract=True):
         # Lets a protocol ask what a value may be, given the class that it is known by.
         def _stands_for(self, other: Self) -> None: ...
 
-    def __rshift__(self, other: AnyLayer) -> AnySequential:
-        return Sequential(self, other)
-
     def build(
         self,
         seed: int = 0,
@@ -179,7 +190,7 @@ class Layer(AnyLayer, Generic[In, Out, G], abstract=True):
     declare its arguments as annotated fields, and define `forward`.
     """
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING and not MINIDX_PLUGIN:
 
         @overload  # type: ignore[override]
         def __rshift__(
@@ -195,7 +206,10 @@ class Layer(AnyLayer, Generic[In, Out, G], abstract=True):
         def __rshift__(self, other: Layer[Out, NextOut, H]) -> Sequential[In, NextOut, G, H]: ...
         @overload
         def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
-        def __rshift__(self, other: Any) -> AnyLayer: ...
+        def __rshift__(self, other: Any) -> AnyLayer:
+            return _Link.__rshift__(self, other)
+
+    if TYPE_CHECKING:
 
         def build(
             self,
@@ -217,7 +231,7 @@ class SameShape(Layer[AnyShape, AnyShape, G], abstract=True):
     def _keeps_shape(self) -> bool:
         return True
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING and not MINIDX_PLUGIN:
 
         @overload  # type: ignore[override]
         def __rshift__(
@@ -225,10 +239,11 @@ class SameShape(Layer[AnyShape, AnyShape, G], abstract=True):
         ) -> Sequential[NextIn, NextOut, G, H]: ...
         @overload
         def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
-        def __rshift__(self, other: Any) -> AnyLayer: ...
+        def __rshift__(self, other: Any) -> AnyLayer:
+            return _Link.__rshift__(self, other)
 
 
-class Input:
+class Input(_Link):
     """States the shape of one sample. It comes first, is not a layer, and takes no index."""
 
     def __init__(self, *dims: int) -> None:
@@ -247,12 +262,14 @@ class Input:
         """The shape."""
         return self._dims
 
-    @overload
-    def __rshift__(self, other: Layer[In, Out, H]) -> Sequential[AnyShape, Out, H]: ...
-    @overload
-    def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
-    def __rshift__(self, other: Any) -> AnyLayer:
-        return Sequential(self, other)
+    if TYPE_CHECKING and not MINIDX_PLUGIN:
+
+        @overload  # type: ignore[override]
+        def __rshift__(self, other: Layer[In, Out, H]) -> Sequential[AnyShape, Out, H]: ...
+        @overload
+        def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
+        def __rshift__(self, other: Any) -> AnyLayer:
+            return _Link.__rshift__(self, other)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Input) and other.dims == self.dims
@@ -366,14 +383,16 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
             x = scope.layer(name, layer, x)
         return x
 
-    @overload  # type: ignore[override]
-    def __rshift__(self, other: SameShape[H]) -> Sequential[In, Out, *Gs, H]: ...
-    @overload
-    def __rshift__(self, other: Layer[Out, NextOut, H]) -> Sequential[In, NextOut, *Gs, H]: ...
-    @overload
-    def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
-    def __rshift__(self, other: Any) -> AnyLayer:
-        return Sequential(*self._arguments(), other)
+    if TYPE_CHECKING and not MINIDX_PLUGIN:
+
+        @overload  # type: ignore[override]
+        def __rshift__(self, other: SameShape[H]) -> Sequential[In, Out, *Gs, H]: ...
+        @overload
+        def __rshift__(self, other: Layer[Out, NextOut, H]) -> Sequential[In, NextOut, *Gs, H]: ...
+        @overload
+        def __rshift__(self, other: _MayBeAnything) -> AnySequential: ...
+        def __rshift__(self, other: Any) -> AnyLayer:
+            return _Link.__rshift__(self, other)
 
     def __repr__(self) -> str:
         return f"Sequential({', '.join(map(repr, self._arguments()))})"

@@ -11,21 +11,24 @@ from pathlib import Path
 from typing import TypeVar
 
 from mypy.nodes import TypeInfo
+from mypy.options import Options
 from mypy.plugin import (
     FunctionContext,
     FunctionSigContext,
     MethodContext,
-    MethodSigContext,
     Plugin,
     ReportConfigContext,
 )
 from mypy.types import FunctionLike, Type
 
 import minidx
-from minidx.mypy import models, nets
+from minidx.mypy import data, models, nets
 from minidx.mypy.reading import ANY_LAYER, INPUT, full_name
 
 _Call = TypeVar("_Call", FunctionContext, MethodContext)
+
+_FLAG = "MINIDX_PLUGIN"
+"""Hides the overloads of `>>`, which are slow on long chains and refuse what they can't prove."""
 
 _MODEL, _TRAINER = full_name(minidx.Model), full_name(minidx.Trainer)
 _LOADERS = {f"{f.__module__}.{f.__name__}" for f in (minidx.load, minidx.from_json)}
@@ -51,6 +54,11 @@ def _rules_digest() -> str:
 
 
 class _ShapePlugin(Plugin):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        if _FLAG not in options.always_true:
+            options.always_true.append(_FLAG)
+
     def report_config_data(self, ctx: ReportConfigContext) -> str:
         # A change of a rule changes no signature, so mypy would go on trusting its cache.
         return _rules_digest()
@@ -78,13 +86,8 @@ class _ShapePlugin(Plugin):
         if fullname in _LOADERS:
             return _or_default(models.loaded)
         if fullname == _TRAINER:
-            return _or_default(models.trainer_made)
+            return _or_default(data.trainer_made)
         return _or_default(nets.constructed) if self._is_layer_class(fullname) else None
-
-    def get_method_signature_hook(
-        self, fullname: str
-    ) -> Callable[[MethodSigContext], FunctionLike] | None:
-        return nets.rshift_signature if self._is_inherited(fullname, "__rshift__") else None
 
     def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
         if fullname == f"{_TRAINER}.load":
@@ -92,7 +95,7 @@ class _ShapePlugin(Plugin):
         if fullname == f"{_MODEL}.part":
             return _or_default(models.part_taken)
         if fullname.rpartition(".")[0] in (_MODEL, _TRAINER):
-            return _or_default(models.fed)
+            return _or_default(data.fed)
         if self._is_inherited(fullname, "__rshift__"):
             return _or_default(nets.chained)
         return _or_default(models.built) if self._is_inherited(fullname, "build") else None

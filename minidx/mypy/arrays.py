@@ -37,11 +37,12 @@ def _annotated(expr: Expression, typ: Type) -> PartialShape | None:
     """Only a user's annotation counts: to NumPy's own types, `x.T` has the shape of `x`."""
     source = expr.callee if isinstance(expr, CallExpr) else expr
     node = source.node if isinstance(source, RefExpr) else None
-    is_annotated = isinstance(node, nodes.FuncDef) or (
-        isinstance(node, Var) and not node.is_inferred
-    )
+    if isinstance(node, Var) and node.type and not node.is_inferred:
+        typ = node.type
+    elif not isinstance(node, nodes.FuncDef) or _is_numpy(source):
+        return None
     declared = arguments_as(NDARRAY, instance_of(typ))
-    return shape_of(declared[0]) if declared and is_annotated and not _is_numpy(source) else None
+    return shape_of(declared[0]) if declared else None
 
 
 def _written_out(expr: Expression, api: TypeChecker) -> PartialShape | None:

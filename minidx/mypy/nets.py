@@ -9,7 +9,7 @@ from typing import cast
 
 from mypy import nodes
 from mypy.checker import TypeChecker
-from mypy.plugin import FunctionContext, FunctionSigContext, MethodContext, MethodSigContext
+from mypy.plugin import FunctionContext, FunctionSigContext, MethodContext
 from mypy.types import (
     AnyType,
     CallableType,
@@ -26,7 +26,7 @@ from minidx.errors import ShapeError
 from minidx.layers import base
 from minidx.layers.misfit import MisfitError
 from minidx.mypy import writing
-from minidx.mypy.notes import SHAPE, receiver
+from minidx.mypy.calls import SHAPE, receiver
 from minidx.mypy.places import offender, offending_argument
 from minidx.mypy.reading import (
     ANY_LAYER,
@@ -35,11 +35,10 @@ from minidx.mypy.reading import (
     SEQUENTIAL,
     Member,
     arguments_as,
-    fields_of,
     instance_of,
     is_layer,
     is_ours,
-    size_fields,
+    roles,
     sketch_of_type,
 )
 from minidx.mypy.sketches import Sketch, agreed, followed_by, sketch
@@ -68,16 +67,6 @@ def constructor_signature(ctx: FunctionSigContext) -> CallableType:
     return signature.copy_modified(arg_types=formals, ret_type=erased(made.type), variables=[])
 
 
-def rshift_signature(ctx: MethodSigContext) -> CallableType:
-    """Any layer may follow: `chained` checks it."""
-    api = cast(TypeChecker, ctx.api)
-    return ctx.default_signature.copy_modified(
-        arg_types=[instance(ANY_LAYER, [], api)],
-        ret_type=erased(instance(SEQUENTIAL, [], api).type),
-        variables=[],
-    )
-
-
 @dataclass
 class _Call:
     """The arguments of a constructor: constants, `...` for the unknown, and sketches."""
@@ -92,7 +81,7 @@ class _Call:
     def read(cls, ctx: FunctionContext, made: Instance) -> _Call:
         api, call = cast(TypeChecker, ctx.api), cls()
         seen: set[nodes.Expression] = set()
-        inner = {f.name for f in fields_of(made) if is_layer(f.type)}
+        inner = roles(made.type).layers
         takes_only_layers = is_ours(made.type) and made.type.has_type_var_tuple_type
         for formal, *actuals in zip(
             ctx.callee_arg_names, ctx.args, ctx.arg_types, ctx.arg_kinds, ctx.arg_names, strict=True
@@ -139,6 +128,8 @@ def constructed(ctx: FunctionContext) -> Type:
         except ShapeError as error:
             where = offending_argument(ctx.context, _position(error), call.members)
             api.fail(str(error), where, code=SHAPE)
+            if not info.has_type_var_tuple_type:
+                return erased(info)  # any of its sizes may be the wrong one
     if info.type_vars:
         made = _with_sizes(made, call, drawn, api)
     if call.members:
@@ -155,7 +146,7 @@ def _with_sizes(made: Instance, call: _Call, drawn: Sketch | None, api: TypeChec
     """`made` with a literal for each size that is constant."""
     if made.type.has_type_var_tuple_type:
         return made
-    fields = size_fields(made.type)
+    fields = roles(made.type).sizes
 
     def argument(variable: TypeVarLikeType, inferred: Type) -> Type:
         if variable.name not in fields:
@@ -185,7 +176,7 @@ def _around(
     api: TypeChecker,
 ) -> Instance:
     """`made` with the shapes and the gradients that it has as the container of `members`."""
-    setters = [m.declared for m in members if not m.sketch.layer._keeps_shape() or m.is_a(INPUT)]
+    setters = [m.shapes for m in members if not m.sketch.layer._keeps_shape() or m.is_a(INPUT)]
     takes = gives = None
     if drawn:
         gives = agreed(drawn.gives)
@@ -193,7 +184,7 @@ def _around(
         takes = agreed(possible(drawn.layer.input_shape)) if drawn.gives != (None,) else None
     first, last = (setters[0], setters[-1]) if drawn and setters else ((), ())
     is_joining = made.type.has_type_var_tuple_type and made.type.fullname != SEQUENTIAL
-    fields, args = size_fields(made.type), []
+    fields, args = roles(made.type).sizes, []
     for variable, known in zip(made.type.defn.type_vars, made.args, strict=False):
         if variable.name == base.In.__name__:
             args.append(shape_type(takes, api, *first[:1]))

@@ -8,12 +8,9 @@ from __future__ import annotations
 
 from mypy import nodes
 from mypy.checker import TypeChecker
-from mypy.errorcodes import ErrorCode
 from mypy.types import Instance, LiteralType, Type, get_proper_type
 
 from minidx.mypy.syntax import bindings, name_of
-
-SHAPE = ErrorCode("shape", "Check that the layers and arrays of a minidx net fit", "General")
 
 _ATTRIBUTE = "<minidx>"
 
@@ -42,12 +39,3 @@ def note_on(typ: Type, expr: nodes.Expression | None, api: TypeChecker) -> str |
     subject, _, note = str(text.value).partition(" ")
     is_about = any(subject in (name_of(e), _place(e)) for e in bindings(api).origins(expr))
     return note if is_about else None
-
-
-def receiver(call: nodes.Context) -> nodes.Expression | None:
-    """The expression whose method or operator `call` calls."""
-    if isinstance(call, nodes.OpExpr):
-        return call.left
-    if isinstance(call, nodes.CallExpr) and isinstance(call.callee, nodes.MemberExpr):
-        return call.callee.expr
-    return None

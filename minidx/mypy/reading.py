@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from mypy import nodes
 from mypy.checker import TypeChecker
@@ -100,11 +101,30 @@ def fields_of(typ: Instance) -> list[Field]:
     return fields
 
 
-def size_fields(info: nodes.TypeInfo) -> dict[str, str]:
+@dataclass(frozen=True)
+class Roles:
+    """The fields of a layer's class that matter to its type."""
+
+    sizes: Mapping[str, str]
     """For each type variable that is the whole type of a field, that field's name."""
-    generic = fill_typevars(info)
-    fields = fields_of(generic) if info.type_vars and isinstance(generic, Instance) else []
-    return {f.type.name: f.name for f in fields if isinstance(f.type, TypeVarType)}
+    layers: frozenset[str]
+
+
+_OUR_ROLES: dict[str, Roles] = {}  # users' classes change under the daemon; ours don't
+
+
+def roles(info: nodes.TypeInfo) -> Roles:
+    if found := _OUR_ROLES.get(info.fullname):
+        return found
+    generic = instance_of(fill_typevars(info))
+    fields = fields_of(generic) if generic else []
+    found = Roles(
+        {f.type.name: f.name for f in reversed(fields) if isinstance(f.type, TypeVarType)},
+        frozenset(f.name for f in fields if is_layer(f.type)),
+    )
+    if is_ours(info):
+        _OUR_ROLES[info.fullname] = found
+    return found
 
 
 def sketch_of_type(
@@ -143,7 +163,7 @@ def sketch_of_type(
 
 
 def _fields_behind_input(info: nodes.TypeInfo) -> tuple[str | None, ...]:
-    names = size_fields(info)
+    names = roles(info).sizes
     sizes = axes(arguments_as(LAYER, instance_of(fill_typevars(info)))[0]) or []
     return tuple(names.get(size.name) if isinstance(size, TypeVarType) else None for size in sizes)
 
@@ -168,7 +188,12 @@ class Member:
     def is_a(self, name: str) -> bool:
         return self.type is not None and self.type.type.has_base(name)
 
-    @property
+    @cached_property
     def declared(self) -> tuple[Type, ...]:
         """`In`, `Out` and `G`, if the type has them."""
         return arguments_as(LAYER, self.type)
+
+    @property
+    def shapes(self) -> tuple[Type, ...]:
+        """`In` and `Out`, without the work of spelling out a long chain's `G`."""
+        return (arguments_as(SEQUENTIAL, self.type) or self.declared)[:2]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from minidx.config import REGISTRY, Config
+from minidx.errors import ShapeError
 from minidx.layers.base import AnyLayer, Input, Sequential
 from minidx.layers.misfit import MisfitError
 from minidx.mypy.stand_ins import Declared, Keeping, Uncertain, possible
@@ -41,11 +42,15 @@ class Sketch:
     @property
     def is_certain(self) -> bool:
         """Whether this is the program's layer itself, with nothing unknown or stood in for."""
-        return not any(mark in self.text for mark in ("...", *_STAND_INS))
+        return _is_certain(self.text)
 
 
 _BY_TEXT: WeakValueDictionary[str, Sketch] = WeakValueDictionary()
 _STAND_INS: dict[str, type[Config]] = {"Declared": Declared, "Keeping": Keeping}
+
+
+def _is_certain(text: str) -> bool:
+    return not any(mark in text for mark in ("...", *_STAND_INS))
 
 
 def _unchecked(cls: type[C], *args: object, **keywords: object) -> C:
@@ -98,11 +103,14 @@ def _sketch(
     cls: Any = _STAND_INS.get(name) or REGISTRY[name]
     values, named = map(_value, args), {key: _value(value) for key, value in keywords}
     layer: AnyLayer = _unchecked(cls, *values, **named)
-    if has_unknown((args, keywords)):
-        explore(layer._check)
-        layer = Uncertain(layer)
-    else:
-        explore(layer.__post_init__)
+    is_uncertain = has_unknown((args, keywords))
+    try:
+        explore(layer._check if is_uncertain else layer.__post_init__)
+    except ShapeError as error:
+        # Only the rules that raise misfits are written to allow for a member's unknown sizes.
+        if isinstance(error, MisfitError) or _is_certain(text):
+            raise
+    layer = Uncertain(layer) if is_uncertain else layer
     return Sketch(text, layer, possible(lambda: layer.output_shape(None)))
 
 

@@ -11,6 +11,8 @@ from typing import Any
 from mypy import nodes
 from mypy.checker import TypeChecker
 from mypy.nodes import Expression, NameExpr, RefExpr, Var
+from mypy.patterns import Pattern
+from mypy.server.subexpr import get_subexpressions
 from mypy.types import Instance, LiteralType, NoneType, TupleType, Type, get_proper_type
 
 _BODIES = ("defs", "body", "bodies", "else_body", "handlers", "finally_body", "func", "impl")
@@ -43,6 +45,8 @@ def _statements(node: object) -> Iterator[object]:
 def _targets(target: object) -> Iterator[RefExpr]:
     if isinstance(target, RefExpr):
         yield target
+    elif isinstance(target, Pattern):
+        yield from _targets(get_subexpressions(target))
     elif isinstance(target, nodes.StarExpr):
         yield from _targets(target.expr)
     elif isinstance(target, list | nodes.TupleExpr | nodes.ListExpr):
@@ -63,17 +67,25 @@ def _key(target: RefExpr) -> object:
 
 
 class Bindings:
-    """The assignments of one module."""
+    """The assignments of one module. `collected` holds the items of its lists, sets and dicts."""
 
     def __init__(self, tree: nodes.MypyFile) -> None:
         self.source = tree.defs
         self._values: dict[object, list[object]] = defaultdict(list)
         self._defined: dict[object, tuple[RefExpr, bool]] = {}
+        self.collected: set[object] = set()
+        for expr in get_subexpressions(tree):
+            if isinstance(expr, nodes.AssignmentExpr):
+                self._values[expr.target.node].append(None)
+            elif isinstance(expr, nodes.ListExpr | nodes.SetExpr):
+                self.collected.update(expr.items)
+            elif isinstance(expr, nodes.DictExpr):
+                self.collected.update(value for _, value in expr.items)
         for statement in _statements(tree):
             value = getattr(statement, "rvalue", None)
             if isinstance(statement, nodes.OperatorAssignmentStmt):
                 value = statement
-            for name in ("lvalues", "lvalue", "index", "target"):
+            for name in ("lvalues", "lvalue", "index", "target", "patterns"):
                 for target in _targets(getattr(statement, name, None)):
                     self._values[_key(target)].append(value)
             if isinstance(statement, nodes.AssignmentStmt):

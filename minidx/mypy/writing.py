@@ -18,6 +18,7 @@ from mypy.types import (
     TypeAliasType,
     TypeOfAny,
     TypeVarType,
+    UnionType,
     UnpackType,
     get_proper_type,
 )
@@ -27,7 +28,7 @@ from minidx import gradients
 from minidx.graph.program import feed
 from minidx.layers.scope import Scope, Structure
 from minidx.mypy.notes import with_note
-from minidx.mypy.reading import LAYER, Member, axes, full_name
+from minidx.mypy.reading import LAYER, SEQUENTIAL, Member, axes, full_name
 from minidx.mypy.sketches import Sketch
 from minidx.mypy.syntax import bindings
 from minidx.shapes import PartialShape
@@ -110,13 +111,29 @@ class _AnyForInt(TypeTranslator):
         return t if t.is_recursive else get_proper_type(t).accept(self)
 
 
+def is_shared(expr: nodes.Context, api: TypeChecker) -> bool:
+    """Whether other values must fit the type of `expr`, which no annotation has set.
+
+    That is so for the first value of a name that is bound again, and for the items of a list.
+    """
+    name, later = bindings(api).defined_by(expr)
+    is_annotated = isinstance(get_proper_type(api.type_context[-1]), Instance | UnionType)
+    return bool(name and later) or (expr in bindings(api).collected and not is_annotated)
+
+
+def _maker(expr: object) -> object:
+    """What tells the class of a layer that `expr` makes."""
+    if getattr(expr, "op", None) == ">>":
+        return SEQUENTIAL
+    return getattr(getattr(expr, "callee", None), "fullname", None)
+
+
 def result(typ: Instance, note: str | None, expr: nodes.Context, api: TypeChecker) -> Type:
     """`typ` as the type of `expr`, loosened where being exact would refuse a valid program."""
-    name, later = bindings(api).defined_by(expr)
-    if name and later:
-        # A name gets its type from its first value, and must take the later ones.
-        grows = any(getattr(value, "op", None) == ">>" for value in later)
-        if grows and typ.type.has_base(LAYER) and not typ.type.has_type_var_tuple_type:
+    if is_shared(expr, api):
+        _, later = bindings(api).defined_by(expr)
+        is_one_class = later and all(_maker(value) == _maker(expr) for value in later)
+        if typ.type.has_base(LAYER) and not is_one_class:
             return erased(instance(LAYER, [], api).type)
         return erased(typ.type)
     wanted = get_proper_type(api.type_context[-1])

@@ -8,6 +8,11 @@ import minidx as mx
 
 SAME = "ReLU Sigmoid Tanh SiLU GELU ELU Softplus Sine Cosine CReLU SCReLU Softmax ScalarScale"
 SIZED = "Bias Diag Swish RMSNorm DyT LayerNorm Standardize Unstandardize"
+SIZE = re.compile(r"(?<![\w.])\d+(?![\w.])")
+
+
+def _replaced(match, text):
+    return f"{match.string[: match.start()]}{text}{match.string[match.end() :]}"
 
 
 def _output(source, shape):
@@ -88,9 +93,9 @@ class NetWriter:
 
     def spoilt(self, source):
         """`source` with one size changed, if possible so that the net no longer fits."""
-        sizes = list(re.finditer(r"(?<![\w.])\d+(?![\w.])", source))
+        sizes = list(SIZE.finditer(source))
         for size in self.rng.sample(sizes, len(sizes)):
-            changed = f"{source[: size.start()]}{int(size[0]) + 3}{source[size.end() :]}"
+            changed = _replaced(size, int(size[0]) + 3)
             try:
                 eval(changed, {"mx": mx})
             except mx.ShapeError:
@@ -100,27 +105,41 @@ class NetWriter:
         return source
 
 
+def _shape_type(shape):
+    return f"tuple[{', '.join(f'L[{size}]' for size in shape)}]"
+
+
+def _grads_type(grads):
+    if isinstance(grads, mx.ArrayGrads):
+        return f"mx.ArrayGrads[{_shape_type(grads.array.shape)}]"
+    if isinstance(grads, mx.ClassWrapper):
+        return f"mx.ClassWrapper[{_grads_type(grads.inner)}, mx.{grads.marker.__name__}]"
+    return f"mx.TupleGrads[{', '.join(map(_grads_type, grads)) or '()'}]"
+
+
+def _stating_its_type(source):
+    """A statement that holds only if mypy's type for the net is that of its real model."""
+    try:
+        model = eval(source, {"mx": mx}).build(backend="numpy")
+    except mx.ConfigError:  # such as indices that are not the net's input
+        return f"print({source})"
+    shapes = f"{_shape_type(model.input_shape)}, {_shape_type(model.output_shape)}"
+    exact = f"mx.Model[{shapes}, {_grads_type(model.params)}]"
+    return f"assert_type({source}.build(backend='numpy'), {exact})"
+
+
 def program(count, seed=0):
-    """One function for each net. A valid one states the shapes that it has at run time."""
+    """One function for each net. Half are spoilt; the others state their type or hide a size."""
     writer = NetWriter(seed)
-    lines = ["from typing import Any, Literal as L", "import minidx as mx"]
+    lines = ["from typing import Literal as L, assert_type", "import minidx as mx"]
     for index in range(count):
-        source = writer.net(writer.rng.randint(2, 7))
-        lines.append(f"def net_{index}() -> None:")
+        source, parameter = writer.net(writer.rng.randint(2, 7)), ""
         if index % 2:
-            lines.append(f"    print({writer.spoilt(source)})")
-            continue
-        net = eval(source, {"mx": mx})
-        takes, gives = (
-            f"tuple[{', '.join(f'L[{size}]' for size in shape)}]"
-            for shape in (net.input_shape(), net.output_shape(None))
-        )
-        lines.append(f"    assert_type(_shapes({source}), tuple[{takes}, {gives}])")
-    lines[2:2] = [
-        "from typing import TypeVar, assert_type",
-        "A = TypeVar('A', bound=tuple[int, ...])",
-        "B = TypeVar('B', bound=tuple[int, ...])",
-        "def _shapes(net: mx.Layer[A, B, Any]) -> tuple[A, B]:",
-        "    return net.input_shape(), net.output_shape(None)  # type: ignore[return-value]",
-    ]
+            statement = f"print({writer.spoilt(source)})"
+        elif index % 6:
+            statement = _stating_its_type(source)
+        else:
+            size = writer.rng.choice(list(SIZE.finditer(source)))
+            parameter, statement = f"n: int = {size[0]}", f"print({_replaced(size, 'n')})"
+        lines += [f"def net_{index}({parameter}) -> None:", f"    {statement}"]
     return "\n".join(lines) + "\n"

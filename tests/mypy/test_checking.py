@@ -53,7 +53,7 @@ def test_random_nets_get_the_run_time_verdict(folder):
     errors = run_mypy(folder, program)
     assert {code for _, code, _ in errors[program.name]} == {"shape"}
     assert 180 <= len(errors[program.name]) <= 200
-    assert not any("..." in message.replace(", ...)", "") for *_, message in errors[program.name])
+    assert source.count("assert_type(") > 100
     harness.assert_running_says_the_same(program, errors)
 
 

@@ -42,6 +42,8 @@ def a_name_may_hold_one_array_after_another() -> None:
     hidden = mx.Linear(2, 7).build(backend="numpy")(hidden)
     labels = MODEL(np.zeros((5, 3)))
     labels = labels[0]
+    outputs = [MODEL(np.zeros((5, 3)))]
+    outputs.append(np.ones((3, 3)))
     print(hidden, labels)
 
 
@@ -66,8 +68,13 @@ def _five_wide() -> Floats[tuple[int, L[5]]]:
     return mx.Linear(1, 5).build(backend="numpy")(np.zeros((2, 1)))
 
 
-def an_annotated_array() -> None:
+def an_annotated_result() -> None:
     MODEL(_five_wide())  # shape
+
+
+def an_annotated_variable() -> None:
+    x: Floats[tuple[int, L[5]]] = _five_wide().copy()
+    MODEL(x)  # shape
 
 
 def an_output_is_known_whatever_the_input() -> None:
@@ -102,6 +109,17 @@ def training_data_fits(rows: int = 5) -> None:
     trainer.step(np.eye(3)[0], [0.5, 0.5])
     single = mx.Trainer(mx.Linear(3, 1).build(backend="numpy"), mx.MSE(), mx.SGD(0.1))
     single.step(np.zeros((5, 3)), np.zeros(rows))
+
+
+def chunks_are_not_taken_for_an_array() -> None:
+    mx.Trainer(MODEL, mx.MSE(), mx.SGD(0.1)).fit([([[1, 2, 3]], [[1, 2]])])
+    mx.Trainer(mx.Bias(2).build(backend="numpy"), mx.MSE(), mx.SGD(0.1)).fit([([[1, 2]], [[1, 2]])])
+
+
+def validation_rows_are_checked() -> None:
+    trainer = mx.Trainer(MODEL, mx.MSE(), mx.SGD(0.1))
+    x, y = np.zeros((5, 3)), np.zeros((5, 2))
+    trainer.fit(x, y, validation=(np.zeros((5, 4)), y))  # shape
 
 
 def fit_checks_its_input() -> None:

@@ -120,7 +120,7 @@ def a_block_that_starts_with_batch_norm() -> None:
 
 
 def a_gate_of_the_wrong_width() -> None:
-    mx.GLU(4, WIDTH, gate=mx.Swish(DOUBLE))  # shape
+    print(mx.GLU(4, WIDTH, gate=mx.Swish(DOUBLE)) >> mx.Linear(DOUBLE, 1))  # shape
 
 
 def an_open_input_cannot_be_built() -> None:
@@ -149,6 +149,25 @@ def a_name_that_is_bound_again_is_not_trusted(large: bool = True) -> None:
         window = mx.MaxPool1d(4)
         width = 2
     print(mx.Input(1, 8) >> window >> pool >> mx.Linear(2, 1) >> mx.Linear(1, 2) >> mx.Bias(width))
+
+
+def every_way_of_binding_counts() -> None:
+    looped = 3
+    matched = 3
+    assigned = 3
+    print(looped, matched, assigned, assigned := 4)
+    for looped in (4,):
+        print(looped)
+    match (4,):
+        case (matched,):
+            print(mx.Bias(4) >> mx.Bias(looped) >> mx.Bias(matched) >> mx.Bias(assigned))
+
+
+def collections_of_unlike_nets_work() -> None:
+    layers = [mx.Linear(2, 3)]
+    layers.append(mx.ReLU())
+    for net in {"a": mx.Sequential(*layers), "b": mx.Linear(2, 4) >> mx.Tanh()}.values():
+        net.build(backend="numpy")
 
 
 def a_list_is_not_trusted() -> None:
@@ -190,6 +209,7 @@ def unknown_arguments_fall_back(n: int = 2, p: float = 0.1, wide: bool = True) -
     print(mx.Input(1, 8, 8) >> mx.Conv2d(1, n, 3, stride=n) >> mx.Flatten() >> mx.Linear(18, 1))
     print(mx.Input(n, 3) >> mx.Dropout(p) >> mx.BatchNorm(n) >> mx.Reshape(n, n + 1))
     print(mx.Linear(2, 4) >> mx.Slice(0, n) >> mx.LRScale(mx.Linear(2, 6 if wide else 3), p))
+    print(mx.GLU(3, 2, gate=mx.Swish(n)), mx.GLU(3, 2, gate=Twice() >> mx.Slice(0, n)))
     assert_type(mx.Dense(n, 3), mx.Dense[int, L[3]])
 
 
