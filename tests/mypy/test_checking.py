@@ -45,6 +45,18 @@ def test_running_gives_the_same_verdict_in_the_same_words(program, errors):
     harness.assert_running_says_the_same(program, errors)
 
 
+def test_the_manual_passes_and_shows_the_real_message(folder):
+    page = (ROOT / "docs" / "typing.md").read_text()
+    manual, net = folder / "manual.py", folder / "net.py"
+    manual.write_text("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    source, shown = re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0].split("\n\n")
+    net.write_text(f"{source}\n".replace("net =", "import minidx as mx; net ="))
+    errors = run_mypy(folder, manual, net)
+    ((line, code, message),) = errors.pop(net.name)
+    assert f"net.py:{line}: error: {message}  [{code}]".split() == shown.split()
+    assert not errors
+
+
 def test_random_nets_get_the_run_time_verdict(folder):
     program = folder / "nets_at_random.py"
     program.write_text(source := random_nets.program(400))

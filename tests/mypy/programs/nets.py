@@ -43,8 +43,6 @@ def a_convolution_is_exact() -> None:
 
 
 def containers_are_exact() -> None:
-    beta = mx.GLU(3, 2, gate=mx.Swish(2)).build(backend="numpy").params[1]
-    assert_type(beta, mx.ClassWrapper[mx.ArrayGrads[tuple[L[2]]], mx.ClassActivation])
     assert_type(
         mx.Concat(mx.Dense(4, 3), mx.Slice(0, 2)),
         mx.Concat[tuple[L[4]], tuple[L[5]], mx.ArrayGrads[tuple[L[3], L[4]]], mx.NoGrads],

@@ -33,6 +33,8 @@ def layers_and_chains_are_exact() -> None:
     assert_type(nested, mx.Sequential[In, Out, First, mx.TupleGrads[mx.NoGrads, Last]])
     assert_type(mx.Frozen(NET), mx.Frozen[In, Out, Grads])
     assert_type(mx.GLU(3, 2), mx.GLU[L[3], L[2], mx.NoGrads])
+    beta = mx.GLU(3, 2, gate=mx.Swish(2)).build(backend="numpy").params[1]
+    assert_type(beta, mx.ClassWrapper[mx.ArrayGrads[Out], mx.ClassActivation])
 
 
 def models_and_gradients_are_exact() -> None:
