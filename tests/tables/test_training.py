@@ -3,12 +3,12 @@ import re
 
 import numpy as np
 import pytest
-from minidx.training.validation import held_out
 
 import minidx as mx
 from minidx import limits, tables
 from minidx.data import table
 from minidx.data.encoding import encoding_of
+from minidx.training.validation import held_out
 from tests.tables.samples import config_for, fruit, write
 
 
@@ -166,6 +166,24 @@ def test_an_interrupted_run_resumes_to_the_same_bits(path, tmp_path, monkeypatch
     resumed = train(config, path, checkpoint=saved, resume=True, backend=backend)
     assert resumed.model.params == whole.model.params
     assert resumed.history.loss == whole.history.loss[3:]
+
+
+def test_a_crashed_run_resumes_from_its_periodic_checkpoint(path, tmp_path, monkeypatch):
+    config, saved = config_for(path, "grade", epochs=5), tmp_path / "checkpoint"
+    save = mx.Trainer.save
+
+    def save_and_crash(trainer, to):
+        save(trainer, to)
+        if trainer.epochs == 2:
+            raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(tables.training, "_SECONDS_A_CHECKPOINT", 0)
+        patch.setattr(mx.Trainer, "save", save_and_crash)
+        train(config, path, checkpoint=saved)
+    resumed = train(config, path, checkpoint=saved, resume=True)
+    assert len(resumed.history.loss) == 3
+    assert resumed.model.params == train(config, path).model.params
 
 
 def test_resuming_needs_the_same_config_and_rows(path, tmp_path):
