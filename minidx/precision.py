@@ -13,7 +13,8 @@ Precision: TypeAlias = Literal["float32", "float64", "bfloat16"]
 def bfloat16() -> np.dtype[Any]:
     with needs_extra("bfloat16"):
         import ml_dtypes
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def precision_of(dtype: DTypeLike) -> Precision:

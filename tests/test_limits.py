@@ -76,3 +76,9 @@ def test_a_deep_or_long_net_loads_again(text, tmp_path):
     model = mx.from_json(text).build(backend="numpy")
     model.save(tmp_path / "model")
     assert (mx.load(tmp_path / "model", backend="numpy")([1, 2]) == model([1, 2])).all()
+
+
+def test_a_model_files_input_shape_is_bounded_too(tmp_path):
+    header = {"input_shape": [10**6, 10**6, 2], "dtype": "float32", "columns": None}
+    with pytest.raises(mx.CheckpointError, match="values a sample"):
+        mx.load(tampered(tmp_path / "model", model=json.dumps(header)))

@@ -22,6 +22,7 @@ FLOAT = np.dtype(np.float32)
 """Every export computes in this, whatever the model's dtype."""
 
 _ARENA = "constants"
+_SAME_VARIABLE = (opset.Reshape(), opset.Elementwise("detach"), opset.Elementwise("round_bfloat16"))
 
 
 @dataclass
@@ -136,7 +137,7 @@ def _narrowed(name: str, values: Array) -> Array:
 def _folded_name(node: Tensor, origins: Mapping[Tensor, Visit]) -> str:
     """A variable keeps its name in the state dict, whatever shape it is used in."""
     source = node
-    while isinstance(source.op, opset.Reshape) or source.op == opset.Elementwise("detach"):
+    while source.op in _SAME_VARIABLE:
         source = source.inputs[0]
     if isinstance(source.op, opset.Stored):
         return source.op.name

@@ -1,10 +1,11 @@
 """Rewrites of whole programs."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from minidx.graph import opset
 from minidx.graph.program import PER_STEP, Program, scalar_place, stored
-from minidx.graph.tensor import Tensor
+from minidx.graph.tensor import Tensor, elementwise
 
 CLOCK = "clock"
 """The arena of the scalars that the trainer knows before a step runs, such as the step's number.
@@ -24,6 +25,27 @@ def merge_duplicates(program: Program) -> Program:
         return seen.setdefault(key, node)
 
     return program.rewritten(first_of_its_kind)
+
+
+_ROUND = opset.Elementwise("round_bfloat16")
+
+
+def rounded(x: Tensor) -> Tensor:
+    """`x` to the precision of bfloat16. A view is rounded at its source, and so stays a view."""
+    if isinstance(x.op, opset.View | opset.Reshape | opset.Pad):
+        return replace(x, inputs=(rounded(x.inputs[0]),))
+    return x if x.op == _ROUND else elementwise(_ROUND.function, x)
+
+
+def round_factors(program: Program) -> Program:
+    """Make every matrix product and convolution, forward and backward, take bfloat16 values."""
+
+    def with_rounded_factors(_: Tensor, node: Tensor) -> Tensor:
+        if not isinstance(node.op, opset.Contract):
+            return node
+        return replace(node, inputs=tuple(map(rounded, node.inputs)))
+
+    return program.rewritten(with_rounded_factors)
 
 
 def hoist_scalars(program: Program) -> tuple[Program, list[Tensor]]:

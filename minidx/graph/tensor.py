@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import NoReturn, TypeAlias
@@ -98,6 +98,11 @@ class Tensor:
             raise ShapeError(f"can't multiply {self.shape} @ {other.shape}; see ops.einsum")
         leading, column = letters(len(self.shape) - 1), "J" * (len(other.shape) - 1)
         return contract(self, other, leading + "K", "K" + column, leading + column)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.shape:
+            raise ShapeError("a tensor of shape () has nothing to unpack; the batch is no axis")
+        return (self[k] for k in range(self.shape[0]))
 
     def __getitem__(self, key: _Key | tuple[_Key, ...]) -> Tensor:
         starts, steps, shape = [], [], []

@@ -158,9 +158,9 @@ class AnyLayer(Config, _Link, abstract=True):
     ) -> Model[Any, Any, Any]:
         """A model of this net, with weights drawn from `seed`.
 
-        `dtype` is float32 or float64. `backend` is "native", "numpy", or "auto" for native
-        wherever LLVM loads. `threads` caps the threads in use, and never changes a result.
-        `scale` multiplies the initial matrices.
+        `dtype` is float32, float64 or bfloat16. `backend` is "native", "numpy", "cuda", or "auto"
+        for native wherever LLVM loads. `threads` caps the threads in use, and never changes a
+        result. `scale` multiplies the initial matrices.
         """
         # The one import that points up: a description can't know the thing that is built from it.
         from minidx.models.model import Placement, build

@@ -15,7 +15,7 @@ from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
 from minidx.graph import noise
 from minidx.graph.opset import Stored
-from minidx.graph.passes import clock
+from minidx.graph.passes import clock, rounded
 from minidx.graph.program import stored
 from minidx.graph.tensor import Tensor
 from minidx.shapes import Shape
@@ -75,6 +75,7 @@ class Trace:
     """All that one pass over a net declared. Without `slots`, every variable lies at offset 0."""
 
     slots: Mapping[str, Slot] | None = None
+    is_bfloat16: bool = False
     variables: dict[str, Variable] = field(default_factory=dict)
     updates: dict[Stored, Tensor] = field(default_factory=dict)
     moments: list[Moments] = field(default_factory=list)
@@ -113,7 +114,8 @@ class Scope:
         variable = self._declare(PARAMS, name, shape, initial, grad_class)
         self._members.append(variable)
         self._own.append(variable)
-        return ops.stop_gradient(variable.tensor) if self._frozen else variable.tensor
+        tensor = rounded(variable.tensor) if self._trace.is_bfloat16 else variable.tensor
+        return ops.stop_gradient(tensor) if self._frozen else tensor
 
     def statistic(self, name: str, shape: Shape, initial: float) -> Tensor:
         """Declare an array that is saved with the model and changed by `update`, not learned."""

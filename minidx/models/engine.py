@@ -13,7 +13,7 @@ from minidx.backends.base import Backend, Executable
 from minidx.backends.numpy import tabulate
 from minidx.errors import ConfigError, ShapeError
 from minidx.graph import noise
-from minidx.graph.passes import hoist_scalars, merge_duplicates
+from minidx.graph.passes import hoist_scalars, merge_duplicates, round_factors
 from minidx.graph.program import LOSSES, PER_STEP, Program
 from minidx.graph.tensor import Tensor
 from minidx.layers.scope import PARAMS, STATISTICS, Variable
@@ -99,6 +99,8 @@ class Engine:
             )
 
     def compile(self, program: Program) -> Compiled:
+        if self.traced.precision == "bfloat16":
+            program = round_factors(program)
         program, columns = hoist_scalars(merge_duplicates(program))
         executable = self.backend.compile(program, self.dtype)
         return Compiled(program, executable, columns, program.mixes_rows())

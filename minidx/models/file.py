@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from minidx.errors import CheckpointError
 from minidx.files import PathLike, write_atomically
+from minidx.precision import bfloat16
 from minidx.shapes import Array
 
 FORMAT_VERSION = 1
@@ -61,6 +62,8 @@ def read(path: PathLike) -> Contents:
             sections = dict(file.metadata() or {})
             _check_stamp(path, sections.pop("format", None), sections.pop("format_version", ""))
             names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                bfloat16()  # teaches NumPy the type
             arrays = {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, TypeError) as error:
         raise CheckpointError(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, overload
 
+from minidx import limits
 from minidx.errors import CheckpointError, MinidxError
 from minidx.files import PathLike
 from minidx.layers.base import DIMS, AnyLayer, G, In, Layer, Out
@@ -39,6 +40,7 @@ def model_from(
         net = from_json(contents.sections[saved.NET], kind=AnyLayer)
         header = parse_as(saved.Header, contents.sections[saved.HEADER])
         DIMS.check("input_shape", header.input_shape or (1,))
+        limits.check_net(net, header.input_shape)
         # Before anything is allocated, so that a small file can't ask for a huge net.
         saved.check_names_and_shapes(TracedNet.of(net, header.input_shape), arrays)
     if like is not None:

@@ -16,14 +16,14 @@ from minidx.config import NUMBER, WHOLE, is_whole, optional
 from minidx.errors import ConfigError, DataError, ShapeError
 from minidx.files import PathLike
 from minidx.graph.derivatives import gradients
-from minidx.graph.opset import Stored
 from minidx.graph.program import Program, feed
 from minidx.graph.tensor import Tensor
 from minidx.layers.base import AnyLayer, G, In, Layer, Out
-from minidx.layers.scope import PARAMS, Variable
+from minidx.layers.scope import PARAMS
 from minidx.losses import Loss
 from minidx.models import file, objective, saved
-from minidx.models.engine import Engine
+from minidx.models.engine import Compiled, Engine
+from minidx.models.objective import GRADS, Objective, grad_place
 from minidx.models.rows import (
     INDEX,
     Field,
@@ -36,16 +36,11 @@ from minidx.models.rows import (
 from minidx.models.statistics import set_unset_moments
 from minidx.models.summary import Summary
 from minidx.models.traced import INPUT, OUTPUT, TracedNet
+from minidx.precision import Precision, arithmetic, bfloat16, precision_of
 from minidx.shapes import Array, FloatArray, Shape
 from minidx.storage import aligned_zeros
 
-GRADS = "grads"
 _OUTPUT_GRADS, _INPUT_GRADS = "output_grads", "input_grads"
-
-
-def grad_place(variable: Variable) -> Stored:
-    """Gradients are laid out as the parameters are."""
-    return replace(variable.place, arena=GRADS)
 
 
 class _OneSample(NamedTuple):
@@ -65,14 +60,12 @@ class Placement:
     threads: int | None = None
 
     def engine(self, net: AnyLayer, input_shape: Shape | None = None) -> Engine:
-        try:
-            dtype = np.dtype(self.dtype)
-        except TypeError:
-            dtype = np.dtype(object)
-        if self.dtype is None or dtype not in (np.float32, np.float64):
-            raise ConfigError(f'dtype must be "float32" or "float64", not {self.dtype!r}')
-        traced = TracedNet.of(net, input_shape, dtype.itemsize)
-        return Engine.zeroed(traced, dtype, backends.choose(self.backend, self.threads))
+        precision = precision_of(self.dtype)
+        traced, backend = (
+            TracedNet.of(net, input_shape, precision),
+            backends.choose(self.backend, self.threads),
+        )
+        return Engine.zeroed(traced, arithmetic(precision), backend)
 
 
 class Model(Generic[In, Out, G]):
@@ -108,9 +101,9 @@ class Model(Generic[In, Out, G]):
         return self._engine.backend.name
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> Precision:
         """The name of the precision in use."""
-        return self._engine.dtype.name
+        return self._engine.traced.precision
 
     @property
     def input_shape(self) -> Shape:
@@ -167,6 +160,10 @@ class Model(Generic[In, Out, G]):
     def _zero_grads(self) -> Array:
         return aligned_zeros(self._engine.arenas[PARAMS].shape, self._engine.dtype)
 
+    def _gradient_pass(self, goal: Objective) -> Compiled:
+        net = self._engine.traced.training
+        return self._engine.compiled((GRADS, goal), lambda: objective.gradient_program(net, goal))
+
     def loss_and_grads(
         self,
         x: ArrayLike,
@@ -185,12 +182,7 @@ class Model(Generic[In, Out, G]):
         rows = self._rows(x, y, loss, sample_weight)
         engine.check_statistics()
 
-        def program() -> Program:
-            mean, denominator = rows.objective.mean(net)
-            writes = {grad_place(v): g for v, g in objective.parameter_gradients(net, mean)}
-            return Program(writes=writes | objective.reported(mean, denominator))
-
-        compiled, flat = engine.compiled((GRADS, rows.objective), program), self._zero_grads()
+        compiled, flat = self._gradient_pass(rows.objective), self._zero_grads()
         value, _ = engine.run_batch(compiled, {**rows.ready(), GRADS: flat}, _noise_seed(seed))
         return float(value), cast(G, engine.traced.tree(flat))
 
@@ -268,8 +260,30 @@ class Model(Generic[In, Out, G]):
         return file.Contents(self.state_dict(), header.sections(self.net) | self._attachments)
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, which `minidx.load` reads. It appears whole or not at all."""
-        file.write(path, self._contents())
+        """Write one safetensors file, which `minidx.load` reads. It appears whole or not at all.
+
+        A bfloat16 model's file holds the rounded parameters, which are all that its passes use.
+        """
+        contents, variables = self._contents(), self._engine.traced.variables
+        if self.dtype == "bfloat16":
+            names = (name for name, variable in variables.items() if variable.place.arena == PARAMS)
+            narrow = {name: contents.arrays[name].astype(bfloat16()) for name in names}
+            contents = replace(contents, arrays={**contents.arrays, **narrow})
+        file.write(path, contents)
+
+    def to(
+        self, *, backend: str | None = None, dtype: DTypeLike | None = None
+    ) -> Model[In, Out, G]:
+        """A copy on another back end, or in another precision. This model stays as it is."""
+        placement = Placement(
+            self.dtype if dtype is None else dtype,
+            self._placement.backend if backend is None else backend,
+            self._placement.threads,
+        )
+        copy: Model[In, Out, G] = Model(placement.engine(self.net, self.input_shape), placement)
+        copy.load_state_dict(self.state_dict())
+        copy._columns, copy._attachments = self._columns, dict(self._attachments)
+        return copy
 
     def __getstate__(self) -> tuple[object, ...]:
         described = (self.net, self.input_shape, self._placement)

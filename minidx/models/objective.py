@@ -1,13 +1,13 @@
 """The graph of a batch's mean loss and of its gradients."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from minidx import ops
 from minidx.errors import ConfigError
 from minidx.graph.derivatives import gradients
 from minidx.graph.opset import Stored
-from minidx.graph.program import LOSSES, feed, scalar_place
+from minidx.graph.program import LOSSES, Program, feed, scalar_place
 from minidx.graph.tensor import Tensor
 from minidx.layers.activations import Sigmoid, Softmax
 from minidx.layers.dense import Dense, Linear
@@ -18,6 +18,7 @@ from minidx.models.traced import Pass
 from minidx.shapes import Shape
 
 TARGET, SAMPLE_WEIGHT = "y", "sample_weight"
+GRADS = "grads"
 
 # A loss, the last layers that it is known to be confused with, and what to say.
 _MISMATCHES: list[tuple[type[Loss], tuple[type, ...], str]] = [
@@ -89,6 +90,17 @@ def parameter_gradients(net: Pass, loss: Tensor) -> list[tuple[Variable, Tensor]
     variables = trainable(net)
     found = gradients(loss, ops.constant(1), [variable.tensor for variable in variables])
     return list(zip(variables, found, strict=True))
+
+
+def grad_place(variable: Variable) -> Stored:
+    """Gradients are laid out as the parameters are."""
+    return replace(variable.place, arena=GRADS)
+
+
+def gradient_program(net: Pass, goal: Objective) -> Program:
+    loss, denominator = goal.mean(net)
+    grads = {grad_place(variable): grad for variable, grad in parameter_gradients(net, loss)}
+    return Program(writes=grads | reported(loss, denominator))
 
 
 def check_loss(loss: object, net: Pass) -> None:

@@ -33,6 +33,8 @@ def as_numbers(name: str, values: object) -> Array:
         raise DataError(f"{name} is ragged: its rows must all have one shape ({error})") from error
     if array.dtype.kind in "biuf":
         return array
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
     if array.dtype.kind != "O":
         found = "text" if array.dtype.kind in "SUT" else f"{array.dtype} values"
         raise DataError(f"{name} must hold real numbers, not {found}; encode them first")

@@ -11,6 +11,7 @@ from minidx.errors import DataError, ShapeError
 from minidx.layers.base import AnyLayer
 from minidx.models.rows import as_numbers
 from minidx.models.traced import TracedNet
+from minidx.precision import Precision
 from minidx.serialization import to_json
 from minidx.shapes import Array
 
@@ -22,7 +23,7 @@ class Header:
     """The section of a model file that says what the net alone does not."""
 
     input_shape: tuple[int, ...]
-    dtype: str
+    dtype: Precision
     columns: tuple[str, ...] | None
 
     def sections(self, net: AnyLayer) -> dict[str, str]:

@@ -26,6 +26,7 @@ from minidx.graph.tensor import Tensor, as_float, topological
 from minidx.layers.base import AnyLayer
 from minidx.layers.normalising import Unstandardize
 from minidx.layers.scope import PARAMS, STATISTICS, Scope, Structure, Trace, Variable
+from minidx.precision import Precision, arithmetic
 from minidx.shapes import Array, Shape, is_known, show
 from minidx.storage import Slot, lay_out
 
@@ -50,12 +51,15 @@ class TracedNet:
 
     net: AnyLayer
     input_shape: Shape
+    precision: Precision = "float32"
     takes_indices: bool = False
     slots: Mapping[str, Slot] | None = None
     prefix: str = ""
 
     @classmethod
-    def of(cls, net: AnyLayer, input_shape: Shape | None = None, itemsize: int = 4) -> TracedNet:
+    def of(
+        cls, net: AnyLayer, input_shape: Shape | None = None, precision: Precision = "float32"
+    ) -> TracedNet:
         """Trace `net` and lay its variables out. Nothing of the variables' size is allocated."""
         shape = input_shape or net.input_shape()
         if not is_known(shape):
@@ -65,14 +69,15 @@ class TracedNet:
                 "`Input(1, 28, 28) >> ...`"
             )
         net.output_shape(shape)
-        draft = cls(net, shape)._with_input_kind()
-        return replace(draft, slots=draft._lay_out(itemsize))
+        draft = cls(net, shape, precision)._with_input_kind()
+        return replace(draft, slots=draft._lay_out(arithmetic(precision).itemsize))
 
     def member(self, name: str, layer: AnyLayer) -> TracedNet:
         """The traced net of an inner layer, on the same variables."""
         path = self.prefix + name
         visit = next(v for v in reversed(self.inference.trace.visits) if v.name == path)
-        return TracedNet(layer, visit.input.shape, False, self.slots, f"{path}.")._with_input_kind()
+        inner = TracedNet(layer, visit.input.shape, self.precision, False, self.slots, f"{path}.")
+        return inner._with_input_kind()
 
     def _with_input_kind(self) -> TracedNet:
         return replace(self, takes_indices=True) if self._index_nodes(self.inference) else self
@@ -93,7 +98,8 @@ class TracedNet:
         return slots
 
     def _pass(self, *, training: bool) -> Pass:
-        x, trace = feed(INPUT, self.input_shape, is_index=self.takes_indices), Trace(self.slots)
+        x = feed(INPUT, self.input_shape, is_index=self.takes_indices)
+        trace = Trace(self.slots, is_bfloat16=self.precision == "bfloat16")
         scope = Scope(training, trace)
         output = scope.layer(self.prefix.removesuffix("."), self.net, x)
         for visit in trace.visits:

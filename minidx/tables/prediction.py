@@ -45,7 +45,7 @@ def predict(
     """Run a model that `train` made on every row of `table`. `report` gets each remark."""
     labels = _encoding(model).labels
     outputs = [_outputs(model, piece, x) for piece, x in inputs(model, table, format, report)]
-    no_rows = np.empty((0, *model.output_shape), model.dtype)
+    no_rows = np.empty((0, *model.output_shape))
     return _decoded(np.concatenate([no_rows, *outputs]), labels)
 
 

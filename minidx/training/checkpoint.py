@@ -88,9 +88,10 @@ def resume(stepper: Stepper, progress: Progress, arrays: Mapping[str, Array]) ->
     for name, view in views.items():
         if arrays[name].shape != view.shape:
             raise ShapeError(f"{name!r} has shape {arrays[name].shape}, but needs {view.shape}")
-        if not np.isfinite(arrays[name]).all():
-            raise ConfigError(f"{name!r} holds NaN or infinity")
-        view[...] = arrays[name]
+        with np.errstate(over="ignore"):
+            view[...] = arrays[name]
+        if not np.isfinite(view).all():
+            raise ConfigError(f"{name!r} holds NaN or a number too large for {view.dtype}")
     stepper.steps, stepper.rate_scale = progress.steps, progress.rate_scale
     position = dataclasses.replace(progress.position)
     return RunState(position, progress.plateau, progress.stopping, best)

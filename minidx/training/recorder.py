@@ -14,9 +14,10 @@ import numpy as np
 from minidx.errors import ConfigError, DataError
 from minidx.gradients import Gradients
 from minidx.layers.scope import PARAMS
-from minidx.models.model import GRADS, Model
+from minidx.models.model import Model
+from minidx.models.objective import GRADS
 from minidx.shapes import Array
-from minidx.training import record, update
+from minidx.training import record
 from minidx.training.epochs import Epochs
 from minidx.training.options import NO_LIMIT, Recording, Timer
 from minidx.training.state import RunState
@@ -96,11 +97,10 @@ class Recorder:
 
     def _probe(self, epochs: Epochs) -> None:
         """Keep the gradients that the next step will see: the same batch, the same masks."""
-        stepper, engine, goal = self._stepper, self._stepper.engine, epochs.objective
-        net, flat, step = engine.traced.training, self._model._zero_grads(), stepper.steps
-        compiled = engine.compiled((GRADS, goal), lambda: update.gradient_program(net, goal))
+        stepper, flat, step = self._stepper, self._model._zero_grads(), self._stepper.steps
+        compiled = self._model._gradient_pass(epochs.objective)
         batch = epochs.next_batch(self._run.position)
-        engine.run_batch(compiled, {**batch, GRADS: flat}, stepper.seed, step)
+        stepper.engine.run_batch(compiled, {**batch, GRADS: flat}, stepper.seed, step)
         self._grads = {k: v for k, v in self._grads.items() if k == step - 1} | {step: flat}
 
     def after_steps(self, reported: Array) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from minidx.config import NUMBER, WHOLE, instance_of, optional
 from minidx.errors import CheckpointError, ConfigError, DataError
@@ -18,8 +18,8 @@ from minidx.layers.base import AnyLayer, G, In, Layer, Out
 from minidx.losses import Loss
 from minidx.models import file
 from minidx.models.loading import TRAINER, blaming, model_from
-from minidx.models.model import GRADS, Model
-from minidx.models.objective import check_loss
+from minidx.models.model import Model
+from minidx.models.objective import GRADS, check_loss
 from minidx.models.rows import Rows, column_names
 from minidx.optimizers.base import Optimizer
 from minidx.serialization import from_data, parse_as, to_json
@@ -217,6 +217,15 @@ class Trainer(Generic[In, Out, G]):
             trainer = Trainer(model, loss, optimizer, saved.progress.seed)
             trainer._state = checkpoint.resume(trainer._stepper, saved.progress, contents.arrays)
         return trainer
+
+    def to(
+        self, *, backend: str | None = None, dtype: DTypeLike | None = None
+    ) -> Trainer[In, Out, G]:
+        """A copy of the whole run, with `model.to(...)` as its model. This one stays as it is."""
+        model = self._model.to(backend=backend, dtype=dtype)
+        copy: Trainer[In, Out, G] = object.__new__(Trainer)
+        copy.__setstate__((model, *self.__getstate__()[1:]))
+        return copy
 
     def __getstate__(self) -> tuple[object, ...]:
         described = self._model, self._loss, self.optimizer

@@ -9,8 +9,7 @@ from minidx.graph.program import Program, scalar_place, stored
 from minidx.graph.tensor import Tensor
 from minidx.layers.scope import Variable
 from minidx.models import objective
-from minidx.models.model import grad_place
-from minidx.models.objective import Objective
+from minidx.models.objective import Objective, grad_place
 from minidx.models.traced import Pass
 from minidx.optimizers.base import Optimizer, Step, Weight
 
@@ -42,10 +41,3 @@ def step_program(net: Pass, goal: Objective, optimizer: Optimizer) -> Program:
 def apply_program(net: Pass, optimizer: Optimizer) -> Program:
     grads = [(variable, stored(grad_place(variable))) for variable in objective.trainable(net)]
     return Program(writes=_update(optimizer, grads, stored(GIVEN_LOSS)))
-
-
-def gradient_program(net: Pass, goal: Objective) -> Program:
-    """What a step would see, with no update."""
-    loss, denominator = goal.mean(net)
-    grads = {grad_place(v): grad for v, grad in objective.parameter_gradients(net, loss)}
-    return Program(writes=grads | objective.reported(loss, denominator))
