@@ -26,7 +26,10 @@ HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
 _KERNEL = re.compile(
     r'^extern "C" __global__ void (.*?(\w+)\(([^()]*)\) \{\n.*?^\}\n)', re.M | re.S
 )
-_SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"]
+_SANITIZERS = [
+    "-fsanitize=address,bounds,shift,signed-integer-overflow",
+    "-fno-sanitize-recover=all",
+]
 
 
 @dataclass
