@@ -139,6 +139,7 @@ class Saver:
 
     def save(self) -> None:
         folder, step = self._folder, self._stepper.steps
+        self._stepper.residence.fetch()
         file.write(folder / f"step-{step:09}.safetensors", self._contents())
         with file.failing_to(f"remove old checkpoints from {folder}"):
             old = [path for _, path in _by_step(folder)[: -self._keep]]

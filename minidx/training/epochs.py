@@ -1,5 +1,6 @@
 """One pass over the rows, in a shuffled order, as native calls of many steps each."""
 
+import functools
 import time
 from collections.abc import Iterator
 
@@ -32,9 +33,8 @@ class Epochs:
         self._batch_size = size = min(batch_size, self.length)
         self._order = np.zeros(self.length, np.int64)
         self._pace = stepper.paces[rows.objective, size]
-        self._spans = Spans(
-            rows, self._order, size, self._pace, lambda a: stepper.bind(rows.objective, a, size), {}
-        )
+        bind = functools.partial(stepper.bind, rows.objective, batch_size=size)
+        self._spans = Spans(rows, self._order, size, self._pace, bind, {}, stepper.residence)
 
     def arrange(self, position: Position, order: Array | None = None) -> None:
         """Put the rows in the order of the epoch at `position`, or in `order`."""

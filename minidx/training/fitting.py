@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -196,21 +196,26 @@ class Fit:
         referee = Referee(self._stepper, self._state, *rules, self._watched_rows())
         if self._recorder:
             self._recorder.start()
-        is_called_off = False
-        while len(history.loss) < settings.epochs and not (referee.calls_a_stop or is_called_off):
-            self._train_epoch()
-            self._end_epoch(referee)
-            best = self._state.stopping.best_epoch
-            history.best_epoch = None if best is None or best < first else best - first
-            if settings.on_epoch is not None:
-                answer = settings.on_epoch(history)
-                is_called_off = answer is True or answer is np.True_
-        history.stopped_early = referee.calls_a_stop or is_called_off
+        history.stopped_early = referee.calls_a_stop
+        with self._stepper.residence.held():
+            while len(history.loss) < settings.epochs and not history.stopped_early:
+                self._train_epoch()
+                self._end_epoch(referee)
+                best = self._state.stopping.best_epoch
+                history.best_epoch = None if best is None or best < first else best - first
+                history.stopped_early = self._is_called_off() or referee.calls_a_stop
         referee.finish()
         if self._recorder:
             self._recorder.snapshot()
         if self._saver:
             self._saver.save()
+
+    def _is_called_off(self) -> bool:
+        if self._settings.on_epoch is None:
+            return False
+        with self._stepper.residence.lent():
+            answer = self._settings.on_epoch(self._history)
+        return answer is True or answer is np.True_
 
     def _place_in(self, rows: int, fingerprint: int) -> Position:
         """Where the run stands if it was left in the middle of this data; else its start."""
@@ -219,13 +224,23 @@ class Fit:
             return position
         return Position(position.epoch, rows=rows, fingerprint=int(fingerprint))
 
+    def _chunks(self, stream: Stream) -> Iterator[Selection]:
+        """The user's code makes each chunk, and may use the weights, as self-play does."""
+        chunks = iter(stream)
+        while True:
+            with self._stepper.residence.lent():
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
     def _train_epoch(self) -> None:
         if not isinstance(self._data, Stream):
             data, epochs, fingerprint = self._data
             self._state.position = self._place_in(data.length, fingerprint)
             self._train(epochs)
             return
-        for index, chunk in enumerate(self._data):
+        for index, chunk in enumerate(self._chunks(self._data)):
             if not index:
                 self._state.position = self._place_in(chunk.length, chunk.fingerprint())
             position = self._state.position

@@ -139,6 +139,7 @@ class Recorder:
 
     def snapshot(self) -> None:
         if self._snapshots is not None:
+            self._stepper.residence.fetch()
             state = self._model.state_dict()
             self._write("weights", weights={name: _shortest(a) for name, a in state.items()})
             self._snapshots.restart(self._stepper.steps)

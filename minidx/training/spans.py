@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from minidx.backends.base import Residence
 from minidx.graph.program import ORDER
 from minidx.models.rows import PIECE_BYTES, Rows
 from minidx.shapes import Array
@@ -25,10 +26,16 @@ class Pace:
         self.rows = rows * SECONDS_A_CALL / max(time.perf_counter() - began, 1e-9)
 
 
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 class Spans(Generic[Bound]):
     """Binds a program to `rows`, of which position `p` reads `order[p]`, or `p` without an order.
 
-    Data that a back end can read in place is bound once, and other data a piece at a time.
+    Data that a back end can read in place, or keep, is bound once; other data a piece at a time.
     `results` have a row for each position.
     """
 
@@ -40,14 +47,17 @@ class Spans(Generic[Bound]):
         pace: Pace,
         bind: Callable[[Mapping[str, Array]], Bound],
         results: Mapping[str, Array],
+        residence: Residence,
     ) -> None:
         self._rows, self._order, self._batch_size = rows, order, batch_size
         self._pace, self._bind, self._results = pace, bind, results
         self.length = len(rows if order is None else order)
         self._whole: Bound | None = None
-        if rows.is_ready or len(rows) * rows.row_bytes <= PIECE_BYTES:
+        size = len(rows) * rows.row_bytes
+        if residence.takes_whole(size, is_cheap_on_host=rows.is_ready or size <= PIECE_BYTES):
+            feeds = {name: _read_only(array) for name, array in rows.ready().items()}
             ordering = {} if order is None else {ORDER: order}
-            self._whole = bind({**rows.ready(), **ordering, **results})
+            self._whole = bind({**feeds, **ordering, **results})
 
     def gather(self, start: int, stop: int) -> dict[str, Array]:
         """The rows at these positions, in the form that back ends read."""

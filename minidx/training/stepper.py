@@ -11,6 +11,7 @@ from math import inf, isfinite
 
 import numpy as np
 
+from minidx.backends.base import residence_on
 from minidx.backends.numpy import tabulate
 from minidx.errors import ConfigError, DivergenceError
 from minidx.graph.passes import clock
@@ -65,8 +66,8 @@ class Stepper:
         self._states = aligned_zeros((len(names), round_up(length, LINE // dtype.itemsize)), dtype)
         self.state = {name: row[:length] for name, row in zip(names, self._states, strict=True)}
         self._weights = [arena for arena in self.engine.arenas.values() if arena.size]
-        changing = (a for a in (*self._weights, self._states) if a.size)
-        self._backup = [(a, aligned_zeros(a.shape, dtype)) for a in changing]
+        changing = [a for a in (*self._weights, self._states) if a.size]
+        self.residence = residence_on(self.engine.backend, changing)
 
     def _program(self, goal: Objective | None) -> Program:
         net = self.engine.traced.training
@@ -109,24 +110,19 @@ class Stepper:
         }
         return self._generator
 
-    def back_up(self) -> None:
-        for live, copy in self._backup:
-            copy[...] = live
-
-    def restore(self) -> None:
-        for live, copy in self._backup:
-            live[...] = copy
-
     def has_finite_weights(self) -> bool:
         for arena in self._weights:
-            least, most = extremes(arena)
+            least, most = extremes(self.residence.non_finite(arena))
             if not (least > -inf and most < inf):
                 return False
         return True
 
     def has_finite_state(self) -> bool:
         """A sum of squares that overflows would stall its weight for good, with no other sign."""
-        return not self._states.size or self._states.item(self._states.argmax()) < inf
+        if not self._states.size:
+            return True
+        values = self.residence.non_finite(self._states)
+        return bool(values.item(values.argmax()) < inf)
 
 
 class Steps:
@@ -144,7 +140,7 @@ class Steps:
     def take_one(self) -> float:
         """One step on the first batch. Gives its loss."""
         stepper, first = self._stepper, self._stepper.steps
-        stepper.back_up()
+        stepper.residence.back_up()
         try:
             loss: float = self._tables.losses.item(self._attempt(0, self._batch_size), 0)
             if not self._is_sound(loss, loss):
@@ -152,7 +148,7 @@ class Steps:
             stepper.steps = first + 1
         finally:
             if stepper.steps == first:
-                stepper.restore()
+                stepper.residence.restore()
         return loss
 
     def take(self, start: int, stop: int, position: Position) -> Array | None:
@@ -164,7 +160,7 @@ class Steps:
         count = ceil_div(stop - start, self._batch_size)
         if count > stepper.steps_left_in_window:
             raise ValueError("steps must end within the window of the per-step table")
-        stepper.back_up()
+        stepper.residence.back_up()
         try:
             row = self._attempt(start, stop)
             reported = self._tables.losses[row : row + count]
@@ -178,7 +174,7 @@ class Steps:
             stepper.steps, position.row, position.loss_sum, position.denominator = new
         finally:
             if stepper.steps == first:
-                stepper.restore()
+                stepper.residence.restore()
         return reported
 
     def _attempt(self, start: int, stop: int) -> int:
@@ -208,7 +204,7 @@ class Steps:
             what = "made the optimizer's state overflow"
         else:
             what = "made a weight infinite or NaN"
-        stepper.restore()
+        stepper.residence.restore()
         if not stepper.has_finite_weights():
             advice = "The model's weights were not finite before it."
         else:

@@ -65,6 +65,7 @@ class Referee:
         if self._stopping is not None:
             stopping = after(stopping, self._stopping)
             if stopping.best_epoch == epoch:
+                stepper.residence.fetch()
                 arenas, keeps = stepper.engine.arenas, self._stopping.restore_best
                 best = {name: arena.copy() for name, arena in arenas.items()} if keeps else None
         new = scale, Position(epoch + 1), plateau, stopping, best

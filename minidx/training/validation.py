@@ -91,8 +91,10 @@ class Validation:
         self._results: dict[str, Array] = {}
         if wants_outputs:
             self._results[OUTPUT] = np.empty((data.length, *net.output.shape), engine.dtype)
-        self._pace = stepper.paces[key]
-        self._spans = Spans(data.rows, data.chosen, size, self._pace, bind, self._results)
+        self._pace, self._residence = stepper.paces[key], stepper.residence
+        self._spans = Spans(
+            data.rows, data.chosen, size, self._pace, bind, self._results, stepper.residence
+        )
         self.fingerprint = data.fingerprint()
 
     def measure(self) -> tuple[float, float | None]:
@@ -113,7 +115,8 @@ class Validation:
             return None
         y = self._data.column(TARGET).view()
         y.flags.writeable = False
-        score = self._metric(self._results[OUTPUT].copy(), y)
+        with self._residence.lent():
+            score = self._metric(self._results[OUTPUT].copy(), y)
         if not hasattr(score, "__float__") or np.ndim(score):
             raise ConfigError(f"metric must return one number, not {score!r}")
         return float(score)

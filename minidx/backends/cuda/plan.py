@@ -68,11 +68,10 @@ class Plan:
 
     def scratch_bytes(self, rows: int) -> dict[Buffer, int]:
         """The size of each value that lasts for one batch. A feed's is the batch's own rows."""
-        return {
-            b: b.size * (rows if b.batched else 1) * (4 if b.is_index else self.itemsize)
-            for b in self.buffers
-            if b.kind in ("temporary", "feed")
-        }
+        brief = (b for b in self.buffers if b.kind in ("temporary", "feed"))
+        sizes = {b: b.size * (rows if b.batched else 1) for b in brief}
+        sizes |= {b: need(rows) for each in self.launches for b, need in each.needs.items()}
+        return {b: size * (4 if b.is_index else self.itemsize) for b, size in sizes.items()}
 
     def scratch(self, rows: int) -> tuple[dict[Buffer, int], int]:
         """The offsets of those values in one block, and its length."""

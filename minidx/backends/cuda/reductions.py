@@ -1,5 +1,7 @@
 """Emitting kernels point by point, with threads that share a point's sum or maximum."""
 
+from dataclasses import replace
+
 from minidx.backends.cuda.axes import points_of, terms_of
 from minidx.backends.cuda.tiling import WARP, Sharing, Split, second_stage, share
 from minidx.backends.cuda.writer import THREADS, Launch, NewWriter, Writer
@@ -81,8 +83,10 @@ def add_parts(new: NewWriter, kernel: Kernel, split: Split | None) -> list[Launc
     _count_parts(w, split)
     w.line("if (parts == 1) return;", "const unsigned begin = 0, end = parts;")
     _reduce(w, stage, sharing)
-    blocks = ceil_div(points_of(kernel).a_row, sharing.points_a_block)
-    return [w.launch(lambda rows: (blocks * (split.parts(rows) > 1), 1))]
+    points = points_of(kernel).a_row
+    blocks = ceil_div(points, sharing.points_a_block)
+    launch = w.launch(lambda rows: (blocks * (split.parts(rows) > 1), 1))
+    return [replace(launch, needs={split.partial.buffer: lambda rows: split.parts(rows) * points})]
 
 
 def emit_points(new: NewWriter, kernel: Kernel) -> list[Launch]:

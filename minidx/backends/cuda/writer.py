@@ -1,8 +1,8 @@
 """Writing one CUDA kernel, so that the code which does so reads like the loops it emits."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from minidx.backends.cuda.axes import Axes, needed, row_stride
@@ -49,7 +49,8 @@ Grid: TypeAlias = Callable[[int], tuple[int, int]]
 class Launch:
     """`text` is a kernel from its parameters on. It names no buffer, so that like layers share one.
 
-    No index in it exceeds `reach` times the number of rows.
+    No index in it exceeds `reach` times the number of rows. For buffers of which a small batch
+    uses only the start, `needs` gives the elements that so many rows use.
     """
 
     text: str
@@ -57,6 +58,7 @@ class Launch:
     threads: int
     grid: Grid
     reach: int
+    needs: Mapping[Buffer, Callable[[int], int]] = field(default_factory=dict)
 
 
 def prelude(c: CExpressions) -> str:
