@@ -367,7 +367,10 @@ class TupleGrads(Gradients, tuple[*Gs]):  # type: ignore[misc]
             return TupleGrads(found) if isinstance(index, slice) else found
 
 
-NoGrads: TypeAlias = TupleGrads[()]
+# Older releases of mypy read a direct `TupleGrads[()]` as a tuple of anything.
+_TupleOf: TypeAlias = TupleGrads[*Gs]
+
+NoGrads: TypeAlias = _TupleOf[()]
 """The gradients of a layer without parameters."""
 
 

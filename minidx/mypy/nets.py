@@ -29,6 +29,7 @@ from minidx.mypy import writing
 from minidx.mypy.calls import SHAPE, receiver
 from minidx.mypy.places import offender, offending_argument
 from minidx.mypy.reading import (
+    ANY,
     ANY_LAYER,
     INPUT,
     LAYER,
@@ -44,7 +45,7 @@ from minidx.mypy.reading import (
 from minidx.mypy.sketches import Sketch, agreed, followed_by, sketch
 from minidx.mypy.stand_ins import possible
 from minidx.mypy.syntax import fold
-from minidx.mypy.writing import ANY, any_tuple, erased, grads_type, instance, shape_type
+from minidx.mypy.writing import any_tuple, erased, grads_type, instance, shape_type
 
 
 def constructor_signature(ctx: FunctionSigContext) -> CallableType:
@@ -53,7 +54,7 @@ def constructor_signature(ctx: FunctionSigContext) -> CallableType:
     made = instance_of(signature.ret_type)
     if made is None or not is_ours(made.type):
         return signature
-    # mypy takes an unannotated list of unlike layers for a list of objects.
+    # mypy joins layers of unlike shapes to `object`, as in a comprehension that picks among them.
     has_star = nodes.ARG_STAR in getattr(ctx.context, "arg_kinds", ())
 
     def loosened(formal: Type) -> Type:
@@ -182,14 +183,18 @@ def _around(
         gives = agreed(drawn.gives)
         # What only passes its shape on, like BatchNorm, takes any rank whatever it builds with.
         takes = agreed(possible(drawn.layer.input_shape)) if drawn.gives != (None,) else None
-    first, last = (setters[0], setters[-1]) if drawn and setters else ((), ())
-    is_joining = made.type.has_type_var_tuple_type and made.type.fullname != SEQUENTIAL
+    # A size that is not constant may still have a name, such as `N`, in the outer members' types.
+    named_in: Type = ANY
+    named_out: Type = ANY
+    if drawn and setters:
+        is_joining = made.type.has_type_var_tuple_type and made.type.fullname != SEQUENTIAL
+        named_in, named_out = setters[0][0], ANY if is_joining else setters[-1][1]
     fields, args = roles(made.type).sizes, []
     for variable, known in zip(made.type.defn.type_vars, made.args, strict=False):
         if variable.name == base.In.__name__:
-            args.append(shape_type(takes, api, *first[:1]))
+            args.append(shape_type(takes, api, named_in))
         elif variable.name == base.Out.__name__:
-            args.append(shape_type(gives, api, *last[1:2] * (not is_joining)))
+            args.append(shape_type(gives, api, named_out))
         elif isinstance(variable, TypeVarTupleType):
             args += [UnpackType(any_tuple(api))] if grads is None else grads
         else:

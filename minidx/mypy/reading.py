@@ -12,10 +12,12 @@ from mypy.expandtype import expand_type_by_instance
 from mypy.join import join_type_list
 from mypy.maptype import map_instance_to_supertype
 from mypy.types import (
+    AnyType,
     Instance,
     ProperType,
     TupleType,
     Type,
+    TypeOfAny,
     TypeVarType,
     UnionType,
     UnpackType,
@@ -35,6 +37,7 @@ def full_name(thing: type) -> str:
     return f"{thing.__module__}.{thing.__name__}"
 
 
+ANY = AnyType(TypeOfAny.special_form)
 ANY_LAYER, LAYER, SEQUENTIAL, INPUT = map(
     full_name, (base.AnyLayer, base.Layer, base.Sequential, base.Input)
 )
@@ -196,4 +199,4 @@ class Member:
     @property
     def shapes(self) -> tuple[Type, ...]:
         """`In` and `Out`, without the work of spelling out a long chain's `G`."""
-        return (arguments_as(SEQUENTIAL, self.type) or self.declared)[:2]
+        return (arguments_as(SEQUENTIAL, self.type) or self.declared or (ANY, ANY))[:2]

@@ -10,13 +10,11 @@ from mypy.erasetype import erase_typevars
 from mypy.subtypes import is_subtype
 from mypy.type_visitor import TypeTranslator
 from mypy.types import (
-    AnyType,
     Instance,
     LiteralType,
     TupleType,
     Type,
     TypeAliasType,
-    TypeOfAny,
     TypeVarType,
     UnionType,
     UnpackType,
@@ -28,12 +26,10 @@ from minidx import gradients
 from minidx.graph.program import feed
 from minidx.layers.scope import Scope, Structure
 from minidx.mypy.notes import with_note
-from minidx.mypy.reading import LAYER, SEQUENTIAL, Member, axes, full_name
+from minidx.mypy.reading import ANY, LAYER, SEQUENTIAL, Member, axes, full_name
 from minidx.mypy.sketches import Sketch
 from minidx.mypy.syntax import bindings
 from minidx.shapes import PartialShape
-
-ANY = AnyType(TypeOfAny.special_form)
 
 _AMPLE = 1 << 16
 """A size for an axis that a layer leaves open, on which its parameters can't depend."""

@@ -51,7 +51,8 @@ def assert_marked_lines_are_rejected(program, errors):
     found = {(line, code): message for line, code, message in errors[program.name]}
     unmarked = {place: found[place] for place in found.keys() - set(marks(program))}
     assert not unmarked, unmarked
-    assert sorted((line, code) for line, code, _ in errors[program.name]) == marks(program)
+    rejected = sorted((line, code) for line, code, _ in errors[program.name])
+    assert rejected == marks(program), (program.name, rejected, marks(program))
 
 
 def run_time_verdicts(program):
