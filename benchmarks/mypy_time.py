@@ -11,8 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import minidx as mx
-
 NETS, LAYERS, REPEATS = 100, 30, 5
 HEADER = "import minidx as mx\n"
 
@@ -36,7 +34,7 @@ def program(form: str) -> str:
 
 def seconds(folder: Path, source: str) -> float:
     """The median time of checking `source` afresh."""
-    environment = os.environ | {"MYPYPATH": str(Path(mx.__file__).parents[1])}
+    environment = os.environ | {"MYPYPATH": str(Path(__file__).resolve().parents[1])}
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "nets.py"]
     times = []
     for run in range(REPEATS):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import minidx as mx
 
-ROOT = Path(mx.__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(__file__).parent / "programs"
 PLAIN = PROGRAMS / "plain.py"
 ALL_PROGRAMS = sorted(PROGRAMS.glob("*.py"))
