@@ -1,6 +1,7 @@
 """LeNet on MNIST or, without it, a smaller convolutional net on scikit-learn's 8 by 8 digits."""
 
 import argparse
+import math
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import minidx as mx
 from minidx.data import read_idx
 
 Images = tuple[NDArray[np.floating], NDArray[np.integer]]
+
+BATCH_SIZE = 100
 
 LENET = (
     mx.Input(1, 28, 28)
@@ -62,8 +65,10 @@ def bundled_digits() -> tuple[Images, Images]:
 def run(net: mx.AnyLayer, train: Images, test: Images, lr: float, epochs: int) -> None:
     model = net.build(seed=0)
     print(model.summary())
-    trainer = mx.Trainer(model, mx.CrossEntropy(), mx.Adam(lr))
-    trainer.fit(*train, epochs=epochs, batch_size=100, progress=True)
+    # At a constant rate the last few batches move the accuracy by some tenths of a percent.
+    rate = mx.CosineDecay(lr, 0, steps=epochs * math.ceil(len(train[0]) / BATCH_SIZE))
+    trainer = mx.Trainer(model, mx.CrossEntropy(), mx.Adam(rate))
+    trainer.fit(*train, epochs=epochs, batch_size=BATCH_SIZE, progress=True)
     outputs, labels = model(test[0]), test[1]
     print(mx.metrics.confusion_matrix(outputs, labels))
     print(f"test accuracy: {mx.metrics.accuracy(outputs, labels):.2%}")
@@ -73,6 +78,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", help="a folder with MNIST's four IDX files")
     if folder := parser.parse_args().folder:
-        run(LENET, mnist(folder, "train"), mnist(folder, "t10k"), lr=1e-3, epochs=5)
+        run(LENET, mnist(folder, "train"), mnist(folder, "t10k"), lr=3e-3, epochs=5)
     else:
-        run(SMALL, *bundled_digits(), lr=1e-2, epochs=20)
+        run(SMALL, *bundled_digits(), lr=3e-2, epochs=20)
