@@ -114,7 +114,7 @@ def _grads_type(grads):
         return f"mx.ArrayGrads[{_shape_type(grads.array.shape)}]"
     if isinstance(grads, mx.ClassWrapper):
         return f"mx.ClassWrapper[{_grads_type(grads.inner)}, mx.{grads.marker.__name__}]"
-    return f"mx.TupleGrads[{', '.join(map(_grads_type, grads)) or '()'}]"
+    return f"mx.TupleGrads[{', '.join(map(_grads_type, grads))}]" if len(grads) else "mx.NoGrads"
 
 
 def _stating_its_type(source):
