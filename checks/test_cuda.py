@@ -1,6 +1,6 @@
 """The CUDA back end without a device.
 
-Every test that would run on one runs on the emulator, under AddressSanitizer and UBSan. NVRTC then
+Every test that would run on one runs on the emulator, under AddressSanitizer. NVRTC then
 compiles each kernel that those tests made. Needs g++ and the `cuda` extra, but no driver.
 """
 
@@ -44,6 +44,13 @@ def python(*arguments, **environment):
     )
 
 
+def with_asan():
+    """Python doesn't load libstdc++ at its start, and ASan must find it then to see exceptions."""
+    commands = (["g++", f"-print-file-name={name}.so"] for name in ("libasan", "libstdc++"))
+    libraries = (subprocess.check_output(command, text=True).strip() for command in commands)
+    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+
+
 def machine_code(path):
     program = nvrtc.createProgram(path.read_text(), path.name, [], [])
     try:
@@ -57,20 +64,42 @@ def machine_code(path):
 
 @pytest.mark.parametrize("share", SHARES)
 def test_device_tests_pass_on_the_cpu_and_their_kernels_compile(share, tmp_path):
-    asan = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     result = python(
-        *("-m", "pytest", "-q", "--capture=sys", "-p", "no:cacheprovider", "-m", "device"),
+        *(
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "--capture=sys",
+            "-p",
+            "no:cacheprovider",
+            "-m",
+            "device",
+        ),
         *SHARES[share],
         MINIDX_TEST_CUDA="sanitized",
         MINIDX_TEST_CUDA_SOURCES=str(tmp_path),
-        LD_PRELOAD=asan,
-        ASAN_OPTIONS="detect_leaks=0",
+        **with_asan(),
     )
-    assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-5000:]
+    assert result.returncode == 0, result.stdout[-5000:] + result.stderr[:5000]
     sources = sorted(tmp_path.glob("*.cu"))
     assert sources and "skipped" not in result.stdout
     for path in sources:
         assert machine_code(path).startswith(b"\x7fELF")
+
+
+def test_the_sanitizer_sees_a_kernel_pass_the_end_of_a_value():
+    script = """
+import minidx as mx
+from minidx.backends.cuda.plan import Plan
+from tests.backends.cuda.emulator import emulating
+
+right = Plan.scratch_bytes
+Plan.scratch_bytes = lambda plan, rows: right(plan, rows - 1)
+with emulating(sanitize=True):
+    mx.Linear(2, 2).build(backend="cuda")([[0.0, 0.0]] * 5)
+"""
+    assert "heap-buffer-overflow" in python("-c", script, **with_asan()).stderr
 
 
 def check_names(definitions, real):

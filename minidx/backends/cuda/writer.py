@@ -123,7 +123,8 @@ class Writer:
     @contextmanager
     def unrolled(self, name: str, count: int) -> Iterator[None]:
         """A loop that is written out, so that the arrays it indexes can live in registers."""
-        with self.loop(name, 0, count, unroll=count):
+        self.line("#pragma unroll")
+        with self.loop(name, 0, count):
             yield
 
     def barrier(self) -> None:
