@@ -13,6 +13,8 @@ from minidx.backends.cuda.writer import THREADS
 from minidx.shapes import Array, ceil_div
 
 _MOST_SEARCH_BLOCKS = 1024
+# Data of another dtype needs room on the host while it is converted.
+_MOST_CONVERTED_BYTES = 1 << 31
 
 
 class Mirror:
@@ -86,6 +88,8 @@ class DeviceResidence(Residence):
         self._is_held = False
 
     def takes_whole(self, size: int, is_cheap_on_host: bool) -> bool:
+        if not is_cheap_on_host and size > _MOST_CONVERTED_BYTES:
+            return False
         with self._device.in_use():
             return size <= self._device.free_bytes() // 2
 

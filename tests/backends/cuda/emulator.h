@@ -42,6 +42,19 @@ struct Word {
 
 struct Launch { unsigned blocks_x, blocks_y, threads, backwards; };
 
+// CuPy compiles with -ftz=true, which flushes denormals to zero in float, but not in double.
+struct Flushing {
+#if defined(__x86_64__)
+  const unsigned before = __builtin_ia32_stmxcsr();
+  explicit Flushing(bool on) { __builtin_ia32_ldmxcsr(on ? before | 0x8040 : before); }
+  ~Flushing() { __builtin_ia32_ldmxcsr(before); }
+#else
+  const unsigned before = __builtin_aarch64_get_fpcr();
+  explicit Flushing(bool on) { __builtin_aarch64_set_fpcr(on ? before | 1 << 24 : before); }
+  ~Flushing() { __builtin_aarch64_set_fpcr(before); }
+#endif
+};
+
 static unsigned in_turn(const Launch *launch, unsigned k, unsigned count) {
   return launch->backwards ? count - 1 - k : k;
 }

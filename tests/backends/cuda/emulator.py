@@ -161,8 +161,8 @@ def _for_the_cpu(match):
         text = f"static void {text}"
     return (
         f"{text}static auto call_{name}(const Word *words) {{ return {name}({words}); }}\n"
-        f'extern "C" int run_{name}(const Launch *launch, const Word *words) '
-        f"{{ return run_grid(launch, call_{name}, words); }}\n"
+        f'extern "C" int run_{name}(const Launch *launch, const Word *words) {{ '
+        f"Flushing flushing(sizeof(real) == 4); return run_grid(launch, call_{name}, words); }}\n"
     )
 
 

@@ -80,7 +80,7 @@ def test_a_batch_past_32_bit_indices_is_refused(machine):
 
 def launched(body):
     """What a block of four threads leaves in `out`."""
-    source = f'extern "C" __global__ void test(int *out) {{\n  {body}\n}}\n'
+    source = f'typedef float real;\nextern "C" __global__ void test(int *out) {{\n  {body}\n}}\n'
     kernel, out = emulator.RawModule(source).get_function("test"), np.zeros(4, np.int32)
     with (stream := emulator.Stream(non_blocking=True)):
         kernel((1, 1), (4,), (np.uint64(out.ctypes.data),))
