@@ -90,7 +90,7 @@ class Arguments:
     dropout: BelowOne = 0.0
     net: Annotated[AnyLayer | None, optional(instance_of(AnyLayer))] = None
     dtype: DTypeLike = "float32"
-    backend: Literal["auto", "native", "numpy"] = "auto"
+    backend: Literal["auto", "native", "numpy", "cuda"] = "auto"
     threads: Annotated[int | None, optional(COUNT)] = None
 
     def _check_arguments(self) -> None:
