@@ -32,8 +32,6 @@ class Target:
         features: str = ...,
         *,
         opt: int = ...,
-        reloc: str = ...,
-        codemodel: str = ...,
         jit: bool = ...,
     ) -> TargetMachine: ...
 

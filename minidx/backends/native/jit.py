@@ -18,10 +18,9 @@ def _initialise() -> None:
 
 def _machine(target: Target) -> llvm.TargetMachine:
     _initialise()
-    # Position-independent code reaches its constants in one instruction.
-    model = {"codemodel": "small", "reloc": "pic"} if "linux" in target.triple else {}
+    # This keeps the large code model: the engine may put code and constants over 2 GB apart.
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, jit=True, **model
+        target.cpu, target.features, opt=2, jit=True
     )
 
 
