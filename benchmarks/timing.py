@@ -6,8 +6,8 @@ import os
 import statistics
 import time
 
-ROUNDS = 5
-SECONDS_A_TURN = 0.4
+ROUNDS = 9
+SECONDS_A_TURN = 0.25
 
 _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 

@@ -13,7 +13,7 @@ LINE = 64
 """Bytes in a cache line, and in the widest vector."""
 
 # Rows this far apart share a few cache sets, and a kernel that reads a dozen of them thrashes.
-_ALIASING_BYTES = 1024
+_ALIASING_BYTES = 512
 
 
 @dataclass(frozen=True)

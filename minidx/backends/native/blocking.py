@@ -19,15 +19,23 @@ _LATENCY = 4.6
 _LOADS_A_CYCLE = 1.8
 
 
+class Operand(NamedTuple):
+    """The free axes that it varies along, and what one value takes. A scalar is broadcast."""
+
+    varies: tuple[bool, ...]
+    registers: int
+    loads: int
+    is_vector: bool
+
+
 class Problem(NamedTuple):
     """A reduction's loops, as far as they bear on blocking.
 
-    `sizes` are those of the free axes, counted in vectors along the lanes' axis. Each operand has
-    the axes that it varies along, the registers that one value takes, and the loads that it takes.
+    `sizes` are those of the free axes, counted in vectors along the lanes' axis.
     """
 
     sizes: Shape
-    operands: tuple[tuple[tuple[bool, ...], int, int], ...]
+    operands: tuple[Operand, ...]
     operations: int
     registers_a_vector: int
     registers: int
@@ -43,13 +51,13 @@ class Blocking:
 
 
 def _distinct(problem: Problem, counts: Shape) -> list[int]:
-    return [math.prod(itertools.compress(counts, varies)) for varies, _, _ in problem.operands]
+    return [math.prod(itertools.compress(counts, each.varies)) for each in problem.operands]
 
 
 def _fits(problem: Problem, counts: Shape) -> bool:
     """The operand with the most values streams through; the others stay in registers."""
     pairs = zip(_distinct(problem, counts), problem.operands, strict=True)
-    *held, (_, streamed) = sorted((n * size, size) for n, (_, size, _) in pairs) or [(0, 0)]
+    *held, (_, streamed) = sorted((n * x.registers, x.registers) for n, x in pairs) or [(0, 0)]
     spare = 2 * problem.registers_a_vector * (problem.operations > 1)
     sums = math.prod(counts) * problem.registers_a_vector
     return sums + sum(size for size, _ in held) + streamed + spare <= problem.registers
@@ -58,8 +66,10 @@ def _fits(problem: Problem, counts: Shape) -> bool:
 def _step_cycles(problem: Problem, counts: Shape) -> float:
     work = math.prod(counts) * problem.registers_a_vector * problem.operations
     pairs = zip(_distinct(problem, counts), problem.operands, strict=True)
-    loads = sum(n * each for n, (_, _, each) in pairs)
-    return max(work / 2, loads / _LOADS_A_CYCLE, _LATENCY) + 0.1 * loads
+    loads = [(n * operand.loads, operand.is_vector) for n, operand in pairs]
+    # Whole vectors may have to come from the second-level cache.
+    traffic = sum(count * (0.15 if is_vector else 0.05) for count, is_vector in loads)
+    return max(work / 2, sum(count for count, _ in loads) / _LOADS_A_CYCLE, _LATENCY) + traffic
 
 
 def pieces(size: int, block: int) -> list[tuple[int, int]]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 _BYTES = {"float": 4, "double": 8, "i32": 4, "i64": 8, "ptr": 8}
 
@@ -173,6 +176,11 @@ class Value:
     def load(self, type: Type) -> Value:
         return self.function.emit(type, f"load {type}, {self}, align {type.itemsize}")
 
+    def prefetch(self) -> None:
+        # A read, of data, into all levels of the cache.
+        hints = (self.function.constant(I32, hint) for hint in (0, 3, 1))
+        self.function.call(VOID, "llvm.prefetch.p0", self, *hints)
+
     def store(self, value: Value, lanes: int | None = None) -> None:
         """Store `value`, or just its first `lanes`."""
         if lanes is not None and lanes < value.type.lanes:
@@ -282,6 +290,18 @@ class Function:
             return self.emit(returns, text)
         self.line(text)
         return Value(self, VOID, "")
+
+    def interleaved(self, parts: Sequence[Callable[[], T]]) -> list[T]:
+        """Emit independent `parts` an instruction of each in turn. A processor looks only so far
+        ahead, so this lets it overlap their latencies."""
+        start, block, results, streams = len(self._lines), self._block, [], []
+        for part in parts:
+            before = len(self._lines)
+            results.append(part())
+            streams.append(self._lines[before:])
+        if self._block == block:  # branches must stay in order
+            self._lines[start:] = filter(None, itertools.chain(*itertools.zip_longest(*streams)))
+        return results
 
     def _begin(self, block: str) -> None:
         self._block = block

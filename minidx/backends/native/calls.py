@@ -13,9 +13,10 @@ class Routine:
     """`arguments` says what each parameter is: a buffer's address, or a value of the driver.
 
     The driver's values are `rows` (those that the call works on), `first` (the first of them,
-    counted in the batch), `position` (the same, counted in the run), `order`, `thread`, `threads`,
-    and the arena `PER_STEP`. Parameters are added on first use, and none is named after a buffer,
-    so that like steps have the same text and are compiled once.
+    counted in the batch), `position` (the same, counted in the run), `batch` (all its rows), the
+    run's `stop`, `order` and its mask `ordered`, `thread`, `threads`, and the arena `PER_STEP`.
+    Parameters are added on first use, and none is named after a buffer, so that like steps have
+    the same text and are compiled once.
     """
 
     module: Module

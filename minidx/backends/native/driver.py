@@ -74,10 +74,13 @@ class _Work:
 
     def emit(self) -> None:
         function, order = self.function, (self.frame + 8 * _ORDER).load(PTR)
+        ordered = function.long(0).where(order.equals(0), -1)
+        order = (self.frame + 8 * _ORDER).where(order.equals(0), order)
         with function.loop(self.stop, [self.step], self.start, self.batch_size) as batches:
             position, (self.step,) = function.long(batches.counter), batches.carried
             rows = (self.stop - position).at_most(self.batch_size)
-            given = {"order": order, "thread": self.thread, "threads": self.threads}
+            given = {"order": order, "ordered": ordered, "stop": self.stop}
+            given |= {"thread": self.thread, "threads": self.threads}
             given |= {"batch": rows, "rows": rows, "first": function.long(0), "position": position}
             for phase in self.plan.phases:
                 if self.machine.tile == 1:

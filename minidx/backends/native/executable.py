@@ -21,6 +21,7 @@ from minidx.errors import DataError
 from minidx.graph import opset
 from minidx.graph.program import LOSSES, ORDER, PER_STEP, Program
 from minidx.loops.lowering import lower
+from minidx.loops.partial_sums import sum_rows_last
 from minidx.shapes import Array, ceil_div
 from minidx.storage import LINE
 
@@ -36,7 +37,7 @@ def array_names(program: Program) -> list[str]:
 def generate(
     program: Program, machine: target.Target, itemsize: int, *, one_row: bool
 ) -> tuple[Plan, str]:
-    plan = make_plan(lower(program), machine, itemsize, one_row=one_row)
+    plan = make_plan(lower(sum_rows_last(program)), machine, itemsize, one_row=one_row)
     widths = {arena: program.step_width(arena) for arena in (PER_STEP, LOSSES)}
     return plan, emit_program(plan, array_names(program), widths, flush=bool(program.writes))
 

@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass, replace
 
 from minidx.backends.native import elementwise
-from minidx.backends.native.blocking import Problem, best_blocking
+from minidx.backends.native.blocking import Operand, Problem, best_blocking
 from minidx.backends.native.layout import Layouts, Machine
 from minidx.loops import ir
 from minidx.loops.axes import rewritten, simplified, strided
 from minidx.loops.ir import Access, Buffer, Counter, Kernel, Reduced, Store
+from minidx.loops.partial_sums import in_chunks
 from minidx.shapes import Shape, ceil_div, dense_strides
 
 TILE, ROW = 0, 1
@@ -19,6 +20,10 @@ TILE, ROW = 0, 1
 # The number of rows is not known when code is generated. Choices are made for this many.
 TYPICAL_ROWS = 48
 
+FITS_SECOND_LEVEL = 192 * 1024
+"""Bytes that stay in the second-level cache beside what streams through it."""
+
+_CHUNK_BYTES = 13 * 1024
 _HORIZONTAL_SUM_CYCLES = 5
 _TRANSPOSE_CYCLES_A_VECTOR = 2.5
 
@@ -87,11 +92,21 @@ def _problem(
         size, loads = (
             (1, 1) if stride == 0 else (registers, registers if stride == 1 else 2 * width)
         )
-        operands.append((tuple(step.strides[axis] != 0 for axis in axes), size, loads))
+        varies = tuple(step.strides[axis] != 0 for axis in axes)
+        operands.append(Operand(varies, size, loads, is_vector=stride != 0))
     is_sum = kernel.reduction is not None and kernel.reduction.kind == "sum"
     operations = max(1, elementwise.cost(kernel.term) + 3 * (not is_sum))
     counts = tuple(ceil_div(sizes[axis], width if axis == lanes else 1) for axis in axes)
     return Problem(counts, tuple(operands), operations, registers, machine.target.registers)
+
+
+def _with_tiles(kernel: Kernel, own: list[int], machine: Machine) -> list[int]:
+    """Each tile passes over weights that stay in the cache. Larger ones pass once, over all tiles."""
+    weights = sum(a.buffer.size for a in kernel.reads if not a.buffer.batched) * machine.itemsize
+    chunks = own[:1] if own and kernel.writes[0].strides[own[0]] == 0 else []
+    if weights > FITS_SECOND_LEVEL * (kernel.shape[0] if chunks else 1):
+        return [*own, TILE]
+    return [*chunks, TILE, *own[len(chunks) :]]
 
 
 def _grid(logical: Kernel, lanes: int, layouts: Layouts) -> Grid:
@@ -127,12 +142,7 @@ def _grid(logical: Kernel, lanes: int, layouts: Layouts) -> Grid:
         a_row, fixed = ((summing + once) / machine.tile, 0.0) if has_rows else (0.0, summing + once)
 
     reduced = sorted([TILE, ROW] * over_rows + inner, key=lambda axis: axis == lanes)
-    free = own
-    if has_rows and not over_rows:
-        # Whichever is larger, the weights or a tile's rows, passes through the cache just once.
-        shared = sum(a.buffer.size for a in kernel.reads if not a.buffer.batched)
-        private = sum(a.buffer.size for a in kernel.reads if a.buffer.batched) * machine.tile
-        free = [*own, TILE] if shared > private else [TILE, *own]
+    free = _with_tiles(kernel, own, machine) if has_rows and not over_rows else own
     return Grid(
         kernel, sizes, tuple(free), tuple(reduced), lanes, width, tuple(blocks), a_row, fixed
     )
@@ -166,8 +176,22 @@ def _without_epilogue(kernel: Kernel) -> tuple[Kernel, Kernel]:
     return first, replace(kernel, reduction=None, body=body)
 
 
+def _chunk(kernel: Kernel, machine: Machine) -> int | None:
+    """The length of the chunks for a product whose tile of inputs outgrows the first-level cache."""
+    reduction = kernel.reduction
+    if not (kernel.batched and machine.tile > 1 and reduction and reduction.kind == "sum"):
+        return None
+    count = ceil_div(math.prod(reduction.shape) * machine.tile * machine.itemsize, _CHUNK_BYTES)
+    is_reread = any(0 in access.strides[: len(kernel.shape)] for access in ir.loads(kernel.term))
+    if count < 3 or len(reduction.shape) > 1 or not is_reread:
+        return None
+    return ceil_div(reduction.shape[0], count)
+
+
 def vectorise(kernel: Kernel, layouts: Layouts) -> list[Grid]:
-    kernel = simplified(kernel)
+    kernel, machine = simplified(kernel), layouts.machine
+    if chunk := _chunk(kernel, machine):
+        return [_grid(part, ROW, layouts) for part in in_chunks(kernel, chunk)]
     lanes = _choose_lanes(kernel, layouts.machine)
     is_summed_across = lanes >= 2 + len(kernel.shape) or (lanes == ROW and not kernel.batched)
     if kernel.reduction and is_summed_across and kernel.shape and len(kernel.body) > 1:

@@ -22,6 +22,8 @@ from minidx.shapes import Shape, ceil_div, dense_strides
 # Instructions that a loop may be unrolled to. A costlier body also runs in a loop after its block.
 _UNROLLED = 160
 _SHORT_LOOP = 5
+# Registers that go through a body side by side.
+_CHAINS = 6
 _UNITS_TO_SHARE = 24
 
 _Stream: TypeAlias = tuple[Buffer | int, Shape]
@@ -48,6 +50,7 @@ class _Emitter:
         self.function, self.machine = routine.function, routine.machine
         self.real = Type(self.machine.element(), grid.width)
         self.is_summed_across = grid.lanes in grid.reduced
+        self.together = max(1, _CHAINS * self.machine.width // max(grid.width, self.machine.width))
         self.loaded: dict[tuple[Value, int], Value] = {}
 
     def emit(self, is_shared: bool) -> None:
@@ -165,7 +168,7 @@ class _Emitter:
     def _block(self, cursor: _Cursor, extents: dict[int, int]) -> None:
         points, kernel = self._points(extents), self.kernel
         if kernel.reduction is None:
-            self._finish(cursor, points[0], None)
+            self._finish(cursor, points, [None] * len(points))
             return
         streams = {_stream(step): cursor[_stream(step)] for step in strided(kernel.term)}
         sums = self._started(self._reduce(self.grid.reduced, streams, points, [None] * len(points)))
@@ -173,8 +176,7 @@ class _Emitter:
         if self.is_summed_across:
             sums = [self._across_lanes(total) for total in sums]
         if len(points) * elementwise.cost(kernel.body) <= _UNROLLED / 2 or self.is_summed_across:
-            for point, total in zip(points, sums, strict=True):
-                self._finish(cursor, point, total)
+            self._finish(cursor, points, sums)
         else:
             self._finish_in_loops(cursor, extents, points, sums)
 
@@ -260,23 +262,36 @@ class _Emitter:
             added.append(self._combined(total, term))
         return added
 
-    def _finish(self, cursor: _Cursor, point: _Point, total: Value | None) -> None:
-        kernel, real = self.kernel, self.real if total is None else total.type
-        evaluator = Evaluator(kernel.body, real, [store.value for store in kernel.stores])
+    def _finish(self, cursor: _Cursor, points: list[_Point], sums: Sequence[Value | None]) -> None:
+        body, real = self.kernel.body, sums[0].type if sums[0] else self.real
+        evaluator = Evaluator(body, real, [store.value for store in self.kernel.stores])
 
-        def leaf(step: ir.Instruction) -> Value:
-            return (
-                total if total and step == ir.Reduced() else self._leaf(cursor, point, real, step)
-            )
+        def part(point: _Point, total: Value | None) -> Callable[[], list[Value]]:
+            leaves = {
+                step: total
+                if total and step == ir.Reduced()
+                else self._leaf(cursor, point, real, step)
+                for step in body
+                if not isinstance(step, ir.Apply)
+            }
+            return functools.partial(evaluator.values, leaves.__getitem__)
 
-        values = evaluator.values(leaf)
-        for store in kernel.stores:
-            value, target = evaluator.number(values[store.value]), store.target
+        for first in range(0, len(points), self.together):
+            some = slice(first, first + self.together)
+            results = self.function.interleaved([*map(part, points[some], sums[some])])
+            for point, values in zip(points[some], results, strict=True):
+                self._store(
+                    cursor, point, [evaluator.number(values[s.value]) for s in self.kernel.stores]
+                )
+
+    def _store(self, cursor: _Cursor, point: _Point, values: list[Value]) -> None:
+        for store, value in zip(self.kernel.stores, values, strict=True):
+            target, width = store.target, value.type.lanes
             if store.accumulates:
-                value += self._load(target, cursor, point, real.lanes)
+                value += self._load(target, cursor, point, width)
             size, stride = value.type.itemsize, target.strides[self.grid.lanes]
             address = cursor[_stream(target)] + self._distance(target, point) * size
-            if stride == 1 or real.lanes == 1:
+            if stride == 1 or width == 1:
                 address.store(value, point.lanes)
             else:
                 for lane in range(point.lanes):
@@ -301,11 +316,19 @@ class _Emitter:
         for point, total in zip(points, sums, strict=True):
             (stack + self._distance(parked, point) * self.machine.itemsize).store(total)
 
-        def finish(cursor: _Cursor, single: dict[int, int]) -> None:
-            (point,) = self._points(single)
-            self._finish(cursor, point, self._load(parked, cursor, point, grid.width))
+        def finish(cursor: _Cursor, few: dict[int, int]) -> None:
+            points = self._points(few)
+            self._finish(
+                cursor, points, [self._load(parked, cursor, p, grid.width) for p in points]
+            )
 
-        loops = [(axis, extents[axis], self._step(axis)) for axis in axes if axis != TILE]
+        loops, room = [], self.together
+        for axis in reversed([axis for axis in axes if axis != TILE]):
+            count = ceil_div(extents[axis], self._step(axis))
+            # Only a divisor, since a remainder would be another copy of the body.
+            at_once = max(n for n in range(1, room + 1) if count % n == 0)
+            loops.insert(0, (axis, extents[axis], at_once * self._step(axis)))
+            room //= at_once
         self._walk(loops, cursor | {_stream(parked): stack}, {}, finish)
 
 

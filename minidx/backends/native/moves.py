@@ -6,6 +6,10 @@ from minidx.backends.native.builder import I1, I64, PTR, VOID, Integer, Value
 from minidx.backends.native.calls import Routine
 from minidx.backends.native.layout import Move, is_callers
 from minidx.loops.ir import Buffer
+from minidx.storage import LINE
+
+# From there on, the processor follows a row by itself.
+_PREFETCHED_BYTES = 256
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:
@@ -30,16 +34,38 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def _callers_row(routine: Routine, buffer: Buffer, position: Value) -> Value:
+    if buffer.kind == "feed":
+        # Without an order the mask is 0, and the order's address is that of a word that holds 0.
+        mask = routine.given("ordered")
+        listed = (routine.given("order", PTR) + (position & mask) * 8).load(I64)
+        position = listed + (position & (mask ^ -1))
+    return routine.address(buffer) + position * _pitch(routine, buffer)
+
+
+def _pitch(routine: Routine, buffer: Buffer) -> int:
+    return buffer.size * routine.machine.itemsize_of(buffer)
+
+
 def _row_address(routine: Routine, buffer: Buffer, row: Integer) -> Value:
     """The caller's arrays end with the batch, so the rest of a tile repeats their last row."""
-    function, pitch = routine.function, buffer.size * routine.machine.itemsize_of(buffer)
-    if is_callers(buffer):
-        row = function.long(row).at_most(routine.given("rows") - 1) + routine.given("position")
-    if buffer.kind == "feed":
-        order, unordered = routine.given("order", PTR), function.stack(8)
-        unordered.store(function.long(row))
-        row = unordered.where(order.equals(0), order + row * 8).load(I64)
-    return routine.address(buffer) + row * pitch
+    if not is_callers(buffer):
+        return routine.address(buffer) + row * _pitch(routine, buffer)
+    row = routine.function.long(row).at_most(routine.given("rows") - 1)
+    return _callers_row(routine, buffer, row + routine.given("position"))
+
+
+def _prefetch(routine: Routine, feed: Buffer) -> None:
+    """Shuffled rows defeat the processor's own prefetcher, so ask for the next call's rows."""
+    function, pitch = routine.function, _pitch(routine, feed)
+    rows = routine.given("rows")
+    first = routine.given("position") + rows
+    stop = (first + rows).at_most(routine.given("stop"))
+    length = min(pitch, _PREFETCHED_BYTES)
+    with function.when(first < stop), function.loop(stop, start=first) as loop:
+        row = _callers_row(routine, feed, function.long(loop.counter))
+        for offset in (*range(0, length, LINE), *[length - 1] * (length > 16)):
+            (row + offset).prefetch()
 
 
 def _copy_rows(move: Move, routine: Routine) -> None:
@@ -91,3 +117,5 @@ def emit_move(move: Move, routine: Routine, by_row: Collection[Buffer]) -> None:
         _copy_rows(move, routine)
     else:
         _transpose(move, routine, from_rows=move.source in by_row)
+    if move.source.kind == "feed" and routine.machine.tile > 1:
+        _prefetch(routine, move.source)

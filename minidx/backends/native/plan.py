@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from minidx.backends.native.grids import TYPICAL_ROWS, Grid, vectorise
+from minidx.backends.native.grids import FITS_SECOND_LEVEL, TYPICAL_ROWS, Grid, vectorise
 from minidx.backends.native.layout import Layouts, Machine, Move, is_callers
 from minidx.backends.native.target import Target
 from minidx.loops.ir import Buffer, Kernel, Nest, Sparse
@@ -18,8 +18,7 @@ from minidx.storage import LINE
 
 Step: TypeAlias = Grid | Sparse | Move
 
-# Tiles pass through a phase in groups whose values fit in the second-level cache.
-_GROUP_BYTES = 192 * 1024
+# Tiles pass through a phase in groups, whose values fit in the second-level cache.
 _MOST_GROUP_ROWS = 64
 # An unbatched step that takes less than this is left to the first thread.
 _WORTH_SHARING_CYCLES = 10_000
@@ -152,11 +151,11 @@ def _plan_for(nests: Sequence[Nest], machine: Machine) -> Plan:
             steps.append(replace(nest, indices=indices, dense=dense, table=table))
     phases = _phases(_with_moves(steps, layouts), machine)
     unbatched, private, lasting = _regions(phases, machine)
-    fitting = _GROUP_BYTES // max(1, private.length + lasting.length)
+    fitting = FITS_SECOND_LEVEL // max(1, private.length + lasting.length)
     weights = {
         a.buffer for step in steps if step.batched for a in step.reads if not a.buffer.batched
     }
-    if sum(buffer.size for buffer in weights) * machine.itemsize > _GROUP_BYTES * 2:
+    if sum(buffer.size for buffer in weights) * machine.itemsize > FITS_SECOND_LEVEL * 2:
         fitting = _MOST_GROUP_ROWS  # reading the weights again would cost more
     group = 1 if machine.tile == 1 else max(1, min(fitting, _MOST_GROUP_ROWS // machine.tile))
     by_row = frozenset(layouts.by_row).union(filter(is_callers, layouts.copies))
@@ -165,6 +164,11 @@ def _plan_for(nests: Sequence[Nest], machine: Machine) -> Plan:
 
 def make_plan(nests: Sequence[Nest], target: Target, itemsize: int, *, one_row: bool) -> Plan:
     """The plan for batches of any size or, if `one_row`, for single samples."""
+    if one_row:
+        return _plan_for(nests, Machine(target, itemsize, 1))
     # Two registers a tile let each broadcast weight serve twice; 512 bits are a cache line already.
-    tile = min(2 * target.vector_bytes, LINE) // itemsize
-    return _plan_for(nests, Machine(target, itemsize, 1 if one_row else tile))
+    machine = Machine(target, itemsize, min(2 * target.vector_bytes, LINE) // itemsize)
+    plan = _plan_for(nests, machine)
+    if machine.tile > machine.width and plan.private.length > FITS_SECOND_LEVEL:
+        return _plan_for(nests, replace(machine, tile=machine.width))
+    return plan
