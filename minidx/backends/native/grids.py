@@ -101,7 +101,7 @@ def _problem(
 
 
 def _with_tiles(kernel: Kernel, own: list[int], machine: Machine) -> list[int]:
-    """Each tile passes over weights that stay in the cache. Larger ones pass once, over all tiles."""
+    """Each tile passes over weights that stay cached. Larger ones pass once, over all tiles."""
     weights = sum(a.buffer.size for a in kernel.reads if not a.buffer.batched) * machine.itemsize
     chunks = own[:1] if own and kernel.writes[0].strides[own[0]] == 0 else []
     if weights > FITS_SECOND_LEVEL * (kernel.shape[0] if chunks else 1):
@@ -177,7 +177,7 @@ def _without_epilogue(kernel: Kernel) -> tuple[Kernel, Kernel]:
 
 
 def _chunk(kernel: Kernel, machine: Machine) -> int | None:
-    """The length of the chunks for a product whose tile of inputs outgrows the first-level cache."""
+    """The length of the chunks for a product whose inputs outgrow the first-level cache."""
     reduction = kernel.reduction
     if not (kernel.batched and machine.tile > 1 and reduction and reduction.kind == "sum"):
         return None

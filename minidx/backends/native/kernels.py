@@ -267,7 +267,7 @@ class _Emitter:
         evaluator = Evaluator(body, real, [store.value for store in self.kernel.stores])
 
         def part(point: _Point, total: Value | None) -> Callable[[], list[Value]]:
-            leaves = {
+            leaves: dict[ir.Instruction, Value] = {
                 step: total
                 if total and step == ir.Reduced()
                 else self._leaf(cursor, point, real, step)
@@ -322,7 +322,7 @@ class _Emitter:
                 cursor, points, [self._load(parked, cursor, p, grid.width) for p in points]
             )
 
-        loops, room = [], self.together
+        loops, room = list[tuple[int, int, int]](), self.together
         for axis in reversed([axis for axis in axes if axis != TILE]):
             count = ceil_div(extents[axis], self._step(axis))
             # Only a divisor, since a remainder would be another copy of the body.

@@ -10,13 +10,14 @@ from typing import TypeAlias
 
 from minidx.backends.native.grids import FITS_SECOND_LEVEL, TYPICAL_ROWS, Grid, vectorise
 from minidx.backends.native.layout import Layouts, Machine, Move, is_callers
+from minidx.backends.native.strips import Strips, in_strips
 from minidx.backends.native.target import Target
-from minidx.loops.ir import Buffer, Kernel, Nest, Sparse
+from minidx.loops.ir import Buffer, Kernel, Nest
 from minidx.loops.memory import pack
 from minidx.shapes import ceil_div, round_up
 from minidx.storage import LINE
 
-Step: TypeAlias = Grid | Sparse | Move
+Step: TypeAlias = Grid | Strips | Move
 
 # Tiles pass through a phase in groups, whose values fit in the second-level cache.
 _MOST_GROUP_ROWS = 64
@@ -142,13 +143,9 @@ def _regions(phases: Sequence[Phase], machine: Machine) -> tuple[Region, Region,
 def _plan_for(nests: Sequence[Nest], machine: Machine) -> Plan:
     layouts, steps = Layouts(machine), list[Step]()
     for nest in nests:
-        if isinstance(nest, Kernel):
-            steps += vectorise(nest, layouts)
-        else:
-            indices, dense, table = (
-                layouts.place(a, True) for a in (nest.indices, nest.dense, nest.table)
-            )
-            steps.append(replace(nest, indices=indices, dense=dense, table=table))
+        steps += (
+            vectorise(nest, layouts) if isinstance(nest, Kernel) else [in_strips(nest, layouts)]
+        )
     phases = _phases(_with_moves(steps, layouts), machine)
     unbatched, private, lasting = _regions(phases, machine)
     fitting = FITS_SECOND_LEVEL // max(1, private.length + lasting.length)

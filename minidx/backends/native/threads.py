@@ -10,7 +10,7 @@ from minidx.backends.native.team import MOST_THREADS
 # call to repay its start.
 _LEAST_A_BATCH = 100_000
 _LEAST_A_CALL = 600_000
-_CALLS_BETWEEN_TRIALS = 64
+_MOST_CALLS_BETWEEN_TRIALS = 64
 
 
 def available() -> int:
@@ -29,17 +29,25 @@ def for_call(most: int, call_cycles: float) -> int:
 
 
 class Governor:
-    """Uses threads only while they are measurably faster, which they aren't on a busy machine."""
+    """Uses threads only while they are measurably faster, which they aren't on a busy machine.
+
+    Now and then a call tries the other way, and ever more rarely while that loses.
+    """
 
     def __init__(self) -> None:
-        self._pace = {True: 0.0, False: 0.0}
-        self._calls = 0
+        self._together, self._pace = True, 0.0
+        self._interval = self._calls_left = 2
 
     def run(self, call: Callable[[int], object], threads: int, cycles: float) -> None:
-        self._calls += 1
-        together = self._pace[True] <= self._pace[False]
-        if self._calls % _CALLS_BETWEEN_TRIALS == 0 or self._calls in (3, 4):
-            together = not together if self._calls > 4 else self._calls == 3
+        is_trial = self._calls_left <= 0
         began = time.perf_counter()
-        call(threads if together else 1)
-        self._pace[together] = (time.perf_counter() - began) / cycles
+        call(threads if self._together != is_trial else 1)
+        pace = (time.perf_counter() - began) / cycles
+        if not is_trial:
+            # One slow call is more likely an accident than a change.
+            self._pace = min(pace, 1.2 * self._pace or pace)
+            self._calls_left -= 1
+            return
+        if pace < self._pace:
+            self._together, self._pace, self._interval = not self._together, pace, 1
+        self._calls_left = self._interval = min(2 * self._interval, _MOST_CALLS_BETWEEN_TRIALS)
