@@ -10,6 +10,7 @@ import minidx as mx
 from minidx import backends
 from minidx.backends.native import executable, jit
 from minidx.backends.native.target import Target
+from minidx.backends.numpy import NumpyBackend
 from minidx.graph.passes import hoist_scalars
 from minidx.graph.program import ORDER
 from minidx.models.objective import Objective
@@ -45,6 +46,7 @@ class Emulated:
     """A back end that links each program for AArch64, and runs it under qemu."""
 
     name = "emulated"
+    shuffle = NumpyBackend().shuffle
 
     def __init__(self, folder, program=None, dtype=None):
         self.folder, self.program, self.dtype, self.built = folder, program, dtype, {}

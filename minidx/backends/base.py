@@ -36,6 +36,12 @@ class Backend(Protocol):
 
     def compile(self, program: Program, dtype: np.dtype[Any]) -> Executable: ...
 
+    def shuffle(self, order: Array, draws: Array, start: int) -> None:
+        """Go on with a Fisher-Yates shuffle of the int64 `order`, a place for each uint64 draw.
+
+        Place `p`, from `start` on, swaps with place `draw * (p + 1) >> 64`.
+        """
+
 
 class Residence:
     """Where the `arrays` that steps change are kept, with a copy to fall back on.

@@ -152,7 +152,7 @@ def tabulate(columns: Sequence[Tensor], clock: Mapping[str, Array | float]) -> l
                     value = number
                 case opset.Elementwise(function):
                     value = _FUNCTIONS[function](*(values[operand] for operand in node.inputs))
-            values[node] = np.asarray(value).astype(np.int64 if node.is_index else np.float64)
+            values[node] = np.asarray(value).astype(int if node.is_index else float, copy=False)
     return [values[column] for column in columns]
 
 
@@ -199,3 +199,9 @@ class NumpyBackend:
 
     def compile(self, program: Program, dtype: np.dtype[Any]) -> _Interpreter:
         return _Interpreter(program, dtype)
+
+    def shuffle(self, order: Array, draws: Array, start: int) -> None:
+        places = order.data
+        for place, draw in enumerate(draws.tolist(), start):
+            other = draw * (place + 1) >> 64
+            places[place], places[other] = places[other], places[place]

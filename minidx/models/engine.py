@@ -83,7 +83,13 @@ class Engine:
             if values.shape not in ((), shape):
                 raise ShapeError(f"{name!r} has shape {shape}, but starts as {values.shape}")
             is_matrix = variable.grad_class.should_regularize
-            self.view(variable)[...] = values * scale if is_matrix else values
+            with np.errstate(over="ignore"):
+                self.view(variable)[...] = values * scale if is_matrix else values
+            if variable.place.arena == PARAMS and not np.isfinite(self.view(variable)).all():
+                raise ConfigError(
+                    f"{name!r} starts as NaN or too large for {self.dtype}; "
+                    "check scale and its initial value"
+                )
 
     def unset_statistic(self) -> str | None:
         for name, mean in self._means:

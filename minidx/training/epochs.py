@@ -13,6 +13,8 @@ from minidx.training.spans import Spans
 from minidx.training.state import Position
 from minidx.training.stepper import Stepper
 
+_DRAWS_AT_ONCE = 8192
+
 
 class Epochs:
     """Trains on `rows`, or on those of them that `chosen` lists.
@@ -43,7 +45,10 @@ class Epochs:
             return
         self._order[:] = np.arange(self.length) if self._chosen is None else self._chosen
         if self._shuffle:
-            self._stepper.generator(position.epoch, position.chunk).shuffle(self._order)
+            bits = self._stepper.random_bits(position.epoch, position.chunk)
+            for start in range(0, self.length, _DRAWS_AT_ONCE):
+                draws = bits.random_raw(min(_DRAWS_AT_ONCE, self.length - start))
+                self._stepper.engine.backend.shuffle(self._order, draws, start)
 
     def next_batch(self, position: Position) -> dict[str, Array]:
         return self._spans.gather(position.row, position.row + self._batch_size)

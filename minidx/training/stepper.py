@@ -95,14 +95,14 @@ class Stepper:
         return float(tabulate([rate], {"t": step, "rate_scale": self.rate_scale})[0])
 
     @functools.cached_property
-    def _generator(self) -> np.random.Generator:
-        return np.random.Generator(np.random.PCG64(0))
+    def _generator(self) -> np.random.PCG64:
+        return np.random.PCG64(0)
 
-    def generator(self, epoch: int, chunk: int) -> np.random.Generator:
+    def random_bits(self, epoch: int, chunk: int) -> np.random.PCG64:
         """Random numbers that depend on the seed and the arguments alone."""
         # Setting a generator's state takes a fraction of the time of seeding a new one.
         digest = hashlib.sha256(b"%d %d %d" % (self.seed, epoch, chunk)).digest()
-        self._generator.bit_generator.state = {
+        self._generator.state = {
             "bit_generator": "PCG64",
             "state": {"state": int.from_bytes(digest[:16]), "inc": int.from_bytes(digest[16:]) | 1},
             "has_uint32": 0,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from minidx.backends import choose
 from minidx.backends.base import Residence, Run
 from minidx.backends.cuda.device import Device, Memory, current_device
 from minidx.backends.cuda.plan import FEW_ROWS, MOST_ELEMENTS, Plan, make_plan
@@ -180,6 +181,9 @@ class CudaBackend:
 
     def compile(self, program: Program, dtype: np.dtype[Any]) -> _Executable:
         return _Executable(self._mirrors, program, dtype.itemsize)
+
+    def shuffle(self, order: Array, draws: Array, start: int) -> None:
+        choose("auto", None).shuffle(order, draws, start)
 
     def residence(self, arrays: Sequence[Array]) -> Residence:
         return DeviceResidence(self._mirrors, arrays)

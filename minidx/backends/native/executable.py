@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minidx.backends.base import Run
-from minidx.backends.native import target, threads
+from minidx.backends.native import shuffling, target, threads
 from minidx.backends.native.driver import ENTRY, emit_program
 from minidx.backends.native.jit import Library
 from minidx.backends.native.plan import Plan, make_plan
@@ -120,3 +120,7 @@ class NativeBackend:
             code = _live[key] = _Code(program, machine, dtype.itemsize)
             _recent.append(code)
         return _Executable(code, self.threads)
+
+    def shuffle(self, order: Array, draws: Array, start: int) -> None:
+        entry = shuffling.library(target.host()).entry
+        entry(order.ctypes, draws.ctypes, start, start + len(draws))
