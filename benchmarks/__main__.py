@@ -5,7 +5,7 @@ import os
 
 from benchmarks.timing import use_cores
 
-PARTS = ("train", "threads", "step", "infer", "start", "sklearn", "mypy")
+PARTS = ("train", "threads", "step", "infer", "start", "memory", "sklearn", "mypy")
 
 
 def main():
@@ -22,7 +22,16 @@ def main():
     use_cores(1)
     os.environ.pop("OPENBLAS_CORETYPE", None)
     os.environ["MINIDX_CACHE_DIR"] = ""
-    from benchmarks import chart, inference, startup, training, workloads
+    from benchmarks import (
+        chart,
+        inference,
+        memory,
+        mypy_time,
+        sklearn_fit,
+        startup,
+        training,
+        workloads,
+    )
 
     names = arguments.only or list(workloads.WORKLOADS)
     if "train" in parts:
@@ -38,6 +47,12 @@ def main():
     if "start" in parts:
         startup.first_epoch()
         startup.large_nets()
+    if "memory" in parts:
+        memory.growth()
+    if "sklearn" in parts:
+        sklearn_fit.main()
+    if "mypy" in parts:
+        mypy_time.main()
 
 
 main()

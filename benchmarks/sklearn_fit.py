@@ -50,6 +50,10 @@ def ratios(repeats=5):
         return {name: _ratio(x, y, options, repeats) for name, options in CASES.items()}
 
 
-if __name__ == "__main__":
+def main():
     for name, ratio in ratios().items():
         print(f"{name}: {ratio:.1f} times as fast (target {TARGETS[name]})")
+
+
+if __name__ == "__main__":
+    main()
