@@ -1,6 +1,7 @@
 """Test accuracy on MNIST after 5 epochs of Adam. MINIDX_MNIST names the folder of its IDX files."""
 
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -26,14 +27,18 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"no {FOLDER}; set M
     ids=["dense", "lenet"],
 )
 def test_at_a_constant_rate(net, batch_size, target):
-    """LeNet's result depends on the row order: over nine seeds it ran from 98.36% to 98.96%."""
-    model = net.build(seed=0, backend="native")
-    trainer = mx.Trainer(model, mx.CrossEntropy(), mx.Adam(1e-3))
-    trainer.fit(*mnist(FOLDER, "train"), epochs=5, batch_size=batch_size)
-    images, labels = mnist(FOLDER, "t10k")
-    accuracy = mx.metrics.accuracy(model(images), labels)
-    print(f"test accuracy: {accuracy:.2%}")
-    assert accuracy >= target
+    """The mean of ten seeds, since one run's last batches move it by tenths of a point."""
+    train, (images, labels) = mnist(FOLDER, "train"), mnist(FOLDER, "t10k")
+    accuracies = []
+    for seed in range(10):
+        trainer = mx.Trainer(
+            net.build(seed, backend="native"), mx.CrossEntropy(), mx.Adam(1e-3), seed
+        )
+        trainer.fit(*train, epochs=5, batch_size=batch_size)
+        accuracies.append(mx.metrics.accuracy(trainer.model(images), labels))
+    mean = statistics.mean(accuracies)
+    print(f"test accuracy: {mean:.2%}, from {min(accuracies):.2%} to {max(accuracies):.2%}")
+    assert mean >= target
 
 
 def test_the_example_with_its_decaying_rate():
