@@ -20,6 +20,9 @@ from minidx.shapes import Shape
 TARGET, SAMPLE_WEIGHT = "y", "sample_weight"
 GRADS = "grads"
 
+# A batch's total weight counts as none up to here, before its reciprocal can overflow float32.
+_NEGLIGIBLE = 1e-30
+
 # A loss, the last layers that it is known to be confused with, and what to say.
 _MISMATCHES: list[tuple[type[Loss], tuple[type, ...], str]] = [
     (
@@ -67,7 +70,7 @@ class Objective:
             return ops.batch_mean(row_loss), ops.batch_size()
         total = ops.batch_sum(share)
         # A batch that weighs nothing has no loss and no gradient.
-        return ops.batch_sum(row_loss) / ops.where(total > 0, total, 1), total
+        return ops.batch_sum(row_loss) / ops.where(total > _NEGLIGIBLE, total, 1), total
 
     def _in_standard_units(self, target: Tensor, net: Pass) -> Tensor:
         if self.has_labels or target.shape != net.output.shape:

@@ -20,6 +20,11 @@ PIECE_BYTES = 1 << 22
 
 INDEX = np.dtype(np.int32)
 
+LIGHT, HEAVY = 1e-18, 1e18
+"""The range of the largest sample weight, in which weighted sums keep clear of float32's limits."""
+
+_RESCALE = "divide the weights by their largest"
+
 
 def as_numbers(name: str, values: object) -> Array:
     """`values` as an array of real numbers. One that already is, is not copied."""
@@ -173,8 +178,13 @@ class Rows:
     def check(self) -> None:
         for name, field in self.fields.items():
             field.check(self.arrays[name])
-        if SAMPLE_WEIGHT in self.arrays and not self.arrays[SAMPLE_WEIGHT].any():
+        if SAMPLE_WEIGHT not in self.arrays:
+            return
+        largest = float(self.arrays[SAMPLE_WEIGHT].max())
+        if not largest:
             raise DataError("sample_weight is zero in every row, so there is no loss to average")
+        if largest < LIGHT:
+            raise DataError(f"sample_weight is below {LIGHT} in every row; {_RESCALE}")
 
 
 def _same_length(name: str, values: object, rows: int, is_single: bool) -> Array:
@@ -222,8 +232,8 @@ def training_rows(
         weights = _same_length(SAMPLE_WEIGHT, data[2], len(x), is_single)
         if weights.ndim != 1:
             raise ShapeError(f"sample_weight has shape {weights.shape}, but needs {(len(x),)}")
-        wants, largest = "a finite number of 0 or more", float(np.finfo(dtype).max)
-        fields[SAMPLE_WEIGHT] = Field(SAMPLE_WEIGHT, (), dtype, wants, 0, largest)
+        wants = f"a number from 0 to {HEAVY}; if some are larger, {_RESCALE}"
+        fields[SAMPLE_WEIGHT] = Field(SAMPLE_WEIGHT, (), dtype, wants, 0, HEAVY)
         arrays[SAMPLE_WEIGHT] = weights
     objective = Objective(loss, target.shape, target.dtype == INDEX, data[2] is not None)
     rows = Rows(objective, fields, arrays)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidx.models.rows import Rows, extremes
+from minidx.models.rows import LIGHT, Rows, extremes
 from minidx.shapes import Array
 from minidx.storage import aligned_zeros
 from minidx.training.stepper import Stepper, Steps
@@ -27,7 +27,7 @@ def _form(x: object, y: object, weights: object) -> Hashable | None:
         return None
     if weights is None:
         return x.shape, x.dtype, y.shape, y.dtype
-    if type(weights) is not np.ndarray or not weights.any():
+    if type(weights) is not np.ndarray:
         return None
     return x.shape, x.dtype, y.shape, y.dtype, weights.shape, weights.dtype
 
@@ -46,6 +46,8 @@ class Batches:
         for array, buffer, (low, high) in zip(arrays, stage.buffers, stage.bounds):  # noqa: B905
             least, most = extremes(array)
             if not (low <= least and most <= high):
+                return None
+            if array is weights and most < LIGHT:
                 return None
             buffer[...] = array
         return stage.steps.take_one()

@@ -49,6 +49,8 @@ CASES = {
     "short weights": (CE, X, LABELS, [1, 1], mx.DataError, "4 rows but sample_weight has 2"),
     "negative weight": (CE, X, LABELS, [1, 1, -1, 1], mx.DataError, "-1 in row 2"),
     "no weight": (CE, X, LABELS, [0, 0, 0, 0], mx.DataError, "zero in every row"),
+    "huge weight": (CE, X, LABELS, [1, 3e38, 3e38, 1], mx.DataError, "row 1.*by their largest"),
+    "tiny weights": (CE, X, LABELS, [0, 1e-39, 1e-60, 0], mx.DataError, "below 1e-18 in every"),
     "weight matrix": (CE, X, LABELS, X, mx.ShapeError, r"sample_weight has shape \(4, 3\)"),
     "class weights": (mx.CrossEntropy([1, 2]), X, LABELS, None, mx.ShapeError, "2 values"),
 }

@@ -83,3 +83,35 @@ def test_a_huge_rate_diverges_and_leaves_finite_weights(backend):
             trainer.step(X, Y)
     assert f"step {trainer.steps} " in str(caught.value)
     assert np.isfinite(trainer.model.params.to_vector()).all()
+
+
+def weighted_trainer(backend):
+    return mx.Trainer(mx.Linear(2, 1).build(backend=backend), mx.MSE(), mx.SGD(1e-3))
+
+
+@pytest.mark.parametrize("scale", [1e-18, 1e18])
+def test_the_scale_of_sample_weights_changes_nothing_up_to_its_limits(scale, backend):
+    x, y, weights = np.eye(2), np.array([1e6, -1e6]), np.array([1, 0.25])
+    plain, scaled = weighted_trainer(backend), weighted_trainer(backend)
+    loss = plain.step(x, y, sample_weight=weights)
+    assert scaled.step(x, y, sample_weight=scale * weights) == pytest.approx(loss, rel=1e-5)
+    np.testing.assert_allclose(scaled.model(x), plain.model(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("weight", [0, 1e-39, 3e38])
+def test_a_familiar_batch_has_its_sample_weights_checked(weight):
+    trainer = weighted_trainer("numpy")
+    trainer.step(np.eye(2), np.ones(2), sample_weight=np.ones(2))
+    with pytest.raises(mx.DataError, match="sample_weight"):
+        trainer.step(np.eye(2), np.ones(2), sample_weight=np.full(2, float(weight)))
+    assert trainer.steps == 1
+
+
+def test_a_batch_of_vanishing_weight_counts_as_one_of_none(backend):
+    faint, absent = weighted_trainer(backend), weighted_trainer(backend)
+    losses = [
+        trainer.fit(np.eye(2), np.ones(2), batch_size=1, sample_weight=[1, weight]).loss
+        for trainer, weight in ((faint, 1e-42), (absent, 0))
+    ]
+    assert losses[0] == losses[1]
+    assert faint.model.params == absent.model.params
