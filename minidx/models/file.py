@@ -13,7 +13,7 @@ import safetensors.numpy
 from minidx.errors import CheckpointError
 from minidx.files import PathLike, write_atomically
 from minidx.precision import bfloat16
-from minidx.shapes import Array
+from minidx.shapes import Array, round_up
 
 FORMAT_VERSION = 1
 
@@ -48,7 +48,15 @@ def write(path: PathLike, contents: Contents) -> None:
     # safetensors ignores strides, and would scramble a transposed view.
     arrays = {name: np.array(array, order="C") for name, array in contents.arrays.items()}
     with failing_to(f"write {path}"):
-        write_atomically(path, safetensors.numpy.save(arrays, metadata))
+        write_atomically(path, _with_sorted_header(safetensors.numpy.save(arrays, metadata)))
+
+
+def _with_sorted_header(saved: bytes) -> bytes:
+    """safetensors writes the metadata in a random order, which would make equal models differ."""
+    end = 8 + int.from_bytes(saved[:8], "little")
+    header = json.dumps(json.loads(saved[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header = header.ljust(round_up(len(header), 8))
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(saved)[end:]])
 
 
 def read(path: PathLike) -> Contents:

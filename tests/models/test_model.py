@@ -258,3 +258,11 @@ def test_the_summary_lists_layers_shapes_and_counts(model):
     lines = [line.split() for line in model.summary().splitlines()]
     assert ["0", "Linear(3,", "4)", "(4,)", "16"] in lines
     assert lines[-1] == ["Total", "21"]
+
+
+def test_equal_models_are_saved_as_equal_bytes(tmp_path):
+    saved = set()
+    for _ in range(8):
+        mx.Linear(2, 3).build(backend="numpy").save(tmp_path / "model")
+        saved.add((tmp_path / "model").read_bytes())
+    assert len(saved) == 1
