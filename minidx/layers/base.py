@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -116,6 +117,8 @@ class AnyLayer(Config, _Link, abstract=True):
         for given, wanted, field in zip(shape[split:], own, fields, strict=True):
             if None not in (given, wanted) and given != wanted:
                 fix = f"{field}={given}" if isinstance(field, str) else None
+                if len(shape) > 1 and is_known(shape) and own == (math.prod(shape),):
+                    fix = "Flatten() before it"
                 raise misfit(self, shape, needs, fix)
         return shape[:split]
 

@@ -85,11 +85,12 @@ class _Conv(_Windowed, Layer[AnyShape, AnyShape, ConvGrads[O, I]], Generic[I, O]
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape:
         shape = self.input_shape() if shape is None else shape
-        counts = self._window_counts(shape)
-        if shape[0] not in (None, self.in_channels):
-            needs = f"takes shape {show(self.input_shape())}"
-            raise misfit(self, shape, needs, f"in_channels={shape[0]}")
-        return (self.out_channels, *counts)
+        if len(shape) == self._rank + 1 and shape[0] not in (None, self.in_channels):
+            needs, fix = f"takes shape {show(self.input_shape())}", f"in_channels={shape[0]}"
+            if shape[-1] == self.in_channels:
+                fix = f"channels first, as in {show((shape[-1], *shape[:-1]))},"
+            raise misfit(self, shape, needs, fix)
+        return (self.out_channels, *self._window_counts(shape))
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         kernel, stride, padding = self._geometry()

@@ -45,7 +45,7 @@ def as_numbers(name: str, values: object) -> Array:
         raise DataError(f"{name} must hold real numbers, not {found}; encode them first")
     for index, value in np.ndenumerate(array):
         if isinstance(value, str | bytes) or not hasattr(value, "__float__") or np.ndim(value):
-            raise DataError(f"{name}{list(index)} is {value!r}, not a number")
+            raise DataError(f"{name}{list(index) or ''} is {value!r}, not a number")
     return array.astype(np.float64)
 
 
@@ -140,8 +140,17 @@ def as_batch(field: Field, values: object) -> tuple[Array, bool]:
     batch = ", ".join(map(str, ("rows", *field.shape)))
     raise ShapeError(
         f"{field.name} has shape {array.shape}, but the net takes one sample of shape "
-        f"{field.shape} or a batch of shape ({batch})"
+        f"{field.shape} or a batch of shape ({batch}){_rearranging(field, array.shape[1:])}"
     )
+
+
+def _rearranging(field: Field, row: Shape) -> str:
+    """Advice for a batch whose rows have the right values in another shape."""
+    if len(row) > 2 and (row[-1], *row[:-1]) == field.shape:
+        return f"; channels come first, so pass np.moveaxis({field.name}, -1, 1)"
+    if math.prod(row) == math.prod(field.shape) and sorted(row) != sorted(field.shape):
+        return f"; try {field.name}.reshape{(-1, *field.shape)}"
+    return ""
 
 
 @dataclass(frozen=True)

@@ -118,3 +118,13 @@ def test_lr_scale_leaves_the_penalty_alone():
     update = update_of(mx.LRScale(mx.Dense(3, 3), 0), mx.TrainParams(0.1, l2=0.05))
     start = mx.Dense(3, 3).build(dtype="float64", backend="numpy").params
     np.testing.assert_allclose(update.array, -0.1 * start.array)
+
+
+def test_a_forgotten_flatten_is_named():
+    with pytest.raises(mx.ShapeError, match=r"\(2, 6, 6\); Flatten\(\) before it would fit"):
+        mx.Input(1, 8, 8) >> mx.Conv2d(1, 2, 3) >> mx.Linear(72, 3)
+
+
+def test_channels_last_is_named():
+    with pytest.raises(mx.ShapeError, match=r"channels first, as in \(1, 8, 9\), would fit"):
+        mx.Input(8, 9, 1) >> mx.Conv2d(1, 2, 3)

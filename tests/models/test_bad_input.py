@@ -99,3 +99,25 @@ def test_a_truncated_or_foreign_model_file(tmp_path, spoil, message):
 def test_errors_of_input_are_value_errors_too(error):
     assert issubclass(error, mx.MinidxError)
     assert issubclass(error, ValueError)
+
+
+@pytest.mark.parametrize(
+    ("takes", "given", "ending"),
+    [
+        ((1,), (5,), "; try x.reshape(-1, 1)"),
+        ((1, 4, 6), (5, 4, 6), "; try x.reshape(-1, 1, 4, 6)"),
+        ((24,), (5, 4, 6), "; try x.reshape(-1, 24)"),
+        ((3, 4, 6), (5, 4, 6, 3), "pass np.moveaxis(x, -1, 1)"),
+        ((4, 6), (5, 6, 4), "(rows, 4, 6)"),
+        ((4,), (5, 3), "(rows, 4)"),
+    ],
+)
+def test_rows_in_another_shape_get_advice_unless_it_would_scramble_them(takes, given, ending):
+    with pytest.raises(mx.ShapeError) as raised:
+        (mx.Input(*takes) >> mx.ReLU()).build(backend="numpy")(np.zeros(given))
+    assert str(raised.value).endswith(ending)
+
+
+def test_an_object_that_is_no_array_is_named_without_an_index():
+    with pytest.raises(mx.DataError, match="x is None, not a number"):
+        mx.Linear(1, 1).build(backend="numpy")(None)
