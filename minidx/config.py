@@ -12,6 +12,8 @@ from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, dataclass
 from minidx.errors import ConfigError
 from minidx.shapes import Size
 
+_LONGEST_VALUE = 100
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -22,7 +24,15 @@ class Rule:
 
     def check(self, name: str, value: object) -> None:
         if not self.accepts(plain(value)):
-            raise ConfigError(f"{name} must be {self.wants}, not {value!r}")
+            raise ConfigError(f"{name} must be {self.wants}, not {_shown(value)}")
+
+
+def _shown(value: object) -> str:
+    """A refused value, in few enough words to read."""
+    if isinstance(value, type) and issubclass(value, Config):
+        return f"a class; call it: {value.__name__}(...)"
+    text = " ".join(map(str.strip, repr(value).splitlines()))
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 
 def is_whole(value: object) -> bool:

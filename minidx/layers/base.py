@@ -150,6 +150,14 @@ class AnyLayer(Config, _Link, abstract=True):
         # Lets a protocol ask what a value may be, given the class that it is known by.
         def _stands_for(self, other: Self) -> None: ...
 
+    else:
+        # Hidden from type checkers, so that they refuse the call too.
+        def __call__(self, *_, **__):
+            raise ConfigError(
+                f"{type(self).__name__} is a description with no weights, so it can't be called; "
+                "call the model that net.build() gives or, in a forward, scope.layer(name, layer, x)"
+            )
+
     def build(
         self,
         seed: int = 0,

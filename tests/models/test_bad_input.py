@@ -121,3 +121,18 @@ def test_rows_in_another_shape_get_advice_unless_it_would_scramble_them(takes, g
 def test_an_object_that_is_no_array_is_named_without_an_index():
     with pytest.raises(mx.DataError, match="x is None, not a number"):
         mx.Linear(1, 1).build(backend="numpy")(None)
+
+
+def test_calling_a_net_points_to_build():
+    with pytest.raises(mx.ConfigError, match=r"net\.build\(\).*scope\.layer"):
+        NET(X)
+
+
+def test_an_optimizer_class_must_be_called():
+    with pytest.raises(mx.ConfigError, match=r"call it: Adam\("):
+        mx.Trainer(NET.build(backend="numpy"), MSE, mx.Adam)
+
+
+def test_a_large_refused_value_is_cut_short():
+    with pytest.raises(mx.ConfigError, match=r"^Adam: lr must be .{1,150}\.\.\.$"):
+        mx.Adam(NET.build(backend="numpy").params)
