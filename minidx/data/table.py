@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -148,6 +149,11 @@ class Table:
     def __init__(
         self, path: PathLike, wanted: Sequence[str], form: TableFormat, report: Report
     ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise DataError(
+                f"a table is the path of a CSV or Parquet file, not a {type(path).__name__}; save "
+                "a data frame first, as with frame.to_csv(path, index=False)"
+            )
         self.path, self._form, self._report = Path(path), form, report
         self._separator: str | None = None
         self._rows: Iterator[Sequence[str]]
@@ -186,7 +192,9 @@ class Table:
         found = {name: known.get(name_key(name), []) for name in names}
         if absent := [name for name, places in found.items() if not places]:
             unclaimed = (name for name in self.header if name not in found)
-            advice = nearest(absent[0], unclaimed) or f"; it has {listed(self.header, 12)}"
+            # With several absent this is another table, and a near name is chance.
+            advice = nearest(absent[0], unclaimed) if len(absent) == 1 else ""
+            advice = advice or f"; it has {listed(self.header, 12)}"
             if len(self.header) == 1 and self._separator:
                 advice = f"; its one column is {listed(self.header)}, so try --separator"
             raise DataError(f"{self.path} has no column {listed(absent)}{advice}")

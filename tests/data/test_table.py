@@ -135,6 +135,7 @@ REFUSED = {
     "empty": ("", "is empty"),
     "no header": (CLEAN.partition("\n")[2], "has no column 'mass', 'kind', 'age'"),
     "misspelt": (CLEAN.replace("mass", "mas"), "no column 'mass'; did you mean 'mas'"),
+    "another table": ("mast,x,y\n1,2,3\n", "'age'; it has 'mast', 'x', 'y'"),
     "two of a name": (each_line(lambda line: line + ",Mass"), "2 columns named 'mass'"),
     "short row": (CLEAN.replace(",b c", ""), "row 2: '-1200.25,2' has 2 cells"),
     "long row": (CLEAN.replace("b c", "b,c"), "row 2: .* has 4 cells.* needs quotes"),

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import minidx as mx
@@ -141,3 +142,8 @@ def test_the_limit_on_categories(suggest):
     for options in ({"categories": ["c"]}, {"target": "c"}):
         with pytest.raises(mx.DataError, match="limit of 10,000 categories"):
             suggest(columns, **options)
+
+
+def test_a_data_frame_is_refused_with_advice():
+    with pytest.raises(mx.DataError, match="not a DataFrame; save"):
+        tables.suggest(pd.DataFrame({"x": [1, 2], "y": [3, 4]}), "y")
