@@ -1,6 +1,7 @@
 """The commands. Results go to standard output, and remarks to standard error."""
 
 import dataclasses
+import importlib.metadata
 import io
 import json
 import shutil
@@ -45,6 +46,21 @@ def complain(line: str) -> None:
     if len(line) > _LONGEST_LINE:
         line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
     to_stderr(f"error: {line}")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"minidx {importlib.metadata.version('minidx')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

@@ -1,4 +1,5 @@
 import csv
+import importlib.metadata
 import io
 import json
 import os
@@ -238,3 +239,7 @@ def test_ctrl_c_leaves_a_checkpoint(run):
     assert not Path("new.checkpoint").exists()
     run(TRAIN.replace("new", "whole"))
     assert mx.load("new", backend="numpy").params == mx.load("whole", backend="numpy").params
+
+
+def test_version(run):
+    assert run("--version") == (0, f"minidx {importlib.metadata.version('minidx')}\n", "")
