@@ -40,5 +40,6 @@ def needs_extra(extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"this needs the package {error.name!r}, which comes with minidx's {extra!r} extra: "
-            f'run `pip install ".[{extra}]"` in the minidx checkout'
+            f'run `pip install ".[{extra}]"` in the minidx checkout, or put [{extra}] after the '
+            "name of the wheel that you installed"
         ) from error

@@ -106,5 +106,5 @@ def test_a_table_model_names_its_inputs_and_labels(exported):
 
 def test_without_the_package_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(mx.MinidxError, match="'onnx' extra"):
+    with pytest.raises(mx.MinidxError, match=r"'onnx' extra.*\[onnx\] after the name of the wheel"):
         mx.export_onnx(table_model(), tmp_path / "net.onnx")
