@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
@@ -34,6 +35,10 @@ class Tensor:
     is_index: bool = False
 
     __array_ufunc__ = None
+
+    def __post_init__(self) -> None:
+        # Users' sizes may be NumPy's integers, which overflow and which code generators don't take.
+        object.__setattr__(self, "shape", tuple(map(operator.index, self.shape)))
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, batched={self.batched})"
@@ -112,7 +117,7 @@ class Tensor:
                 starts.append(chosen.start)
                 steps.append((axis, chosen.step))
                 shape.append(len(chosen))
-            elif isinstance(part, int) and -len(positions) <= part < len(positions):
+            elif isinstance(part, int | np.integer) and -len(positions) <= part < len(positions):
                 starts.append(positions[part])
             else:
                 raise ShapeError(f"{part} selects nothing on axis {axis} of shape {self.shape}")
@@ -177,7 +182,8 @@ def broadcast(x: Tensor, shape: Shape, batched: bool) -> Tensor:
 
 
 def view(x: Tensor, mapping: IndexMap, shape: Shape) -> Tensor:
-    return Tensor(opset.View(mapping), (x,), shape, x.batched, x.is_index)
+    steps = tuple((int(axis), operator.index(step)) for axis, step in mapping.steps)
+    return Tensor(opset.View(IndexMap(mapping.starts, steps)), (x,), shape, x.batched, x.is_index)
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:

@@ -42,7 +42,9 @@ def fuse(jobs: Sequence[Job]) -> list[Nest]:
             merged.append(job)
     nests = [nest for job in merged for nest in (*job.fills, job.nest)]
     read = {access.buffer for nest in nests for access in nest.reads}
-    return _with_safe_writes([_without_dead_stores(nest, read) for nest in nests])
+    nests = [_without_dead_stores(nest, read) for nest in nests]
+    # A reader of just one part of a concat, or of the inside of padding, leaves the rest unused.
+    return _with_safe_writes([nest for nest in nests if nest.writes])
 
 
 def _sources(job: Job) -> set[Buffer]:

@@ -51,7 +51,7 @@ class _Emitter:
         self.real = Type(self.machine.element(), grid.width)
         self.is_summed_across = grid.lanes in grid.reduced
         self.together = max(1, _CHAINS * self.machine.width // max(grid.width, self.machine.width))
-        self.loaded: dict[tuple[Value, int], Value] = {}
+        self.loaded: dict[tuple[Value, int, int], Value] = {}
 
     def emit(self, is_shared: bool) -> None:
         grid, cursor = self.grid, _Cursor()
@@ -150,8 +150,10 @@ class _Emitter:
 
     def _leaf(self, cursor: _Cursor, point: _Point, real: Type, step: ir.Instruction) -> Value:
         if isinstance(step, Access):
-            key = (cursor[_stream(step)], self._distance(step, point))
-            if key not in self.loaded or step.strides[self.grid.lanes] not in (0, 1):
+            # Streams that start together share an address, so the stride tells them apart.
+            stride = step.strides[self.grid.lanes]
+            key = (cursor[_stream(step)], self._distance(step, point), stride)
+            if key not in self.loaded or stride not in (0, 1):
                 self.loaded[key] = self._load(step, cursor, point, real.lanes)
             return self.loaded[key]
         if isinstance(step, Counter):
