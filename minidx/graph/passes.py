@@ -58,10 +58,10 @@ def hoist_scalars(program: Program) -> tuple[Program, list[Tensor]]:
     nodes = program.nodes()
     early: set[Tensor] = set()
     for node in nodes:
-        match node.op:
-            case opset.Constant() | opset.Elementwise() | opset.Stored(arena="clock"):
-                if node.shape == () and not node.batched and early.issuperset(node.inputs):
-                    early.add(node)
+        is_clock = isinstance(node.op, opset.Stored) and node.op.arena == CLOCK
+        may_be_early = is_clock or isinstance(node.op, opset.Constant | opset.Elementwise)
+        if may_be_early and not node.shape and not node.batched and early.issuperset(node.inputs):
+            early.add(node)
     used = set(program.writes.values())
     for node in reversed(nodes):
         # The table holds floats, so an index that a late node needs is computed late too.

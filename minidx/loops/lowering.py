@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
+from minidx.errors import ConfigError
 from minidx.graph import opset
 from minidx.graph.opset import IndexMap, Stored
 from minidx.graph.program import Program
@@ -235,6 +236,10 @@ class _Lowering:
 
     def _sparse(self, node: Tensor) -> Access:
         operand, listed = node.inputs
+        if not listed.inputs[0].is_index:
+            raise ConfigError(
+                "sparse_linear takes its indices from the net's input, and must add to its output"
+            )
         indices = self._in_memory(listed, dense_strides(listed.shape), -1)
         kind: Literal["gather", "scatter"] = "gather" if node.batched else "scatter"
         width = node.shape[-1] if node.batched else node.shape[0]

@@ -45,3 +45,13 @@ def test_outputs(name, backend):
     for rows in (1, 5):
         x = np.random.default_rng(rows).normal(size=(rows, 6))
         np.testing.assert_allclose(model(x), FORMULAS[name][1](x), atol=1e-6)
+
+
+def test_floats_are_never_taken_for_indices():
+    @mx.loss_function
+    def looked_up(output, target):
+        return output * ops.sparse_linear(target, ops.constant(np.ones((2, 3))))
+
+    model = mx.Linear(2, 2).build(backend="native")
+    with pytest.raises(mx.ConfigError, match="indices"):
+        model.loss_and_grads(np.ones((4, 2)), np.ones((4, 2)), looked_up)

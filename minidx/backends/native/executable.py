@@ -22,7 +22,7 @@ from minidx.graph import opset
 from minidx.graph.program import LOSSES, ORDER, PER_STEP, Program
 from minidx.loops.lowering import lower
 from minidx.loops.partial_sums import sum_rows_last
-from minidx.shapes import Array, ceil_div
+from minidx.shapes import Array, ceil_div, round_up
 from minidx.storage import LINE
 
 _MOST_ROWS = 2**31 - 1
@@ -69,6 +69,12 @@ def _address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def _scratch(length: int) -> tuple[Array, int]:
+    """A block, and an aligned address in it. A line is to spare for vectors that reach too far."""
+    block = np.empty(length + 2 * LINE, np.uint8)
+    return block, round_up(_address(block), LINE)
+
+
 @dataclass(frozen=True)
 class _Executable:
     code: _Code
@@ -81,15 +87,10 @@ class _Executable:
         batch_cycles = variant.fixed_cycles + batch_size * variant.cycles_a_row
         tiles = ceil_div(batch_size, variant.plan.machine.tile)
         most = threads.worth_starting(batch_cycles, tiles, self.thread_cap)
-        # Room to align it, and for vectors that reach past its last value.
-        scratch = np.empty(variant.plan.scratch_bytes(batch_size, most) + 2 * LINE, np.uint8)
+        scratch, start = _scratch(variant.plan.scratch_bytes(batch_size, most))
         used = [arrays[name] for name in self.code.names]
         order = arrays.get(ORDER)
-        words = [
-            batch_size,
-            _address(scratch) + LINE - 1 & -LINE,
-            0 if order is None else _address(order),
-        ]
+        words = [batch_size, start, 0 if order is None else _address(order)]
         frame: Any = (ctypes.c_uint64 * (len(words) + len(used)))(*words, *map(_address, used))
         frame.keeps_alive = (variant, scratch, order, used)
         entry = variant.library.entry

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from minidx.backends.native import target
+from minidx.backends.native import target, threads
 
 
 def _shaped(host, name):
@@ -26,3 +26,12 @@ def compile_for(monkeypatch):
         monkeypatch.setattr(target, "host", lambda: chosen)
 
     return choose
+
+
+@pytest.fixture
+def eager_threads(monkeypatch):
+    """Start threads however little there is to do. Gives the counts that calls were given."""
+    counts = []
+    monkeypatch.setattr(threads, "_LEAST_A_BATCH", 1)
+    monkeypatch.setattr(threads, "for_call", lambda most, _: counts.append(most) or most)
+    return counts

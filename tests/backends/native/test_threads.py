@@ -18,15 +18,6 @@ NETS = {
 }
 
 
-@pytest.fixture
-def eager_threads(monkeypatch):
-    """Start threads however little there is to do. Gives the counts that calls were given."""
-    counts = []
-    monkeypatch.setattr(threads, "_LEAST_A_BATCH", 1)
-    monkeypatch.setattr(threads, "for_call", lambda most, _: counts.append(most) or most)
-    return counts
-
-
 def trained(net, count):
     model = net.build(threads=count)
     x, y = rows_for(model, 250)
