@@ -155,7 +155,7 @@ class AnyLayer(Config, _Link, abstract=True):
         def __call__(self, *_, **__):
             raise ConfigError(
                 f"{type(self).__name__} is a description with no weights, so it can't be called; "
-                "call the model that net.build() gives or, in a forward, scope.layer(name, layer, x)"
+                "call the model from net.build() or, in a forward, scope.layer(name, layer, x)"
             )
 
     def build(
