@@ -1,6 +1,7 @@
 """Training: a step inside `fit` beside the peers, threads, and `step` from a Python loop."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import minidx as mx
 from benchmarks import peak, peers
@@ -53,22 +54,27 @@ def against_peers(names):
     return results
 
 
+def _side_by_side(*runs):
+    def run(epochs):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda each: each(epochs), runs))
+
+    return run
+
+
 def with_threads(names):
+    """Two separate runs at once share nothing, so they show what the second core is worth."""
+
     def row(workload):
         x, y = workload.data()
+        rivals = {count: fitting(workload, x, y, count) for count in (1, 2, None)}
+        rivals["pair"] = _side_by_side(rivals[1], fitting(workload, x, y, 1))
         with on_cores(2):
-            times = race({count: fitting(workload, x, y, count) for count in (1, 2, None)})
-        cells = (micros(epoch / workload.steps) for epoch in times.values())
-        return workload.name, *cells, *(f"{times[1] / times[count]:.2f}x" for count in (2, None))
+            one, two, default, pair = race(rivals).values()
+        gains = (f"{one / epoch:.2f}x" for epoch in (two, default, pair / 2))
+        return workload.name, micros(one / workload.steps), *gains
 
-    header = (
-        "µs a step, two cores",
-        "1 thread",
-        "2 threads",
-        "Default",
-        "Gain of 2",
-        "Of the default",
-    )
+    header = ("Two cores", "µs, 1 thread", "Gain of 2", "Of the default", "Of two separate runs")
     print_table(header, (row(WORKLOADS[name]) for name in names))
 
 

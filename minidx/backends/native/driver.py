@@ -93,12 +93,17 @@ class _Work:
             batches.carried = [self.step + 1]
 
     def _by_rows(self, phase: Phase, given: dict[str, Value]) -> None:
-        function, tile, group = self.function, self.machine.tile, self.plan.group
-        tiles = self._tiles(given["rows"])
-        begin, end = (tiles * (self.thread + k) // self.threads * tile for k in (0, 1))
-        with function.when(begin < end), function.loop(end, (), begin, group * tile) as groups:
-            first = function.long(groups.counter)
-            rows = (end.at_most(given["rows"]) - first).at_most(group * tile)
+        tiles, group = self._tiles(given["rows"]), self.plan.group * self.machine.tile
+
+        def first_row(thread: Value) -> Value:
+            return tiles * thread // self.threads * self.machine.tile
+
+        def groups(thread: Value) -> Value:
+            return (first_row(thread + 1) - first_row(thread) + (group - 1)) // group
+
+        with team.each_unit(self.team, self.thread, self.threads, groups) as (owner, number):
+            first = first_row(owner) + number * group
+            rows = (first_row(owner + 1).at_most(given["rows"]) - first).at_most(group)
             inside = given | {"rows": rows, "first": first, "position": given["position"] + first}
             for step in phase.steps:
                 self._call(step, inside)

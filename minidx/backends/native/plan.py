@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from minidx.backends.native.grids import FITS_SECOND_LEVEL, TYPICAL_ROWS, Grid, vectorise
+from minidx.backends.native.grids import FITS_SECOND_LEVEL, Grid, vectorise
 from minidx.backends.native.layout import Layouts, Machine, Move, is_callers
 from minidx.backends.native.strips import Strips, in_strips
 from minidx.backends.native.target import Target
@@ -21,8 +21,9 @@ Step: TypeAlias = Grid | Strips | Move
 
 # Tiles pass through a phase in groups, whose values fit in the second-level cache.
 _MOST_GROUP_ROWS = 64
-# An unbatched step that takes less than this is left to the first thread.
+# An unbatched step that takes less than this, even for a large batch, is left to the first thread.
 _WORTH_SHARING_CYCLES = 10_000
+_LARGE_BATCH = 4096
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def is_shared(step: Step, machine: Machine) -> bool:
     a_row, fixed = step_cycles(step, machine)
     if isinstance(step, Grid) and any(store.accumulates for store in step.kernel.stores):
         return False
-    return machine.tile > 1 and fixed + TYPICAL_ROWS * a_row > _WORTH_SHARING_CYCLES
+    return machine.tile > 1 and fixed + _LARGE_BATCH * a_row > _WORTH_SHARING_CYCLES
 
 
 def _with_moves(steps: Sequence[Step], layouts: Layouts) -> list[Step]:

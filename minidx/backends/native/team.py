@@ -1,7 +1,8 @@
 """Emitting the threads of one call. They are started and joined inside it, so none outlives the
 call: there is nothing to mend after a fork, and nothing for an interrupt to leave behind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from minidx.backends.native.builder import I32, I64, PTR, VOID, Function, Module, Type, Value
 from minidx.backends.native.target import Target
@@ -10,7 +11,8 @@ from minidx.storage import LINE
 MOST_THREADS = 64
 
 # The team's block. Words that threads wait on have cache lines of their own.
-_SIZE, _NEXT_NUMBER, _ARRIVED, _ROUND, _ARGUMENTS = (k * LINE for k in range(5))
+_SIZE, _NEXT_NUMBER, _ARRIVED, _ROUND, _UNITS_LEFT = (k * LINE for k in range(5))
+_ARGUMENTS = _UNITS_LEFT + MOST_THREADS * LINE
 _SPINS_BEFORE_YIELDING = 200
 
 
@@ -22,8 +24,13 @@ def _release(word: Value, value: Value) -> None:
     word.function.line(f"store atomic {value}, {word} release, align 8")
 
 
-def _increment(word: Value) -> Value:
-    return word.function.emit(I64, f"atomicrmw add {word}, i64 1 acq_rel")
+def _increment(word: Value, by: int = 1) -> Value:
+    """Gives the old value."""
+    return word.function.emit(I64, f"atomicrmw add {word}, i64 {by} acq_rel")
+
+
+def _units_left(team: Value, thread: Value) -> Value:
+    return team + _UNITS_LEFT + thread * LINE
 
 
 def _wait_while(word: Value, value: Value, target: Target) -> None:
@@ -50,6 +57,34 @@ def barrier(team: Value, threads: Value, target: Target) -> None:
         team.function.call(VOID, inner.module.define(inner), team, threads)
 
 
+@contextmanager
+def each_unit(
+    team: Value, thread: Value, threads: Value, count: Callable[[Value], Value]
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over this thread's `count(thread)` units of work, and then over those that the next
+    thread has not begun, since cores differ in speed. Gives each unit's owner and its number.
+
+    A barrier must follow. No count is above 0 by then, so nothing is taken from an owner that has
+    not yet set its count for the next loop.
+    """
+    function, left = team.function, team.function.stack(8)
+    with function.when(threads > 1):
+        _release(_units_left(team, thread), count(thread))
+    with function.loop(threads.at_most(2)) as turns:
+        owner = thread + turns.counter
+        owner = owner.where(owner < threads, 0)
+        units = count(owner)
+        left.store(units)
+        with function.repeat() as (_, again):
+            with function.when(threads > 1):
+                left.store(_increment(_units_left(team, owner), -1))
+            taken = left.load(I64)
+            with function.when(taken > 0):
+                yield owner, units - taken
+            left.store(taken - 1)
+            again.append(taken > 1)
+
+
 def _worker(module: Module, target: Target, work: str, types: Sequence[Type]) -> str:
     function = Function(module, PTR)
     team = function.parameter(PTR)
@@ -73,6 +108,8 @@ def run_as_team(wanted: Value, target: Target, work: str, arguments: Sequence[Va
     with function.when(wanted > 1):
         for offset, value in ((_SIZE, 0), (_NEXT_NUMBER, 1), (_ARRIVED, 0), (_ROUND, 0)):
             (team + offset).store(function.long(value))
+        with function.loop(wanted) as loop:
+            _units_left(team, function.long(loop.counter)).store(function.long(0))
         for k, argument in enumerate(arguments):
             (team + (_ARGUMENTS + 8 * k)).store(argument)
         worker = _worker(function.module, target, work, [argument.type for argument in arguments])

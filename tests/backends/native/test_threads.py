@@ -32,6 +32,15 @@ def test_the_number_of_threads_changes_no_bit(name, eager_threads):
     assert all(found == alone for found in together)
 
 
+def test_rows_taken_from_a_late_thread_are_done_once(eager_threads):
+    # With more threads than cores, some always start after their neighbours have finished.
+    counts = (1, 4 * threads.available() + 1)
+    alone, crowded = (NETS["sparse"].build(threads=count) for count in counts)
+    x, y = rows_for(alone, 200 * counts[1])
+    assert crowded.loss_and_grads(x, y, mx.MSE()) == alone.loss_and_grads(x, y, mx.MSE())
+    assert crowded(x).tobytes() == alone(x).tobytes()
+
+
 def _train_in_child(expected):
     os._exit(int(trained(NETS["dense"], 2) != expected))
 
