@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import minidx as mx
-from minidx.backends.native import cache, executable, jit, target
+from minidx.backends.native import cache, executable, jit, shuffling, target
 
 SOURCE = "define void @nothing() {\nret void\n}"
 
@@ -110,6 +110,8 @@ def test_processes_compile_one_net_at_once_and_one_dies(folder):
 
 
 def test_rates_and_batch_sizes_share_one_program(folder, compiles):
+    shuffling.library(target.host())  # compiled once in a process, whichever test comes first
+    compiles.clear()
     x, y = np.ones((40, 11)), np.ones((40, 13))
     for rate, batch_size in ((1e-3, 32), (2e-2, 7), (0.3, 40)):
         optimizer = mx.Adam(rate, (0.9 - rate, 0.99), weight_decay=rate)
