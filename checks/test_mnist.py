@@ -1,5 +1,6 @@
 """Test accuracy on MNIST after 5 epochs of Adam. MINIDX_MNIST names the folder of its IDX files."""
 
+import functools
 import os
 import statistics
 import subprocess
@@ -21,24 +22,31 @@ DENSE = (
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"no {FOLDER}; set MINIDX_MNIST")
 
 
-@pytest.mark.parametrize(
-    ("net", "batch_size", "target"),
-    [(DENSE, 64, 0.972), (LENET, 100, 0.985)],
-    ids=["dense", "lenet"],
-)
-def test_at_a_constant_rate(net, batch_size, target):
+@functools.cache
+def mean_accuracy(net, batch_size, dtype="float32"):
     """The mean of ten seeds, since one run's last batches move it by tenths of a point."""
     train, (images, labels) = mnist(FOLDER, "train"), mnist(FOLDER, "t10k")
     accuracies = []
     for seed in range(10):
-        trainer = mx.Trainer(
-            net.build(seed, backend="native"), mx.CrossEntropy(), mx.Adam(1e-3), seed
-        )
+        model = net.build(seed, dtype=dtype, backend="native")
+        trainer = mx.Trainer(model, mx.CrossEntropy(), mx.Adam(1e-3), seed)
         trainer.fit(*train, epochs=5, batch_size=batch_size)
-        accuracies.append(mx.metrics.accuracy(trainer.model(images), labels))
+        accuracies.append(mx.metrics.accuracy(model(images), labels))
     mean = statistics.mean(accuracies)
-    print(f"test accuracy: {mean:.2%}, from {min(accuracies):.2%} to {max(accuracies):.2%}")
-    assert mean >= target
+    print(f"{dtype}: {mean:.2%}, from {min(accuracies):.2%} to {max(accuracies):.2%}")
+    return mean
+
+
+def test_the_dense_net():
+    assert mean_accuracy(DENSE, 64) >= 0.972
+
+
+def test_lenet():
+    assert mean_accuracy(LENET, 100) >= 0.985
+
+
+def test_bfloat16_is_as_accurate():
+    assert mean_accuracy(DENSE, 64, "bfloat16") == pytest.approx(mean_accuracy(DENSE, 64), abs=3e-3)
 
 
 def test_the_example_with_its_decaying_rate():
