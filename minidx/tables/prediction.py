@@ -60,7 +60,9 @@ def write_predictions(
     """Write CSV piece by piece: the prediction, each label's probability, the `keep` columns."""
     encoding, writer = _encoding(model), csv.writer(file, lineterminator="\n")
     shares = [f"p({label})" for label in encoding.labels or ()]
-    writer.writerow(map(_as_text, [encoding.target.name, *shares, *keep]))
+    # Under one name, a reader such as csv.DictReader would take the truth for the prediction.
+    kept = [f"given({name})" if name == encoding.target.name else name for name in keep]
+    writer.writerow(map(_as_text, [encoding.target.name, *shares, *kept]))
     labels = encoding.labels and tuple(map(_as_text, encoding.labels))
     for piece, x in inputs(model, table, form, report, keep):
         found = _decoded(_outputs(model, piece, x), labels)

@@ -95,13 +95,18 @@ def test_table_options_are_kept_in_the_config(run):
     assert len(run(f"{PREDICT} --decimal . --missing lost").rows) == 121
 
 
+def test_a_kept_target_has_a_name_of_its_own(run):
+    header = run(f"{PREDICT} --keep grade").rows[0]
+    assert header == ["grade", "p(fine)", "p(poor)", "given(grade)"]
+
+
 def test_text_stays_text_in_a_spreadsheet(run):
     labels = ["=1+1", "@SUM(A1)", "-1", '+a,"b"']
-    write("fruit.csv", {"x": [0.5, 1.5, 2.5, 3.5] * 30, "=y": labels * 30})
-    run("init fruit.csv --target =y -o run.json --category x")
+    write("fruit.csv", {"@x": [0.5, 1.5, 2.5, 3.5] * 30, "=y": labels * 30})
+    run("init fruit.csv --target =y -o run.json --category @x")
     run("train run.json --data fruit.csv -o new")
-    header, *rows = run("predict new fruit.csv --keep =y --backend numpy").rows
-    assert (header[0], header[-1]) == ("'=y", "'=y")
+    header, *rows = run("predict new fruit.csv --keep @x --keep =y --backend numpy").rows
+    assert (header[0], *header[-2:]) == ("'=y", "'@x", "given(=y)")
     expected = ["'=1+1", "'@SUM(A1)", "-1", '\'+a,"b"'] * 30
     assert [row[0] for row in rows] == [row[-1] for row in rows] == expected
 
