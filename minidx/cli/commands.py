@@ -38,6 +38,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_EXPORTS = (".h", ".onnx")
 _INTERRUPTED = 130
 _LONGEST_LINE = 600
 
@@ -156,6 +157,10 @@ def train(
 ) -> None:
     """Train a model on a table, and print its held-out scores."""
     options.check_outputs([output], [config, data])
+    if output.suffix.lower() in _EXPORTS:
+        raise ConfigError(
+            f"train writes a .safetensors model; `minidx export` makes {output} of it"
+        )
     saved = checkpoint or output.with_name(f"{output.name}.checkpoint")
     options.check_outputs([saved, record], [config, data, output])
     run = RunConfig.load(config)
@@ -254,7 +259,7 @@ def export(
     """Export a model as one C header, or to ONNX."""
     options.check_outputs([output], [model, data])
     suffix = output.suffix.lower()
-    if suffix not in (".h", ".onnx"):
+    if suffix not in _EXPORTS:
         raise ConfigError(f"{output} must end in .h, for C, or in .onnx")
     if suffix == ".onnx" and (name or integers or data):
         raise ConfigError("--name, --integers and --data are for C alone")

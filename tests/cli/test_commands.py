@@ -165,6 +165,7 @@ def test_export(run):
         ("init model --target grade -o new", "can't read model"),
         ("train run.json --data fruit.csv -o nowhere/new", "no folder nowhere"),
         ("train run.json --data fruit.csv -o .", "a folder"),
+        ("train run.json --data fruit.csv -o net.h", "`minidx export` makes net.h"),
         ("train run.json --data absent.csv -o model", "no file"),
         (f"{TRAIN} --record fruit.csv", "named twice"),
         (f"{TRAIN} --resume", "no checkpoint"),
