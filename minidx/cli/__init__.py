@@ -9,7 +9,7 @@ from typing import NoReturn
 import typer
 
 from minidx.cli.commands import app, complain
-from minidx.errors import MinidxError
+from minidx.errors import CheckpointError, MinidxError
 
 __all__ = ["main"]
 
@@ -33,7 +33,8 @@ def _run(arguments: list[str]) -> int:
         first, *others = str(error).splitlines()
         complain(first)
         if others:
-            more = f" (and {len(others) - 1} more, which `minidx check` lists)"
+            advice = "" if isinstance(error, CheckpointError) else ", which `minidx check` lists"
+            more = f" (and {len(others) - 1} more{advice})"
             complain(others[0] + more * (len(others) > 1))
     except OSError as error:
         complain(": ".join(str(part) for part in (error.filename, error.strerror or error) if part))

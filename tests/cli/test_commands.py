@@ -17,6 +17,7 @@ import pytest
 import minidx as mx
 from minidx import tables
 from minidx.cli import main
+from minidx.config import REGISTRY
 from minidx.data import table
 from tests.tables.samples import config_for, fruit, write
 
@@ -186,6 +187,12 @@ def test_an_error_is_short_and_changes_no_file(run, command, cause):
     assert (out, len(err.splitlines())) == ("", 1)
     assert err.startswith("error: ") and cause in err and "fault in minidx" not in err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_model_file_is_not_sent_to_check(run, monkeypatch):
+    (mx.Input(2) >> mx.Sine() >> mx.Sine() >> mx.Sine()).build(backend="numpy").save("model")
+    monkeypatch.delitem(REGISTRY, "Sine")
+    assert run("export model -o net.h").err.endswith("(and 1 more)\n")
 
 
 def test_a_fault_in_the_last_row_leaves_no_output(run, monkeypatch):
