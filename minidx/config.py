@@ -89,6 +89,13 @@ def is_built_in(cls: type) -> bool:
     return cls.__module__.partition(".")[0] == "minidx"
 
 
+def _refuse_change(self: object, name: str, value: object) -> None:
+    raise dataclasses.FrozenInstanceError(
+        f"{type(self).__name__} is immutable, so {name!r} can't be set; make a new one. A class of "
+        "your own declares its arguments as annotated fields, and needs no __init__"
+    )
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Config:
     """A frozen dataclass, equal by value, whose fields are checked against their annotations.
@@ -101,6 +108,7 @@ class Config:
     def __init_subclass__(cls, *, abstract: bool = False) -> None:
         super().__init_subclass__()
         dataclass(frozen=True, repr=False, init="__init__" not in vars(cls))(cls)
+        cls.__setattr__ = _refuse_change  # type: ignore[method-assign]
         taken = REGISTRY.get(cls.__name__)
         if not abstract and not (taken and is_built_in(taken)):
             REGISTRY[cls.__name__] = cls

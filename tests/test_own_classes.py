@@ -199,3 +199,13 @@ def test_mistakes_in_a_loss_or_an_optimizer(base, members, message):
     loss, optimizer = (own, mx.SGD()) if base is mx.Loss else (mx.MSE(), own)
     with pytest.raises(mx.MinidxError, match=message):
         mx.Trainer(NET.build(backend="numpy"), loss, optimizer).step(X, Y)
+
+
+def test_an_init_that_sets_attributes_is_told_of_fields():
+    class Gain(mx.SameShape[mx.NoGrads], abstract=True):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+    with pytest.raises(dataclasses.FrozenInstanceError, match=r"Gain .*'factor'.*annotated fields"):
+        Gain(2)
