@@ -125,7 +125,13 @@ def json_model(cls: type[Config]) -> type[pydantic.BaseModel]:
         hint = _json_type(field_types(cls)[field.name])
         fields[f"field_{index}"] = (hint, pydantic.Field(default, alias=field.name))
     settings = pydantic.ConfigDict(extra="forbid", strict=True)
-    return pydantic.create_model(cls.__name__, __config__=settings, **fields)
+    try:
+        return pydantic.create_model(cls.__name__, __config__=settings, **fields)
+    except pydantic.PydanticSchemaGenerationError as error:
+        raise ConfigError(
+            f"{cls.__name__} has a field whose type JSON can't give; annotate its fields as "
+            "numbers, text, layers or tuples of them, and an array as tuple[float, ...]"
+        ) from error
 
 
 def default_of(field: dataclasses.Field[object]) -> object:

@@ -11,6 +11,7 @@ import pytest
 
 import minidx as mx
 from minidx import ops
+from minidx.config import REGISTRY
 from tests.finite_differences import assert_gradients_agree, numerical_parameter_gradient
 
 N = TypeVar("N", bound=mx.Size)
@@ -209,3 +210,12 @@ def test_an_init_that_sets_attributes_is_told_of_fields():
 
     with pytest.raises(dataclasses.FrozenInstanceError, match=r"Gain .*'factor'.*annotated fields"):
         Gain(2)
+
+
+def test_a_field_annotated_as_an_array_is_told_of_tuples(monkeypatch):
+    class Mask(mx.SameShape[mx.NoGrads], abstract=True):
+        values: np.ndarray
+
+    monkeypatch.setitem(REGISTRY, "Mask", Mask)
+    with pytest.raises(mx.ConfigError, match=r"Mask has a field.*tuple\[float, \.\.\.\]"):
+        mx.from_json(mx.to_json(Mask(np.ones(2))))
