@@ -211,6 +211,8 @@ def test_shapes_are_checked_as_tensors_are_combined(formula, message):
     [
         (lambda x, w: x if x[0, 0] > 0 else -x, "use ops.where"),
         (lambda x, w: ops.where(x == 0, x, 1), "use ops.equal"),
+        (lambda x, w: np.mean(x), "numpy.mean .* use minidx.ops"),
+        (lambda x, w: np.where(x > 0, x, 0), "numpy.where .* use minidx.ops"),
         (lambda x, w: x**0.5, "ops.abs_pow"),
         (lambda x, w: x * np.ones(4), "ops.constant"),
         (lambda x, w: x + ops.constant("1"), "a number or an array"),

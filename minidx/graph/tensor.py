@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import NoReturn, TypeAlias
@@ -45,6 +45,10 @@ class Tensor:
 
     def __bool__(self) -> NoReturn:
         raise ConfigError("a tensor has no value while a net is traced; use ops.where, not `if`")
+
+    def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
+        # NumPy would take the tensor for a list, and build a graph for each element.
+        raise ConfigError(f"numpy.{function.__name__} doesn't apply to a tensor; use minidx.ops")
 
     def __add__(self, other: Operand) -> Tensor:
         return apply("add", self, other)
