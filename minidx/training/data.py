@@ -97,6 +97,8 @@ class Stream:
     def __init__(self, model: Model[Any, Any, Any], loss: Loss, chunks: Any, epochs: int) -> None:
         if hasattr(chunks, "shape") or not (isinstance(chunks, Iterable) or callable(chunks)):
             raise DataError("fit needs y, unless x is an iterable of chunks (x, y)")
+        if isinstance(chunks, tuple) and chunks and hasattr(chunks[0], "shape"):
+            raise DataError("fit takes x and y as two arguments, not as one tuple: fit(x, y)")
         self._is_single_use = isinstance(chunks, Iterator)
         if self._is_single_use and epochs > 1:
             raise ConfigError(

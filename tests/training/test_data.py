@@ -108,7 +108,7 @@ def test_each_chunk_is_checked_as_it_comes_and_the_epoch_can_go_on():
     [
         (X, {}, "fit needs y"),
         (X.tolist(), {}, r"chunk 0 must be \(x, y\)"),
-        ((X, Y), {}, r"chunk 0 must be \(x, y\)"),
+        ((X, Y), {}, "two arguments, not as one tuple"),
         ([], {}, "no chunks"),
         (lambda: 3, {}, "must give chunks"),
         (CHUNKS, {"validation": 0.1}, "can't be split"),
