@@ -103,6 +103,10 @@ class Trainer(Generic[In, Out, G]):
 
     def apply(self, grads: G, loss: float | None = None) -> None:
         """One update from gradients that you made or merged. `TrainParams` needs their `loss`."""
+        if isinstance(grads, tuple) and not isinstance(grads, Gradients):
+            raise ConfigError(
+                "apply takes gradients, not a plain tuple: loss, grads = model.loss_and_grads(...)"
+            )
         optional(NUMBER).check("loss", loss)
         if loss is None and self._stepper.needs_loss:
             raise ConfigError(f"{type(self.optimizer).__name__} needs the loss: apply(grads, loss)")

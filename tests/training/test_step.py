@@ -50,6 +50,7 @@ def test_merged_gradients_of_two_batches_make_the_step_of_their_union(backend):
         (lambda g: g, None, mx.ConfigError, "needs the loss"),
         (lambda g: g, -0.5, mx.ConfigError, "scales its step by the loss"),
         (lambda g: g, np.nan, mx.ConfigError, "finite"),
+        (lambda g: (1.0, g), None, mx.ConfigError, "loss, grads = "),
         (lambda g: g[:2], 1, mx.ShapeError, "structures differ"),
         (lambda g: g * np.inf, 1, mx.DataError, r"NaN or infinity at \[0, 0\]"),
     ],
