@@ -38,7 +38,7 @@ L = TypeVar("L", bound=AnyLayer)
 _MOST_FAULTS = 100
 _SYNTAX_ADVICE = {
     **dict.fromkeys("/#", "; JSON has no comments"),
-    **dict.fromkeys("]}", "; is there a comma too many before it?"),
+    **dict.fromkeys("]}", "; is there a trailing comma before it?"),
     **dict.fromkeys("'\u201c\u201d", '; JSON needs plain double quotes, "'),
     "": "; the text ends too soon",
 }

@@ -93,7 +93,7 @@ def test_a_misfit_is_a_shape_error_at_the_layer_that_does_not_fit():
     ("text", "cause"),
     [
         ("", "ends too soon"),
-        ('{"type": "ReLU",}', "comma too many"),
+        ('{"type": "ReLU",}', "trailing comma"),
         ('// note\n{"type": "ReLU"}', "no comments"),
         ("{'type': 'ReLU'}", "double quotes"),
         ('{"type": "ReLU", "type": "Tanh"}', "'type' appears twice"),
