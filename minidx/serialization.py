@@ -19,6 +19,7 @@ from minidx.config import (
     Config,
     cached_by_class,
     field_types,
+    is_built_in,
     is_number,
     is_size_variable,
     rule_for,
@@ -67,6 +68,8 @@ def to_data(value: object, *, defaults: bool = True) -> object:
         known = REGISTRY.get(name)
         if known is None or known.__module__ != type(value).__module__:
             raise ConfigError(f"another class has the JSON type name {name!r}; rename this one")
+        if not is_built_in(known):
+            json_model(type(value))  # refuses now what could not be read back
     for field in dataclasses.fields(value):
         if defaults or getattr(value, field.name) != default_of(field):
             data[field.name] = to_data(getattr(value, field.name), defaults=defaults)

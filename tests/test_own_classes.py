@@ -218,4 +218,4 @@ def test_a_field_annotated_as_an_array_is_told_of_tuples(monkeypatch):
 
     monkeypatch.setitem(REGISTRY, "Mask", Mask)
     with pytest.raises(mx.ConfigError, match=r"Mask has a field.*tuple\[float, \.\.\.\]"):
-        mx.from_json(mx.to_json(Mask(np.ones(2))))
+        mx.to_json(Mask(np.ones(2)))
