@@ -93,6 +93,8 @@ from minidx.training.options import Checkpoints, EarlyStopping, Plateau, Recordi
 from minidx.training.record import Record, read_record
 from minidx.training.trainer import Trainer
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BCE",
     "ELU",

@@ -1,7 +1,6 @@
 """The commands. Results go to standard output, and remarks to standard error."""
 
 import dataclasses
-import importlib.metadata
 import io
 import json
 import shutil
@@ -51,7 +50,7 @@ def complain(line: str) -> None:
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        typer.echo(f"minidx {importlib.metadata.version('minidx')}")
+        typer.echo(f"minidx {mx.__version__}")
         raise typer.Exit
 
 

@@ -15,7 +15,7 @@ ModelPath: TypeAlias = Annotated[Path, Argument(metavar="MODEL", help="A model f
 TablePath: TypeAlias = Annotated[
     Path, Argument(metavar="TABLE", help="CSV or TSV, also gzipped, or Parquet.")
 ]
-Backend: TypeAlias = Annotated[str, Option(metavar="NAME", help="auto, native or numpy.")]
+Backend: TypeAlias = Annotated[str, Option(metavar="NAME", help="auto, native, numpy or cuda.")]
 
 Separator: TypeAlias = Annotated[
     str | None,
