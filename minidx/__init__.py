@@ -86,7 +86,8 @@ from minidx.optimizers.base import Optimizer, Step, Weight
 from minidx.optimizers.loss_scaled import Momentum, RMSMomentum, TrainParams
 from minidx.optimizers.schedules import CosineDecay, LinearDecay, Rate, Schedule, StepDecay
 from minidx.optimizers.usual import SGD, AdaBelief, Adagrad, Adam, AdamW, RMSProp
-from minidx.serialization import from_json, to_json
+from minidx.serialization.reading import from_json
+from minidx.serialization.writing import to_json
 from minidx.shapes import AnyShape, Size
 from minidx.training.fitting import History
 from minidx.training.options import Checkpoints, EarlyStopping, Plateau, Recording

@@ -23,7 +23,7 @@ from minidx.errors import ConfigError
 from minidx.files import write_atomically
 from minidx.models.summary import Summary
 from minidx.models.traced import TracedNet
-from minidx.serialization import from_data
+from minidx.serialization.reading import from_data
 from minidx.tables import RunConfig, TableFormat
 from minidx.tables.config import config_file
 from minidx.tables.prediction import inputs, write_predictions

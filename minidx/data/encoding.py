@@ -7,7 +7,7 @@ from typing import Any
 
 from minidx.errors import CheckpointError, ConfigError
 from minidx.models.model import Model
-from minidx.serialization import parse_as
+from minidx.serialization.text import parse_as
 
 _SECTION = "table"
 

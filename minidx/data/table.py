@@ -25,7 +25,8 @@ from minidx.data.cells import (
 )
 from minidx.errors import DataError
 from minidx.files import PathLike
-from minidx.serialization import Section, nearest
+from minidx.serialization.fields import Section
+from minidx.serialization.reading import nearest
 from minidx.shapes import FloatArray
 
 Report: TypeAlias = Callable[[str], None]

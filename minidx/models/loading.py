@@ -11,7 +11,9 @@ from minidx.layers.base import DIMS, AnyLayer, G, In, Layer, Out
 from minidx.models import file, saved
 from minidx.models.model import Model, Placement
 from minidx.models.traced import TracedNet
-from minidx.serialization import check_like, from_json, parse_as
+from minidx.serialization.likeness import check_like
+from minidx.serialization.reading import from_json
+from minidx.serialization.text import parse_as
 
 TRAINER = "trainer"
 """The section that only checkpoints have. The names of their further arrays start with it too."""

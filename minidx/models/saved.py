@@ -12,7 +12,7 @@ from minidx.layers.base import AnyLayer
 from minidx.models.rows import as_numbers
 from minidx.models.traced import TracedNet
 from minidx.precision import Precision
-from minidx.serialization import to_json
+from minidx.serialization.writing import to_json
 from minidx.shapes import Array
 
 NET, HEADER = "net", "model"

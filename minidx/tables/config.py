@@ -16,7 +16,10 @@ from minidx.layers.base import AnyLayer
 from minidx.losses import CrossEntropy, Loss
 from minidx.models.traced import TracedNet
 from minidx.optimizers.base import Optimizer
-from minidx.serialization import FieldError, Section, from_data, parse, to_data
+from minidx.serialization.fields import Section
+from minidx.serialization.reading import FieldError, from_data
+from minidx.serialization.text import parse
+from minidx.serialization.writing import to_data
 
 _NAME = Rule("a column's name", lambda name: isinstance(name, str) and bool(name_key(name)))
 _SIZE = Rule(

@@ -6,7 +6,8 @@ from typing import Any
 
 from minidx import config
 from minidx.config import REGISTRY, Config, field_types, rule_for
-from minidx.serialization import Section, default_of, described_class, json_model, to_data
+from minidx.serialization.fields import Section, default_of, described_class, json_model
+from minidx.serialization.writing import to_data
 from minidx.tables.config import RunConfig
 
 _BOUNDS = {

@@ -20,7 +20,7 @@ from minidx.files import PathLike
 from minidx.layers.base import Sequential
 from minidx.layers.normalising import Standardize
 from minidx.models.model import Model
-from minidx.serialization import to_json
+from minidx.serialization.writing import to_json
 from minidx.shapes import Array
 from minidx.tables.config import RunConfig
 from minidx.tables.examples import Examples, read_examples

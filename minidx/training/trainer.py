@@ -22,7 +22,9 @@ from minidx.models.model import Model
 from minidx.models.objective import GRADS, check_loss
 from minidx.models.rows import Rows, column_names
 from minidx.optimizers.base import Optimizer
-from minidx.serialization import from_data, parse_as, to_json
+from minidx.serialization.reading import from_data
+from minidx.serialization.text import parse_as
+from minidx.serialization.writing import to_json
 from minidx.shapes import Array
 from minidx.training import checkpoint
 from minidx.training.batches import Batches

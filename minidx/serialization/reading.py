@@ -1,89 +1,34 @@
-"""JSON for layers, losses, optimizers and schedules. pydantic checks each object strictly."""
+"""From JSON to a description, or to a list of its faults with their paths."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
-import enum
-import functools
 import json
-import operator
-import types
 import typing
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeGuard, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard, TypeVar, overload
 
 from minidx import limits
-from minidx.config import (
-    REGISTRY,
-    Config,
-    cached_by_class,
-    field_types,
-    is_built_in,
-    is_number,
-    is_size_variable,
-    rule_for,
-)
+from minidx.config import REGISTRY, Config, field_types, is_number, rule_for
 from minidx.errors import ConfigError, MinidxError, ShapeError
 from minidx.layers.base import AnyLayer, Sequential
 from minidx.layers.misfit import MisfitError
+from minidx.serialization.fields import Section, default_of, described_class, json_model, json_type
+from minidx.serialization.likeness import check_like
+from minidx.serialization.text import parse
 
 if TYPE_CHECKING:
-    import pydantic
     from pydantic_core import ErrorDetails
 
-T = TypeVar("T")
+
 C = TypeVar("C", bound=Config)
 L = TypeVar("L", bound=AnyLayer)
-
 _MOST_FAULTS = 100
-_SYNTAX_ADVICE = {
-    **dict.fromkeys("/#", "; JSON has no comments"),
-    **dict.fromkeys("]}", "; is there a trailing comma before it?"),
-    **dict.fromkeys("'\u201c\u201d", '; JSON needs plain double quotes, "'),
-    "": "; the text ends too soon",
-}
-
-
-class Section(Config, abstract=True):
-    """A part of a config whose place says what it is, so that its JSON has no "type" field."""
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__(abstract=True)
 
 
 class FieldError(ConfigError):
     """Each line starts with the path of a field inside the description that is being checked."""
-
-
-def to_data(value: object, *, defaults: bool = True) -> object:
-    """A description as plain dicts and lists, with or without the fields that have defaults."""
-    if isinstance(value, tuple):
-        return [to_data(member, defaults=defaults) for member in value]
-    if not isinstance(value, Config):
-        return value.value if isinstance(value, enum.Enum) else value
-    data: dict[str, object] = {}
-    if not isinstance(value, Section):
-        name = data["type"] = type(value).__name__
-        known = REGISTRY.get(name)
-        if known is None or known.__module__ != type(value).__module__:
-            raise ConfigError(f"another class has the JSON type name {name!r}; rename this one")
-        if not is_built_in(known):
-            json_model(type(value))  # refuses now what could not be read back
-    for field in dataclasses.fields(value):
-        if defaults or getattr(value, field.name) != default_of(field):
-            data[field.name] = to_data(getattr(value, field.name), defaults=defaults)
-    return data
-
-
-def to_json(value: Config, *, indent: int | None = 2) -> str:
-    """The JSON text of a layer, loss, optimizer or schedule. Its "type" field names the class."""
-    if not isinstance(value, Config):
-        raise ConfigError(f"to_json takes a layer, loss, optimizer or schedule, not {value!r}")
-    try:
-        return json.dumps(to_data(value), indent=indent)
-    except TypeError as error:
-        raise ConfigError(f"{value!r} has a field that JSON can't hold: {error}") from error
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
@@ -91,56 +36,6 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     names = {candidate.lower(): candidate for candidate in valid}
     close = difflib.get_close_matches(name.lower(), names, 1)
     return f"; did you mean {names[close[0]]!r}?" if close else ""
-
-
-def described_class(hint: Any) -> type[Config] | None:
-    """The kind of description that a field of this type can hold, alone or in a tuple."""
-    cls = typing.get_origin(hint) or hint
-    if isinstance(cls, type) and issubclass(cls, Config):
-        return cls
-    return next(filter(None, map(described_class, typing.get_args(hint))), None)
-
-
-def _json_type(hint: Any) -> Any:
-    """A field's type as pydantic sees it. Inner descriptions stay dicts, to be read in turn."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Annotated:
-        return _json_type(arguments[0])
-    if origin in (typing.Union, types.UnionType):
-        return functools.reduce(operator.or_, map(_json_type, arguments))
-    if origin is tuple:
-        return types.GenericAlias(tuple, tuple(map(_json_type, arguments)))
-    if described_class(hint):
-        return dict[str, Any]
-    return int if is_size_variable(hint) else hint
-
-
-@cached_by_class
-def json_model(cls: type[Config]) -> type[pydantic.BaseModel]:
-    """The pydantic model of one class. Fields go by alias, so that any name is free to use."""
-    import pydantic
-
-    fields: dict[str, Any] = {}
-    if not issubclass(cls, Section):
-        fields["type"] = (Literal[cls.__name__], ...)
-    for index, field in enumerate(dataclasses.fields(cls)):
-        default = ... if default_of(field) is dataclasses.MISSING else None
-        hint = _json_type(field_types(cls)[field.name])
-        fields[f"field_{index}"] = (hint, pydantic.Field(default, alias=field.name))
-    settings = pydantic.ConfigDict(extra="forbid", strict=True)
-    try:
-        return pydantic.create_model(cls.__name__, __config__=settings, **fields)
-    except pydantic.PydanticSchemaGenerationError as error:
-        raise ConfigError(
-            f"{cls.__name__} has a field whose type JSON can't give; annotate its fields as "
-            "numbers, text, layers or tuples of them, and an array as tuple[float, ...]"
-        ) from error
-
-
-def default_of(field: dataclasses.Field[object]) -> object:
-    return (
-        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    )
 
 
 def noun_for(kind: type[Config]) -> str:
@@ -223,7 +118,7 @@ def _check_rules(
     for name, hint in field_types(cls).items():
         value, rule = data.get(name), rule_for(hint)
         # JSON doesn't tell 2 from 2.0, so a float's rule sees the float.
-        is_float = _json_type(hint) is float
+        is_float = json_type(hint) is float
         if rule and is_number(value) and not rule.accepts(float(str(value)) if is_float else value):
             fault = f"{path}.{name}: "
             if not any(str(known).startswith(fault) for known in faults):
@@ -281,70 +176,6 @@ def from_data(data: object, kind: type[C], path: str = "$") -> C:
         family = ShapeError if all(isinstance(f, ShapeError) for f in faults) else ConfigError
         raise family("\n".join(map(str, faults[:_MOST_FAULTS])))
     return typing.cast(C, found)
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ValueError(f"the field {name!r} appears twice in one object")
-        found[name] = value
-    return found
-
-
-def parse(text: str | bytes) -> object:
-    """JSON text as plain dicts and lists, within the limits on size, depth and layer count."""
-    if not isinstance(text, str | bytes):
-        raise ConfigError(f"JSON is text or bytes, not a {type(text).__name__}")
-    limits.check_size(len(text))
-    try:
-        text = text.removeprefix("\ufeff") if isinstance(text, str) else text
-        data = json.loads(text, object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise limits.too_deep() from None
-    except json.JSONDecodeError as error:
-        rest = error.doc[error.pos :][:20].partition("\n")[0]
-        advice = _SYNTAX_ADVICE.get(rest[:1], "")
-        raise ConfigError(f"this is not valid JSON: {error}, at {rest!r}{advice}") from None
-    except ValueError as error:
-        raise ConfigError(f"this is not valid JSON: {error}") from None
-    limits.check_structure(data)
-    if isinstance(data, dict):
-        data.pop("$schema", None)  # for editors
-    return data
-
-
-def parse_as(cls: type[T], text: str) -> T:
-    """Read JSON strictly into a plain dataclass."""
-    import pydantic
-
-    try:
-        return pydantic.TypeAdapter(cls).validate_json(text, strict=True)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise ConfigError(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
-
-
-def _first_difference(found: object, wanted: object) -> tuple[object, object] | None:
-    if isinstance(found, tuple) and isinstance(wanted, tuple) and len(found) == len(wanted):
-        return next(filter(None, map(_first_difference, found, wanted)), None)
-    if isinstance(found, Config) and type(found) is type(wanted):
-        for name in field_types(type(found)).keys() - {"input"}:
-            if inner := _first_difference(getattr(found, name), getattr(wanted, name)):
-                return inner if isinstance(inner[0], Config) else (found, wanted)
-        return None
-    is_option = isinstance(found, float | str) or isinstance(wanted, float | str)
-    return None if is_option or found == wanted else (found, wanted)
-
-
-def check_like(net: AnyLayer, like: AnyLayer, source: str) -> None:
-    """Refuse a net whose layers or sizes differ from `like`'s. Rates, slopes and the like may."""
-    if not isinstance(like, AnyLayer):
-        raise ConfigError(f"like takes a net, not {like!r}; for a model, pass model.net")
-    if difference := _first_difference(net, like):
-        raise ShapeError(f"{source} has {difference[0]!r} where `like` has {difference[1]!r}")
-    if (shape := net.input_shape()) != like.input_shape():
-        raise ShapeError(f"{source} takes shape {shape}, but `like` takes {like.input_shape()}")
 
 
 @overload

@@ -1,0 +1,1 @@
+"""JSON for layers, losses, optimizers and schedules. pydantic checks each object strictly."""
