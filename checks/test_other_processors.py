@@ -75,7 +75,10 @@ class Emulated:
             request = b"".join(array.tobytes() for array in (head, *sent))
             reply = subprocess.check_output(["qemu-aarch64", binary], input=request)
             for array in used:
-                array.reshape(-1)[...] = np.frombuffer(reply[: array.nbytes], array.dtype)
+                if array.flags.writeable:
+                    array.reshape(-1)[...] = np.frombuffer(reply[: array.nbytes], array.dtype)
+                else:
+                    assert reply[: array.nbytes] == array.tobytes()
                 reply = reply[array.nbytes :]
 
         return run
