@@ -1,6 +1,6 @@
 """One core's peak rate of float32 multiply-adds, measured with nothing else in the loop."""
 
-from benchmarks.timing import race, repeated
+from benchmarks.timing import repeated
 from minidx.backends.native import target
 from minidx.backends.native.builder import Function, Module, Type
 from minidx.backends.native.jit import Library
@@ -8,7 +8,8 @@ from minidx.backends.native.jit import Library
 _ROUNDS = 1_000_000
 
 
-def flops_a_second():
+def rival():
+    """A runner for `race`, and its operations in one repeat."""
     host, module = target.host(), Module()
     function, vector = Function(module), Type("float", host.vector_bytes // 4)
     memory = function.stack(host.vector_bytes)
@@ -21,4 +22,4 @@ def flops_a_second():
         function.line(f"store volatile {total}, {memory}")
     module.define(function, "spin")
     library = Library(module.text(), host, "spin")
-    return 2 * vector.lanes * len(sums) * _ROUNDS / race({"peak": repeated(library.entry)})["peak"]
+    return repeated(lambda: library.entry()), 2 * vector.lanes * len(sums) * _ROUNDS

@@ -23,6 +23,7 @@ def fitting(workload, x, y, threads):
 
 
 def step_times(workload):
+    """Each rival's seconds a step, and the core's peak rate, which drifts, in the same turns."""
     (x, y), model = workload.data(), workload.net.build()
     loss, _ = model.loss_and_grads(
         x[: workload.batch_size], y[: workload.batch_size], workload.loss
@@ -33,24 +34,27 @@ def step_times(workload):
             their_loss, rivals[name] = found
             if their_loss is not None and not math.isclose(their_loss, loss, rel_tol=1e-4):
                 raise SystemExit(f"{workload.name}: {name}'s loss is {their_loss}, ours is {loss}")
-    return {name: epoch / workload.steps for name, epoch in race(rivals).items()}
+    rivals["peak"], operations = peak.rival()
+    epochs = race(rivals)
+    flops = operations / epochs.pop("peak")
+    return {name: epoch / workload.steps for name, epoch in epochs.items()}, flops
 
 
 def against_peers(names):
     """Prints the table, and gives each workload's times."""
-    flops, results = peak.flops_a_second(), {}
+    results = {}
 
     def row(workload):
-        times = results[workload.name] = step_times(workload)
+        times, flops = step_times(workload)
+        results[workload.name] = times
         best = min(times[name] for name in PEERS if name in times)
         share = workload.product_flops() / times["minidx"] / flops
         cells = (micros(times[name]) if name in times else "" for name in ("minidx", *PEERS))
-        return workload.name, *cells, f"{best / times['minidx']:.2f}x", f"{share:.0%}"
+        ratio = f"{best / times['minidx']:.2f}x"
+        return workload.name, *cells, ratio, f"{share:.0%} of {flops / 1e9:.0f}"
 
-    header = ("µs a step, one core", "minidx", *PEERS, "Against the fastest")
-    print_table(
-        (*header, f"Of {flops / 1e9:.0f} GFLOP/s"), (row(WORKLOADS[name]) for name in names)
-    )
+    header = ("µs a step, one core", "minidx", *PEERS, "Against the fastest", "Of peak GFLOP/s")
+    print_table(header, (row(WORKLOADS[name]) for name in names))
     return results
 
 
