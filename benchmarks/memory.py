@@ -1,11 +1,11 @@
 """What grows with the rows, and with the number of nets."""
 
+import mmap
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
-import numpy as np
-
-import minidx as mx
 from benchmarks.timing import print_table, race, repeated
 from benchmarks.training import trainer_for
 from benchmarks.workloads import WORKLOADS
@@ -32,17 +32,26 @@ def _by_rows(rows):
     )
 
 
-def _resident_after(first, stop):
-    for width in range(first, stop):
-        mx.Linear(3, width).build()(np.ones(3))
-    return f"{int(Path('/proc/self/statm').read_text().split()[1]) * 4096 / 1e6:.0f}"
+_MANY_NETS = """
+import minidx as mx
+for width in range(1, 1001):
+    mx.Linear(3, width).build()([1, 2, 3])
+    if width in (100, 1000):
+        print(open("/proc/self/statm").read().split()[1])
+"""
+
+
+def _resident_megabytes():
+    """In a process of its own, since memory that the peers have freed would hide any growth."""
+    pages = subprocess.check_output([sys.executable, "-c", _MANY_NETS]).split()
+    return [f"{int(count) * mmap.PAGESIZE / 1e6:.0f}" for count in pages]
 
 
 def growth():
     header = ("Rows, digits", "ms, `fit`", "ms, `model(x)`", "kB, `fit`", "kB, `model(x)`")
     print_table(header, map(_by_rows, (50_000, 500_000)))
     if Path("/proc/self/statm").exists():
-        sizes = [_resident_after(*span) for span in ((1, 101), (101, 1001))]
+        sizes = _resident_megabytes()
         print_table(
             ("Resident MB after", "100 nets", "1,000 nets"), [("Each built and run", *sizes)]
         )

@@ -13,7 +13,8 @@ from minidx.training.spans import Spans
 from minidx.training.state import Position
 from minidx.training.stepper import Stepper
 
-_DRAWS_AT_ONCE = 8192
+# The order is made in pieces, so that nothing else is as long as it.
+_ROWS_AT_ONCE = 8192
 
 
 class Epochs:
@@ -43,11 +44,15 @@ class Epochs:
         if order is not None:
             self._order[:] = order
             return
-        self._order[:] = np.arange(self.length) if self._chosen is None else self._chosen
+        starts = range(0, self.length, _ROWS_AT_ONCE)
+        pieces = [(start, min(start + _ROWS_AT_ONCE, self.length)) for start in starts]
+        for start, stop in pieces:
+            rows = np.arange(start, stop) if self._chosen is None else self._chosen[start:stop]
+            self._order[start:stop] = rows
         if self._shuffle:
             bits = self._stepper.random_bits(position.epoch, position.chunk)
-            for start in range(0, self.length, _DRAWS_AT_ONCE):
-                draws = bits.random_raw(min(_DRAWS_AT_ONCE, self.length - start))
+            for start, stop in pieces:
+                draws = bits.random_raw(stop - start)
                 self._stepper.engine.backend.shuffle(self._order, draws, start)
 
     def next_batch(self, position: Position) -> dict[str, Array]:

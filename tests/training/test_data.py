@@ -20,6 +20,17 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
+def test_only_the_order_grows_with_the_rows():
+    trainer = mx.Trainer(mx.Linear(2, 1).build(backend="native"), mx.MSE(), mx.SGD())
+
+    def peak(count):
+        x, y = np.zeros((count, 2), np.float32), np.zeros((count, 1), np.float32)
+        return peak_bytes(lambda: trainer.fit(x, y, batch_size=256)) - 8 * count
+
+    peak(1000)
+    assert peak(1_000_000) < peak(100_000) + 200_000
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_memory_is_flat_at_ten_times_the_rows(dtype, tmp_path):
     net = mx.Standardize(256) >> mx.Linear(256, 3)
