@@ -139,6 +139,9 @@ def _find_header(head: list[str], wanted: Sequence[str], separators: str) -> tup
         words = sum(any(map(str.isalpha, cell)) for cell in cells[1:])
         found = len(keys.intersection(map(name_key, cells)))
         fits = len(cells) > 1 and (len(below) == len(cells) if below else found > 0)
+        # A row of data may hold a wanted name too, and more words than a header such as 0,1,2.
+        if found and (words < len(cells) - 1 or cells[0].strip().isdecimal()):
+            words = 0
         return found, fits, words, sum(map(bool, cells[1:]))
 
     return max(itertools.product(range(len(head)), separators), key=score)

@@ -116,6 +116,13 @@ def test_a_form_is_refused_with_the_option_that_mends_it(form, save):
     assert read(save(content), **options) == VALUES
 
 
+@pytest.mark.parametrize("header", ["0,1,2", "2,2020,2021"])
+def test_a_row_that_holds_a_wanted_name_is_not_taken_for_the_header(header, save):
+    path = save(f"{header}\n1,0.5,1\n2,1e-05,2\n3,NA,3\n")
+    assert read(path, ["2"]) == {"2": [1, 2, 3]}
+    assert read(save("Mass, by kind, 2020\n" + CLEAN), ["mass"]) == {"mass": VALUES["mass"]}
+
+
 def test_a_number_can_stand_for_an_empty_cell(save):
     assert read(save(CLEAN.replace("\n,", "\n-999.0,")), missing=["-999"]) == VALUES
 
