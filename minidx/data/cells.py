@@ -74,7 +74,8 @@ class Notation:
             if spelling(text) in empty or text in _NO_NUMBER:
                 continue
             if pattern.fullmatch(text):
-                numbers[cell] = float(text.translate(to_plain))
+                number = float(text.translate(to_plain))
+                numbers[cell] = np.nan if spelling(repr(number)) in empty else number
             else:
                 words.add(cell)
         values = np.array([numbers.get(cell, np.nan) for cell in cells])

@@ -128,6 +128,13 @@ def test_a_number_can_stand_for_an_empty_cell(save):
 
 
 @pytest.mark.parametrize(
+    ("cell", "word"), [("-999,0", "-999"), ("-99,9", "-99.9"), ("-9,99e2", "-999")]
+)
+def test_such_a_number_is_known_however_it_is_written(cell, word, save):
+    assert read(save(EUROPEAN.replace("\n;", f"\n{cell};")), missing=[word]) == VALUES
+
+
+@pytest.mark.parametrize(
     ("cell", "values"), [("1.234", {".": 1.234, ",": 1234}), ("1,234", {".": 1234, ",": 1.234})]
 )
 def test_an_ambiguous_number_is_not_guessed(cell, values, save):
