@@ -17,7 +17,7 @@ _NO_NUMBER = frozenset({"none", "<na>", "-", "\N{EN DASH}", "\N{EM DASH}", "."})
 
 _PLAIN = re.compile(r"[0-9eE+\-. ]*")
 _INVISIBLE = re.compile("[\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}]")
-_WHOLE_WITH_POINT = re.compile(r"(-?\d+)\.0+")
+_WHOLE_WITH_MARK = re.compile(r"(?:-(?=0[.,]))?(-?\d+)([.,])0+")
 
 
 def tidy(cell: str) -> str:
@@ -30,10 +30,10 @@ def name_key(name: str) -> str:
     return tidy(name).casefold()
 
 
-def spelling(cell: str) -> str:
-    """A category's name. A column of whole numbers is often saved as 1.0, 2.0 and so on."""
-    whole = _WHOLE_WITH_POINT.fullmatch(text := tidy(cell))
-    return whole[1] if whole else text
+def spelling(cell: str, decimal: str = ".") -> str:
+    """A category's name. A column of whole numbers is often saved as 1.0, 2.0, -0.0 and so on."""
+    whole = _WHOLE_WITH_MARK.fullmatch(text := tidy(cell))
+    return whole[1] if whole and whole[2] in (".", decimal) else text
 
 
 def category_key(name: str, match_case: bool) -> str:

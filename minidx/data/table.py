@@ -116,7 +116,7 @@ class Piece:
 
     def categories(self, name: str) -> list[str]:
         """A column of categories, with "" for its empty cells."""
-        names = {cell: spelling(cell) for cell in set(self.columns[name])}
+        names = {cell: spelling(cell, self.notation.decimal) for cell in set(self.columns[name])}
         names = {cell: "" if n.casefold() in self.empty else n for cell, n in names.items()}
         return [names[cell] for cell in self.columns[name]]
 

@@ -207,6 +207,12 @@ def test_what_is_skipped_or_inferred_is_reported(save):
     ]
 
 
+@pytest.mark.parametrize("mark", ".,")
+def test_a_whole_number_is_one_category_however_it_is_saved(mark, save):
+    text = "kind;mass\n1;0.5\n1.0;1\n-0.0;1\n0.00;1\n-2.0;1\n".replace(".", mark)
+    assert read(save(text), ["kind", "mass"])["kind"] == ["1", "1", "0", "0", "-2"]
+
+
 def test_one_column(save):
     assert read(save('mass\n1,5\n""\nNA\n2\n'), ["mass"]) == {"mass": [1.5, None, None, 2]}
 
