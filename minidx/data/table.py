@@ -254,11 +254,11 @@ class Table:
         while rows := list(itertools.islice(self._rows, size)):
             columns = {name: [row[place] for row in rows] for name, place in places.items()}
             notation = notation or self._notation(columns)
-            yield Piece(self.path, first_row, columns, notation, empty)
+            yield Piece(self.path, first_row, columns, notation or Notation(), empty)
             first_row += len(rows)
 
-    def _notation(self, columns: Mapping[str, Sequence[str]]) -> Notation:
-        """The decimal mark that is given, or else the one that the first piece shows."""
+    def _notation(self, columns: Mapping[str, Sequence[str]]) -> Notation | None:
+        """The decimal mark that is given or that these cells show; `None` while it is in doubt."""
         if self._separator is None:
             return Notation()
         if self._form.decimal:
@@ -276,4 +276,4 @@ class Table:
                     f"{self.path}, column {name!r}: {cell!r} can be read in two ways; "
                     f"{Notation().advice(cell)}"
                 )
-        return Notation()
+        return None if self._separator == ";" else Notation()

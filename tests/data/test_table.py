@@ -217,6 +217,14 @@ def test_one_column(save):
     assert read(save('mass\n1,5\n""\nNA\n2\n'), ["mass"]) == {"mass": [1.5, None, None, 2]}
 
 
+def test_the_decimal_mark_may_first_show_in_a_later_piece(save, monkeypatch):
+    monkeypatch.setattr(table, "CELLS_A_PIECE", 100)
+    whole = "mass;age\n" + "950;1\n" * 60
+    assert read(save(whole + "1,5;1\n"), ["mass"])["mass"][-1] == 1.5
+    with pytest.raises(mx.DataError, match="can be read in two ways"):
+        read(save(whole + "1.234;1\n"), ["mass"])
+
+
 def test_pieces_keep_the_order_and_number_their_rows(save, monkeypatch):
     monkeypatch.setattr(table, "CELLS_A_PIECE", 100)
     text = "mass,age\n" + "".join(f"{k},1\n" for k in range(5000))
