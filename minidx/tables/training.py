@@ -87,7 +87,10 @@ def train(
         saved_at = time.monotonic()
 
     def save_if_due(_: History) -> None:
-        if time.monotonic() - saved_at >= _SECONDS_A_CHECKPOINT:
+        # The last is saved here, since `fit` then goes back to the best epoch and forgets it.
+        is_stalled = stop is not None and trainer._state.stopping.stalled >= stop
+        is_last = is_stalled or trainer.epochs == config.epochs
+        if is_last or time.monotonic() - saved_at >= _SECONDS_A_CHECKPOINT:
             save()
 
     by_accuracy = config.monitor == "accuracy" and examples.validation is not None
@@ -111,7 +114,6 @@ def train(
             save()
             interrupt.add_note(f"the checkpoint is {checkpoint}")
         raise
-    save()
     if stop and history.best_epoch is not None:
         best = trainer.epochs - len(history.loss) + history.best_epoch + 1
         measure = "accuracy" if by_accuracy else "loss"

@@ -186,6 +186,17 @@ def test_a_crashed_run_resumes_from_its_periodic_checkpoint(path, tmp_path, monk
     assert resumed.model.params == train(config, path).model.params
 
 
+@pytest.mark.parametrize(
+    ("patience", "first", "then"), [(None, 2, 3), (50, 6, 6), (50, 6, 9), (2, 40, 50)]
+)
+def test_a_run_that_has_ended_resumes_to_the_same_bits(patience, first, then, path, tmp_path):
+    options = {"early_stopping": patience, "optimizer": mx.Adam(0.1)}
+    short, config = (config_for(path, "grade", epochs=n, **options) for n in (first, then))
+    train(short, path, checkpoint=tmp_path / "c")
+    resumed = train(config, path, checkpoint=tmp_path / "c", resume=True)
+    assert resumed.model.params == train(config, path).model.params
+
+
 def test_resuming_needs_the_same_config_and_rows(path, tmp_path):
     config, options = config_for(path, "grade"), {"checkpoint": tmp_path / "c", "resume": True}
     with pytest.raises(mx.ConfigError, match="no checkpoint"):
