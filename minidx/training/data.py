@@ -38,10 +38,12 @@ class Selection(NamedTuple):
         return self.rows.arrays[name][span if self.chosen is None else self.chosen[span]]
 
     def fingerprint(self) -> int:
-        """Tells most data sets apart, from three of their rows."""
+        """Tells most data sets apart, from three of their rows, alike for every model's dtype."""
         sampled = np.array([0, self.length // 2, -1])
         arrays = self.rows.ready(sampled if self.chosen is None else self.chosen[sampled])
-        return zlib.crc32(b"".join(array.tobytes() for array in arrays.values()), self.length)
+        with np.errstate(over="ignore"):
+            narrow = [a.astype(np.float32) if a.dtype.kind == "f" else a for a in arrays.values()]
+        return zlib.crc32(b"".join(array.tobytes() for array in narrow), self.length)
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
         size = max(1, PIECE_BYTES // (2 * self.rows.row_bytes))

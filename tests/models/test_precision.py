@@ -103,6 +103,16 @@ def test_a_moved_trainer_goes_on_with_the_same_run(backend):
     np.testing.assert_allclose(moved.model(x), trainer.model(x), atol=1e-5)
 
 
+def test_a_trainer_of_another_dtype_keeps_its_place_in_the_epoch(tmp_path):
+    trainer = mx.Trainer(NETS["Sequential"].build(backend="numpy"), mx.MSE(), mx.SGD(0.05))
+    x, y = rows_for(trainer.model, 70)
+    trainer.fit(x, y, batch_size=10, checkpoints=mx.Checkpoints(tmp_path, every=4))
+    moved = mx.Trainer.load(tmp_path / "step-000000004.safetensors").to(dtype="float64")
+    moved.fit(x, y, batch_size=10)
+    assert moved.steps == trainer.steps
+    np.testing.assert_allclose(moved.model(x), trainer.model(x), atol=1e-5)
+
+
 def test_a_checkpoint_resumes_on_another_back_end(backend, tmp_path):
     trainer = mx.Trainer(NETS["Dropout"].build(backend="numpy"), mx.MSE(), mx.Adam(0.01))
     x, y = rows_for(trainer.model, 70)
