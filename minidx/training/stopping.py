@@ -73,8 +73,10 @@ class Referee:
 
     def finish(self) -> None:
         """Bring back the best weights, and forget them."""
-        run = self._run
-        if self._stopping is not None and self._stopping.restore_best:
-            for name, best in (run.best_weights or {}).items():
-                self._stepper.engine.arenas[name][...] = best
+        run, engine = self._run, self._stepper.engine
+        if self._stopping is not None and self._stopping.restore_best and run.best_weights:
+            # By variable, since a part shares its arenas with the rest of its model.
+            for variable in engine.traced.variables.values():
+                place = variable.place
+                engine.view(variable)[...] = place.slot.view(run.best_weights[place.arena])
         run.stopping, run.best_weights = Watch(), None

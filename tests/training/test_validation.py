@@ -111,6 +111,22 @@ def test_nan_is_never_the_best_and_restoring_is_optional():
     assert bits(trainer) == bits(three)
 
 
+def test_restoring_a_parts_best_weights_leaves_the_other_parts_alone():
+    model = (mx.Linear(4, 3) >> mx.Linear(3, 3)).build(backend="numpy")
+    trainer, head = mx.Trainer(model.part(0), mx.CrossEntropy(), mx.SGD()), model.params[1]
+    expected = head * 8
+    trainer.fit(
+        X,
+        Y,
+        epochs=3,
+        validation=(X, Y),
+        metric=scripted(1, 0, 0),
+        early_stopping=mx.EarlyStopping(monitor="metric"),
+        on_epoch=lambda history: head.scale(2),
+    )
+    assert head == expected
+
+
 def test_a_plateau_lowers_the_rate_down_to_its_floor():
     trainer, rates = new_trainer(optimizer=mx.SGD(0.5)), []
     trainer.fit(
