@@ -251,7 +251,10 @@ def training_rows(
 
 
 def column_names(x: object) -> tuple[str, ...] | None:
-    """The column names of a data frame."""
+    """The column names of a data frame, or of one of its rows, which has them as its index."""
+    index = getattr(x, "index", None) if getattr(x, "ndim", None) == 1 else None
+    if index is not None and all(isinstance(name, str) for name in index):
+        return tuple(index)
     columns = getattr(x, "columns", None)
     return None if columns is None else tuple(map(str, columns))
 

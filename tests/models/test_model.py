@@ -93,6 +93,13 @@ class TestCall:
             with pytest.raises(mx.DataError, match=r"lacks \['c'\] and adds \['d'\]"):
                 fitted.loss_and_grads(frame.rename(columns={"c": "d"}), Y, mx.MSE())
 
+    def test_one_row_of_a_frame_must_have_those_columns_too(self, model):
+        frame = pd.DataFrame(X, columns=["a", "b", "c"])
+        mx.Trainer(model, mx.MSE(), mx.SGD()).fit(frame, Y)
+        assert model(frame.iloc[0]) == model(pd.Series(X[0])) == model(X[0])
+        with pytest.raises(mx.DataError, match="another order"):
+            model(frame[["b", "a", "c"]].iloc[0])
+
 
 def read_only(array):
     array = array.copy()
