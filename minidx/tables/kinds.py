@@ -88,6 +88,12 @@ class Profile:
             return Decision(None, "every row has the same value")
         if is_target:
             is_labels = distinct == 2 or (is_whole and distinct <= min(_FEW, len(numbers) / 3))
+            # A dash or the like is empty only among numbers, so it would be learned as a label.
+            if is_labels and (marks := [n for n in self.counts if not any(map(str.isdigit, n))]):
+                raise DataError(
+                    f"the target {self.name!r} has {quoted(marks[0])} among its labels; pass it to "
+                    "--missing if it means none, or name the target in --category"
+                )
             return self._as_category(is_target) if is_labels else self._as_number(numbers)
         is_unique = is_whole and distinct == len(numbers)
         if is_unique and distinct > _FEW and np.ptp(numbers) == distinct - 1 and numbers.min() <= 1:

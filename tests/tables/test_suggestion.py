@@ -104,6 +104,15 @@ def test_the_task_follows_from_the_target(suggest, cells, task, loss):
     assert config.loss == loss
 
 
+@pytest.mark.parametrize("word", ["-", ".", "None", "<NA>"])
+def test_a_word_for_no_number_does_not_become_a_label_unasked(suggest, word):
+    columns = {"y": [word, *cycle(0, 1)[1:]]}
+    with pytest.raises(mx.DataError, match=r"--missing.*--category"):
+        suggest(columns)
+    assert suggest(columns, format=tables.TableFormat(missing=(word,)))[0].target.size == 2
+    assert suggest(columns, categories=["y"])[0].target.size == 3
+
+
 def test_accuracy_is_watched_unless_one_label_dominates(suggest):
     assert suggest({})[0].monitor == "accuracy"
     assert suggest({"y": cycle(*"aaaaaaaaab")})[0].monitor == "loss"
