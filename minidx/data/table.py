@@ -219,9 +219,14 @@ class Table:
         last_name = self.header[-1]
         try:
             for row in rows:
-                if width > 1 and not "".join(row).strip():
+                text = "".join(row)
+                if width > 1 and not text.strip():
                     blank += 1
                     continue
+                # TSV is often written without quoting, so two stray quotes can enclose whole rows.
+                breaks = text.count("\n") if self._separator == "\t" else 0
+                if 0 < breaks * (width - 1) == text.count("\t"):
+                    raise csv.Error("this one takes in the next row")
                 count += 1
                 if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
                     raise self._ragged(count, row)

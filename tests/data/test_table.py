@@ -155,6 +155,7 @@ REFUSED = {
     "long row": (CLEAN.replace("b c", "b,c"), "row 2: .* has 4 cells.* needs quotes"),
     "unquoted decimal commas": (CLEAN.replace(".", ","), "row 1: .* has 4 cells"),
     "open quote": (CLEAN.replace("b c", '"b c'), "row 2: .* quote"),
+    "ditto marks among tabs": ('mass\tkind\tage\n1\ta\t1\n2\t"\t2\n3\t"\t3\n', "row 2: .* quote"),
     "text after a quote": (CLEAN.replace("b c", '"b" c'), "row 2: .* quote"),
     "two headers": (CLEAN + CLEAN, "row 5: the header is repeated"),
     "units row": (CLEAN.replace("age\n", "age\nkg,,years\n"), "row 1, column 'mass': 'kg'"),
