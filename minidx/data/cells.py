@@ -13,7 +13,7 @@ MISSING = ("NA", "N/A", "#N/A", "NaN", "NULL", "?")
 """The usual words for an empty cell, in any letter case."""
 
 # These can be the names of categories, so they mean "empty" only among numbers.
-_NO_NUMBER = frozenset({"none", "<na>", "-", "\N{EN DASH}", "\N{EM DASH}", "."})
+_NO_NUMBER = frozenset({"none", "<na>", "-nan", "-", "\N{EN DASH}", "\N{EM DASH}", "."})
 
 _PLAIN = re.compile(r"[0-9eE+\-. ]*")
 _INVISIBLE = re.compile("[\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}]")

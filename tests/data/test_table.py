@@ -57,6 +57,7 @@ SAME = {
     "blank rows": "\n" + CLEAN.replace("1\n", "1\n\n  \n,,\n") + ",,\n\n",
     "NA": CLEAN.replace("\n,", "\nNA,").replace(",,", ",na,"),
     "question marks": CLEAN.replace("\n,", "\n ?,").replace(",,", ", ?,"),
+    "NaN with a sign": CLEAN.replace("\n,", "\n-nan,"),
     "a dash for no number": CLEAN.replace("\n,", "\n-,"),
     "spaces after commas": CLEAN.replace(",", ", "),
     "spaces before quotes": CLEAN.replace(",b c", ',  "b c"'),
