@@ -109,6 +109,14 @@ def _with_tiles(kernel: Kernel, own: list[int], machine: Machine) -> list[int]:
     return [*chunks, TILE, *own[len(chunks) :]]
 
 
+def _tiles_a_block(kernel: Kernel, machine: Machine) -> int:
+    """Several tiles share the load of each weight of a dense product. A convolution has another
+    axis to share it along."""
+    has_weights = any(not access.buffer.batched for access in ir.loads(kernel.term))
+    is_dense = sum(map(bool, kernel.writes[0].strides)) <= 1
+    return machine.tiles_a_block if kernel.batched and has_weights and is_dense else 1
+
+
 def _grid(logical: Kernel, lanes: int, layouts: Layouts) -> Grid:
     machine, reduction = layouts.machine, logical.reduction
     kernel = _placed(logical, lanes, layouts)
@@ -132,10 +140,11 @@ def _grid(logical: Kernel, lanes: int, layouts: Layouts) -> Grid:
     )
     summing = 0.0
     if reduction:
-        blocking = best_blocking(_problem(kernel, sizes, own, lanes, width, machine))
+        tiles = blocks[TILE] = _tiles_a_block(logical, machine)
+        blocking = best_blocking(_problem(kernel, sizes, own, lanes, width * tiles, machine))
         for axis, count in zip(own, blocking.counts, strict=True):
             blocks[axis] *= count
-        summing = blocking.cycles * math.prod(vectors[axis] for axis in inner)
+        summing = blocking.cycles / tiles * math.prod(vectors[axis] for axis in inner)
     if over_rows:
         a_row, fixed = summing / blocks[ROW], once
     else:
@@ -181,7 +190,9 @@ def _chunk(kernel: Kernel, machine: Machine) -> int | None:
     reduction = kernel.reduction
     if not (kernel.batched and machine.tile > 1 and reduction and reduction.kind == "sum"):
         return None
-    count = ceil_div(math.prod(reduction.shape) * machine.tile * machine.itemsize, _CHUNK_BYTES)
+    # A block of several tiles reads fewer weights at a time, which leaves more room for inputs.
+    rows = machine.tile * max(1, _tiles_a_block(kernel, machine) // 2)
+    count = ceil_div(math.prod(reduction.shape) * rows * machine.itemsize, _CHUNK_BYTES)
     is_reread = any(0 in access.strides[: len(kernel.shape)] for access in ir.loads(kernel.term))
     if count < 3 or len(reduction.shape) > 1 or not is_reread:
         return None

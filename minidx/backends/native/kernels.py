@@ -40,11 +40,13 @@ class _Emitter:
 
     def emit(self, is_shared: bool) -> None:
         grid, cursor = self.grid, self.walker.origin
-        axes = [(axis, grid.sizes[axis], grid.blocks[axis]) for axis in grid.free]
+        sizes = dict[int, Integer](enumerate(grid.sizes)) | {TILE: self.walker.tiles}
+        axes = [(axis, sizes[axis], grid.blocks[axis]) for axis in grid.free]
         if not is_shared:
             self.walker.walk(axes, cursor, {}, self._block)
             return
-        counts = list(itertools.accumulate((ceil_div(n, b) for _, n, b in axes), int.__mul__))
+        blocks = (ceil_div(grid.sizes[axis], grid.blocks[axis]) for axis in grid.free)
+        counts = list(itertools.accumulate(blocks, int.__mul__))
         depth = min(len(axes), sum(count < _UNITS_TO_SHARE for count in counts) + 1)
         begin, end = self.routine.share(counts[depth - 1] if depth else 1)
         unit = self.function.stack(8)
@@ -204,7 +206,7 @@ class _Emitter:
             )
 
         loops, room = list[tuple[int, int, int]](), self.together
-        for axis in reversed([axis for axis in axes if axis != TILE]):
+        for axis in reversed(axes):
             count = self.walker.vectors(axis, extents[axis])
             # Only a divisor, since a remainder would be another copy of the body.
             at_once = max(n for n in range(1, room + 1) if count % n == 0)

@@ -14,11 +14,12 @@ from minidx.storage import LINE, padded_pitch
 
 @dataclass(frozen=True)
 class Machine:
-    """A target, with the size of a float and the rows in a tile."""
+    """A target, with the size of a float, the rows in a tile, and the most tiles in a block."""
 
     target: Target
     itemsize: int
     tile: int
+    tiles_a_block: int = 1
 
     @property
     def width(self) -> int:

@@ -164,9 +164,13 @@ def make_plan(nests: Sequence[Nest], target: Target, itemsize: int, *, one_row: 
     """The plan for batches of any size or, if `one_row`, for single samples."""
     if one_row:
         return _plan_for(nests, Machine(target, itemsize, 1))
-    # Two registers a tile let each broadcast weight serve twice; 512 bits are a cache line already.
-    machine = Machine(target, itemsize, min(2 * target.vector_bytes, LINE) // itemsize)
-    plan = _plan_for(nests, machine)
-    if machine.tile > machine.width and plan.private.length > FITS_SECOND_LEVEL:
-        return _plan_for(nests, replace(machine, tile=machine.width))
-    return plan
+    # Each broadcast weight should serve several registers. A tile is two of them or, where one is
+    # a cache line already, a block is four tiles.
+    plain = Machine(target, itemsize, target.vector_bytes // itemsize)
+    if target.vector_bytes < LINE:
+        plan = _plan_for(nests, replace(plain, tile=2 * plain.tile))
+        fits = plan.private.length <= FITS_SECOND_LEVEL
+    else:
+        plan = _plan_for(nests, replace(plain, tiles_a_block=4))
+        fits = plan.group > 1
+    return plan if fits else _plan_for(nests, plain)

@@ -62,7 +62,7 @@ class Walker:
 
     def walk(
         self,
-        axes: Sequence[tuple[int, int, int]],
+        axes: Sequence[tuple[int, Integer, int]],
         cursor: Cursor,
         extents: dict[int, int],
         inside: Callable[[Cursor, dict[int, int]], None],
@@ -73,17 +73,28 @@ class Walker:
             inside(cursor, extents)
             return
         (axis, size, block), *inner = axes
-        rest = size % block
-        if size >= block:
-            with self.function.loop(
-                self.tiles if axis == TILE else size - rest, step=block
-            ) as loop:
+
+        def blocks(start: Integer, stop: Integer, extent: int) -> None:
+            with self.function.loop(stop, start=start, step=extent) as loop:
                 here = self.advanced(cursor, axis, loop.counter)
-                self.walk(inner, here, extents | {axis: block}, inside)
-        if rest:
-            self.walk(
-                inner, self.advanced(cursor, axis, size - rest), extents | {axis: rest}, inside
-            )
+                self.walk(inner, here, extents | {axis: extent}, inside)
+
+        if isinstance(size, int):
+            rest = size % block
+            if size >= block:
+                blocks(0, size - rest, block)
+            if rest:
+                blocks(size - rest, size, rest)
+        elif block == 1:
+            blocks(0, size, 1)
+        else:
+            # What is left over is known only at run time, and takes blocks of half the size.
+            done = self.function.long(0)
+            while block:
+                stop = done + (size - done) // block * block
+                with self.function.when(done < stop):
+                    blocks(done, stop, block)
+                done, block = stop, block // 2
 
     def step_along(self, axis: int) -> int:
         return self.grid.width if axis == self.grid.lanes else 1
