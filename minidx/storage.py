@@ -59,7 +59,9 @@ def lay_out(
 def _matrix_strides(shape: Shape, lanes: int, by_column: bool) -> Shape:
     """Make contiguous the axis that fills vectors best."""
     rows, columns = shape
-    transposed = by_column or columns * ceil_div(rows, lanes) <= rows * ceil_div(columns, lanes)
+    # Between equals, avoid a single vector, with which no other shares a broadcast's load.
+    down = columns * ceil_div(rows, lanes), rows <= lanes
+    transposed = by_column or down <= (rows * ceil_div(columns, lanes), columns <= lanes)
     pitch = padded_pitch(rows if transposed else columns, lanes)
     return (1, pitch) if transposed else (pitch, 1)
 
