@@ -27,6 +27,18 @@ def test_wide_layers_and_long_batches():
     check(net, OPTIMIZERS[2], "float32", batches=(1, 200))
 
 
+@pytest.mark.parametrize("name", ["512 bits", "avx2"])
+def test_a_row_gives_the_same_bits_in_any_block_of_tiles(name, compile_for):
+    compile_for(name)
+    net = mx.Linear(330, 20) >> mx.Tanh() >> mx.Linear(20, 7)
+    model = net.build()
+    x, _ = rows_for(model, 112)
+    whole = model(x)
+    np.testing.assert_allclose(whole, net.build(backend="numpy")(x), atol=1e-5)
+    for start in range(7, 112, 16):
+        np.testing.assert_array_equal(model(x[start:]), whole[start:])
+
+
 def test_a_hundred_layers():
     net = mx.Sequential(*[mx.Residual(mx.Linear(3, 3) >> mx.Tanh())] * 100)
     models = [net.build(backend=name, dtype="float64", scale=0.1) for name in ("numpy", "native")]
