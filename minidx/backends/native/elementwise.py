@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from minidx.backends.native import vector_math
 from minidx.backends.native.builder import Type, Value
@@ -51,44 +51,64 @@ def cost(code: ir.Code) -> int:
     return sum(_COSTS.get(step.function, 1) for step in code if isinstance(step, ir.Apply))
 
 
+def _fused_products(code: ir.Code, outputs: Iterable[int]) -> set[int]:
+    """The products that are rounded only with the sum that they are in.
+
+    LLVM would choose differently in each copy of a kernel, and a row's bits would then depend on
+    its block. A product that is used twice is not fused, since it would be rounded in two ways.
+    """
+    applied = {place: step for place, step in enumerate(code) if isinstance(step, ir.Apply)}
+    uses = Counter([*outputs, *(k for step in applied.values() for k in step.operands)])
+    single = {k for k, step in applied.items() if step.function == "mul" and uses[k] == 1}
+    sums = (step for step in applied.values() if step.function in ("add", "sub"))
+    return {max(found) for step in sums if (found := single.intersection(step.operands))}
+
+
 class Evaluator:
     """Emits `code` on vectors of type `real`. `outputs` are the places that are used afterwards."""
 
-    def __init__(self, code: ir.Code, real: Type, outputs: Iterable[int]) -> None:
-        self._code, self._real = code, real
-        applied = (step for step in code if isinstance(step, ir.Apply))
-        self._uses = Counter([*outputs, *(k for step in applied for k in step.operands)])
+    def __init__(self, code: ir.Code, real: Type, outputs: Sequence[int]) -> None:
+        self._code, self._real, self._outputs = code, real, outputs
+        self._fused = _fused_products(code, outputs)
 
-    def number(self, value: Value) -> Value:
+    def _number(self, value: Value) -> Value:
         """Comparisons stay masks until something needs their 1.0 or 0.0."""
         if value.type.element != "i1":
             return value
         return value.function.constant(self._real, 1).where(value, 0)
 
-    def values(self, leaf: Callable[[ir.Instruction], Value]) -> list[Value]:
-        values: list[Value] = []
+    def outputs(self, leaf: Callable[[ir.Instruction], Value]) -> list[Value]:
+        values: dict[int, Value] = {}
+        factors: dict[int, list[Value]] = {}
         for place, step in enumerate(self._code):
             if not isinstance(step, ir.Apply):
-                values.append(leaf(step))
+                values[place] = leaf(step)
                 continue
-            first, *rest = (values[k] for k in step.operands)
-            if step.function == "where":
-                mask = first if first.type.element == "i1" else first.compare("une", 0)
-                values.append(self.number(rest[0]).where(mask, self.number(rest[1])))
+            operands = [values[k] for k in step.operands if k in values]
+            if place in self._fused and operands[0].type.element != "i32":
+                factors[place] = [*map(self._number, operands)]
+            elif len(operands) < len(step.operands):
+                values[place] = _multiply_add(step, factors, self._number(operands[0]))
             else:
-                values.append(self._apply(place, step, *map(self.number, (first, *rest))))
-        return values
+                values[place] = self._apply(step.function, *operands)
+        return [self._number(values[place]) for place in self._outputs]
 
-    def _apply(self, place: int, step: ir.Apply, x: Value, *others: Value) -> Value:
-        if step.function == "to_float":
+    def _apply(self, function: Function, x: Value, *others: Value) -> Value:
+        rest = [*map(self._number, others)]
+        if function == "where":
+            return rest[0].where(x if x.type.element == "i1" else x.compare("une", 0), rest[1])
+        x = self._number(x)
+        if function == "to_float":
             return x.cast("sitofp", self._real)
-        if step.function == "to_index":
+        if function == "to_index":
             return x.cast("fptosi", self._real.of("i32"))
-        # A product may fuse into a sum only if nothing else sees it, rounded another way.
-        may_fuse = step.function in ("add", "sub") or (step.function, self._uses[place]) == (
-            "mul",
-            1,
-        )
-        if may_fuse and x.type.is_float:
-            return x.binary(f"f{step.function} contract", others[0])
-        return _FUNCTIONS[step.function](x, *others)
+        return _FUNCTIONS[function](x, *rest)
+
+
+def _multiply_add(step: ir.Apply, factors: Mapping[int, Sequence[Value]], other: Value) -> Value:
+    left, right = step.operands
+    if left in factors:
+        a, b = factors[left]
+        return a.times_plus(b, -other if step.function == "sub" else other)
+    a, b = factors[right]
+    return (-a if step.function == "sub" else a).times_plus(b, other)

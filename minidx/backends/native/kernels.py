@@ -80,19 +80,14 @@ class _Emitter:
         return self.kernel.reduction is not None and self.kernel.reduction.kind == "sum"
 
     def _neutral(self) -> Value:
-        return self.function.constant(self.real, 0 if self._is_sum else -math.inf)
+        # Unlike 0.0, this changes no term, so a sum in a loop has the bits of an unrolled one.
+        return self.function.constant(self.real, -0.0 if self._is_sum else -math.inf)
 
     def _started(self, sums: _Sums) -> list[Value]:
         return [self._neutral() if total is None else total for total in sums]
 
-    def _combined(self, total: Value | None, term: Value) -> Value:
-        if total is None:
-            return term
-        return (
-            total.binary("fadd contract", term)
-            if self._is_sum
-            else elementwise.maximum(total, term)
-        )
+    def _combined(self, total: Value, term: Value) -> Value:
+        return total + term if self._is_sum else elementwise.maximum(total, term)
 
     def _across_lanes(self, total: Value) -> Value:
         while (half := total.type.lanes // 2) > 0:
@@ -144,18 +139,34 @@ class _Emitter:
             sums = self._add_terms(self.walker.advanced(cursor, axis, size - rest), tail, sums)
         return sums
 
+    def _leaves(
+        self, code: ir.Code, cursor: Cursor, point: Point, total: Value | None
+    ) -> Callable[[ir.Instruction], Value]:
+        real = total.type if total else self.real
+        leaves: dict[ir.Instruction, Value] = {
+            step: total
+            if total and step == ir.Reduced()
+            else self.walker.leaf(cursor, point, real, step)
+            for step in code
+            if not isinstance(step, ir.Apply)
+        }
+        return leaves.__getitem__
+
     def _add_terms(self, cursor: Cursor, points: list[Point], sums: _Sums) -> _Sums:
-        code, width = self.kernel.term, self.grid.width
-        evaluator = Evaluator(code, self.real, [len(code) - 1])
+        width, last = self.grid.width, len(self.kernel.term) - 1
+        add = ir.Apply("add" if self._is_sum else "maximum", (last + 1, last))
+        code = (*self.kernel.term, ir.Reduced(), add)
+        alone = Evaluator(self.kernel.term, self.real, [last])
+        onto_total = Evaluator(code, self.real, [last + 2])
         self.walker.forget_loads()
         added = _Sums()
         for point, total in zip(points, sums, strict=True):
-            values = evaluator.values(functools.partial(self.walker.leaf, cursor, point, self.real))
-            term = evaluator.number(values[-1])
+            leaves = self._leaves(code if total else self.kernel.term, cursor, point, total)
+            (found,) = (onto_total if total else alone).outputs(leaves)
             if self.is_summed_across and point.lanes < width:
                 in_use = self.function.vector("i1", [lane < point.lanes for lane in range(width)])
-                term = term.where(in_use, self._neutral())
-            added.append(self._combined(total, term))
+                found = found.where(in_use, total or self._neutral())
+            added.append(found)
         return added
 
     def _finish(self, cursor: Cursor, points: list[Point], sums: Sequence[Value | None]) -> None:
@@ -163,22 +174,13 @@ class _Emitter:
         evaluator = Evaluator(body, real, [store.value for store in self.kernel.stores])
 
         def part(point: Point, total: Value | None) -> Callable[[], list[Value]]:
-            leaves: dict[ir.Instruction, Value] = {
-                step: total
-                if total and step == ir.Reduced()
-                else self.walker.leaf(cursor, point, real, step)
-                for step in body
-                if not isinstance(step, ir.Apply)
-            }
-            return functools.partial(evaluator.values, leaves.__getitem__)
+            return functools.partial(evaluator.outputs, self._leaves(body, cursor, point, total))
 
         for first in range(0, len(points), self.together):
             some = slice(first, first + self.together)
             results = self.function.interleaved([*map(part, points[some], sums[some])])
             for point, values in zip(points[some], results, strict=True):
-                self.walker.store(
-                    cursor, point, [evaluator.number(values[s.value]) for s in self.kernel.stores]
-                )
+                self.walker.store(cursor, point, values)
 
     def _finish_in_loops(
         self, cursor: Cursor, extents: dict[int, int], points: list[Point], sums: list[Value]

@@ -15,7 +15,7 @@ from tests.random_nets import assert_same_behaviour, behaviour
 
 TARGETS = ("host", "512 bits", "avx2", "sse")
 # For a longer search, set MINIDX_TEST_GRAPHS to the number of graphs.
-SEEDS = range(int(os.environ.get("MINIDX_TEST_GRAPHS", 0))) or (3, 9, 20, 65, 67, 100)
+SEEDS = range(int(os.environ.get("MINIDX_TEST_GRAPHS", 0))) or (3, 9, 20, 65, 67, 70, 100)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
