@@ -176,9 +176,9 @@ class Value:
     def load(self, type: Type) -> Value:
         return self.function.emit(type, f"load {type}, {self}, align {type.itemsize}")
 
-    def prefetch(self) -> None:
-        # A read, of data, into all levels of the cache.
-        hints = (self.function.constant(I32, hint) for hint in (0, 3, 1))
+    def prefetch(self, level: int = 1) -> None:
+        # A read, of data, into that level of the cache and those beyond it.
+        hints = (self.function.constant(I32, hint) for hint in (0, 4 - level, 1))
         self.function.call(VOID, "llvm.prefetch.p0", self, *hints)
 
     def store(self, value: Value, lanes: int | None = None) -> None:

@@ -34,6 +34,7 @@ class Grid:
 
     `free` and `reduced` list the axes that are looped over, outermost first. `width` elements of
     axis `lanes` make a vector, and `blocks[axis]` elements of a free axis are computed together.
+    Each step of the reduction prefetches the places `ahead`.
     """
 
     kernel: Kernel
@@ -45,6 +46,7 @@ class Grid:
     blocks: Shape
     cycles_a_row: float
     fixed_cycles: float
+    ahead: tuple[Access, ...] = ()
 
     @property
     def batched(self) -> bool:
@@ -199,10 +201,27 @@ def _chunk(kernel: Kernel, machine: Machine) -> int | None:
     return ceil_div(reduction.shape[0], count)
 
 
+def _with_next_chunk(grid: Grid) -> Grid:
+    """A chunk's weights are read by column, which defeats the processor's prefetcher, and another
+    thread may have written them. So the blocks of each chunk sweep through the next in order."""
+    if len(grid.kernel.shape) != 2:
+        return grid
+    *_, results, terms = grid.sizes
+    ahead = []
+    for access in ir.loads(grid.kernel.term):
+        *_, a_chunk, a_result, _ = access.strides
+        if a_result == 1 and not access.buffer.batched:
+            share = ceil_div(a_chunk, results)
+            strides = (0, 0, a_chunk, share, ceil_div(share * grid.blocks[-2], terms))
+            ahead.append(Access(access.buffer, access.offset + a_chunk, strides))
+    return replace(grid, ahead=tuple(ahead))
+
+
 def vectorise(kernel: Kernel, layouts: Layouts) -> list[Grid]:
     kernel, machine = simplified(kernel), layouts.machine
     if chunk := _chunk(kernel, machine):
-        return [_grid(part, ROW, layouts) for part in in_chunks(kernel, chunk)]
+        zeros, early, last = (_grid(part, ROW, layouts) for part in in_chunks(kernel, chunk))
+        return [zeros, _with_next_chunk(early), last]
     lanes = _choose_lanes(kernel, layouts.machine)
     is_summed_across = lanes >= 2 + len(kernel.shape) or (lanes == ROW and not kernel.batched)
     if kernel.reduction and is_summed_across and kernel.shape and len(kernel.body) > 1:

@@ -65,7 +65,8 @@ class _Emitter:
         if kernel.reduction is None:
             self._finish(cursor, points, [None] * len(points))
             return
-        streams = {stream_of(step): cursor[stream_of(step)] for step in strided(kernel.term)}
+        used = map(stream_of, (*strided(kernel.term), *self.grid.ahead))
+        streams = {stream: cursor[stream] for stream in used}
         sums = self._started(self._reduce(self.grid.reduced, streams, points, [None] * len(points)))
         self.walker.forget_loads()
         if self.is_summed_across:
@@ -159,6 +160,7 @@ class _Emitter:
         alone = Evaluator(self.kernel.term, self.real, [last])
         onto_total = Evaluator(code, self.real, [last + 2])
         self.walker.forget_loads()
+        self.walker.prefetch(cursor)
         added = _Sums()
         for point, total in zip(points, sums, strict=True):
             leaves = self._leaves(code if total else self.kernel.term, cursor, point, total)

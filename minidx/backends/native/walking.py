@@ -39,7 +39,11 @@ class Walker:
         self.function, self.machine = routine.function, routine.machine
         self._loaded: dict[tuple[Value, int, int], Value] = {}
         self.origin = Cursor()
-        for step in (*strided(self.kernel.term + self.kernel.body), *self.kernel.writes):
+        for step in (
+            *strided(self.kernel.term + self.kernel.body),
+            *self.kernel.writes,
+            *grid.ahead,
+        ):
             if isinstance(step, Access):
                 self.origin[stream_of(step)] = self.routine.address(step.buffer)
             else:
@@ -117,6 +121,10 @@ class Walker:
 
     def distance(self, step: Access | Counter, point: Point) -> int:
         return step.offset + sum(map(int.__mul__, step.strides, point.distance))
+
+    def prefetch(self, cursor: Cursor) -> None:
+        for access in self.grid.ahead:
+            (cursor[stream_of(access)] + access.offset * self.machine.itemsize).prefetch(level=2)
 
     def load(self, access: Access, cursor: Cursor, point: Point, width: int) -> Value:
         """A whole vector, even at the end of an axis: all memory has room to spare for that."""
