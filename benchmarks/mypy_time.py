@@ -1,6 +1,6 @@
 """How much a file of 100 nets of 30 layers adds to mypy's time, with the plugin on.
 
-Run `python benchmarks/mypy_time.py`. minidx itself is in mypy's cache, as it is in daily use.
+minidx itself is in mypy's cache, as it is in daily use.
 """
 
 import os
@@ -54,7 +54,3 @@ def main() -> None:
         for form in (">>", "Sequential(...)"):
             added = seconds(folder, program(form)) - empty
             print(f"{NETS} nets of {LAYERS} layers, written with {form}: +{added:.2f} s")
-
-
-if __name__ == "__main__":
-    main()

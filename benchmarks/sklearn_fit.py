@@ -53,7 +53,3 @@ def ratios(repeats=5):
 def main():
     for name, ratio in ratios().items():
         print(f"{name}: {ratio:.1f} times as fast (target {TARGETS[name]})")
-
-
-if __name__ == "__main__":
-    main()
