@@ -168,10 +168,10 @@ class Value:
         return self.function.emit(self.type.times(len(lanes)), text)
 
     def splat(self, lanes: int) -> Value:
-        one = self.type.times(1)
-        return self.function.emit(one, f"insertelement {one} poison, {self}, i32 0").shuffle(
-            [0] * lanes
-        )
+        one, mask = self.type.times(1), I32.times(lanes)
+        first = self.function.emit(one, f"insertelement {one} poison, {self}, i32 0")
+        text = f"shufflevector {first}, {one} poison, {mask} zeroinitializer"
+        return self.function.emit(self.type.times(lanes), text)
 
     def load(self, type: Type) -> Value:
         return self.function.emit(type, f"load {type}, {self}, align {type.itemsize}")

@@ -140,31 +140,24 @@ class _Emitter:
             sums = self._add_terms(self.walker.advanced(cursor, axis, size - rest), tail, sums)
         return sums
 
-    def _leaves(
-        self, code: ir.Code, cursor: Cursor, point: Point, total: Value | None
-    ) -> Callable[[ir.Instruction], Value]:
-        real = total.type if total else self.real
-        leaves: dict[ir.Instruction, Value] = {
-            step: total
-            if total and step == ir.Reduced()
-            else self.walker.leaf(cursor, point, real, step)
-            for step in code
-            if not isinstance(step, ir.Apply)
-        }
-        return leaves.__getitem__
+    def _leaf(
+        self, cursor: Cursor, point: Point, total: Value | None, step: ir.Instruction
+    ) -> Value:
+        if total and isinstance(step, ir.Reduced):
+            return total
+        return self.walker.leaf(cursor, point, total.type if total else self.real, step)
 
     def _add_terms(self, cursor: Cursor, points: list[Point], sums: _Sums) -> _Sums:
         width, last = self.grid.width, len(self.kernel.term) - 1
         add = ir.Apply("add" if self._is_sum else "maximum", (last + 1, last))
-        code = (*self.kernel.term, ir.Reduced(), add)
         alone = Evaluator(self.kernel.term, self.real, [last])
-        onto_total = Evaluator(code, self.real, [last + 2])
+        onto_total = Evaluator((*self.kernel.term, ir.Reduced(), add), self.real, [last + 2])
         self.walker.forget_loads()
         self.walker.prefetch(cursor)
         added = _Sums()
         for point, total in zip(points, sums, strict=True):
-            leaves = self._leaves(code if total else self.kernel.term, cursor, point, total)
-            (found,) = (onto_total if total else alone).outputs(leaves)
+            leaf = functools.partial(self._leaf, cursor, point, total)
+            (found,) = (onto_total if total else alone).outputs(leaf)
             if self.is_summed_across and point.lanes < width:
                 in_use = self.function.vector("i1", [lane < point.lanes for lane in range(width)])
                 found = found.where(in_use, total or self._neutral())
@@ -176,7 +169,11 @@ class _Emitter:
         evaluator = Evaluator(body, real, [store.value for store in self.kernel.stores])
 
         def part(point: Point, total: Value | None) -> Callable[[], list[Value]]:
-            return functools.partial(evaluator.outputs, self._leaves(body, cursor, point, total))
+            leaves = (step for step in body if not isinstance(step, ir.Apply))
+            values: dict[ir.Instruction, Value] = {
+                step: self._leaf(cursor, point, total, step) for step in leaves
+            }
+            return functools.partial(evaluator.outputs, values.__getitem__)
 
         for first in range(0, len(points), self.together):
             some = slice(first, first + self.together)
