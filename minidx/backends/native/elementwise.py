@@ -10,18 +10,18 @@ from minidx.graph.opset import Function
 from minidx.loops import ir
 
 
-def maximum(a: Value, b: Value) -> Value:
+def _maximum(a: Value, b: Value) -> Value:
     return a.where(a.compare("uno", a), b.at_least(a))
 
 
-_FUNCTIONS: dict[Function, Callable[..., Value]] = {
+FUNCTIONS: dict[Function, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
     "abs": abs,
-    "maximum": maximum,
+    "maximum": _maximum,
     "relu": lambda x: x.at_least(0),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": vector_math.exp,
@@ -60,7 +60,7 @@ def _fused_products(code: ir.Code, outputs: Iterable[int]) -> set[int]:
     applied = {place: step for place, step in enumerate(code) if isinstance(step, ir.Apply)}
     uses = Counter([*outputs, *(k for step in applied.values() for k in step.operands)])
     single = {k for k, step in applied.items() if step.function == "mul" and uses[k] == 1}
-    sums = (step for step in applied.values() if step.function in ("add", "sub"))
+    sums = (s for s in applied.values() if s.function in ("add", "sub") and not s.is_index)
     return {max(found) for step in sums if (found := single.intersection(step.operands))}
 
 
@@ -85,7 +85,7 @@ class Evaluator:
                 values[place] = leaf(step)
                 continue
             operands = [values[k] for k in step.operands if k in values]
-            if place in self._fused and operands[0].type.element != "i32":
+            if place in self._fused:
                 factors[place] = [*map(self._number, operands)]
             elif len(operands) < len(step.operands):
                 values[place] = _multiply_add(step, factors, self._number(operands[0]))
@@ -102,7 +102,7 @@ class Evaluator:
             return x.cast("sitofp", self._real)
         if function == "to_index":
             return x.cast("fptosi", self._real.of("i32"))
-        return _FUNCTIONS[function](x, *rest)
+        return FUNCTIONS[function](x, *rest)
 
 
 def _multiply_add(step: ir.Apply, factors: Mapping[int, Sequence[Value]], other: Value) -> Value:

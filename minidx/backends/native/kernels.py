@@ -14,6 +14,7 @@ from minidx.backends.native.calls import Routine
 from minidx.backends.native.elementwise import Evaluator
 from minidx.backends.native.grids import ROW, TILE, Grid
 from minidx.backends.native.walking import Cursor, Point, Walker, stream_of
+from minidx.graph.opset import Function
 from minidx.loops import ir
 from minidx.loops.axes import strided
 from minidx.loops.ir import Access, Buffer
@@ -80,6 +81,17 @@ class _Emitter:
     def _is_sum(self) -> bool:
         return self.kernel.reduction is not None and self.kernel.reduction.kind == "sum"
 
+    @property
+    def _combining(self) -> Function:
+        return "add" if self._is_sum else "maximum"
+
+    @functools.cached_property
+    def _term_evaluators(self) -> tuple[Evaluator, Evaluator]:
+        """For a term alone, and for a term combined with the total so far."""
+        term, last = self.kernel.term, len(self.kernel.term) - 1
+        onto_total = (*term, ir.Reduced(), ir.Apply(self._combining, (last + 1, last)))
+        return Evaluator(term, self.real, [last]), Evaluator(onto_total, self.real, [last + 2])
+
     def _neutral(self) -> Value:
         # Unlike 0.0, this changes no term, so a sum in a loop has the bits of an unrolled one.
         return self.function.constant(self.real, -0.0 if self._is_sum else -math.inf)
@@ -87,12 +99,10 @@ class _Emitter:
     def _started(self, sums: _Sums) -> list[Value]:
         return [self._neutral() if total is None else total for total in sums]
 
-    def _combined(self, total: Value, term: Value) -> Value:
-        return total + term if self._is_sum else elementwise.maximum(total, term)
-
     def _across_lanes(self, total: Value) -> Value:
+        combine = elementwise.FUNCTIONS[self._combining]
         while (half := total.type.lanes // 2) > 0:
-            total = self._combined(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
+            total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
         return total
 
     def _reduce(
@@ -148,10 +158,7 @@ class _Emitter:
         return self.walker.leaf(cursor, point, total.type if total else self.real, step)
 
     def _add_terms(self, cursor: Cursor, points: list[Point], sums: _Sums) -> _Sums:
-        width, last = self.grid.width, len(self.kernel.term) - 1
-        add = ir.Apply("add" if self._is_sum else "maximum", (last + 1, last))
-        alone = Evaluator(self.kernel.term, self.real, [last])
-        onto_total = Evaluator((*self.kernel.term, ir.Reduced(), add), self.real, [last + 2])
+        width, (alone, onto_total) = self.grid.width, self._term_evaluators
         self.walker.forget_loads()
         self.walker.prefetch(cursor)
         added = _Sums()
