@@ -1,10 +1,11 @@
-"""`Layer`, and the chaining of layers: `>>`, `Sequential` and `Input`."""
+"""What a net is: a `Layer`, or a chain of them made by `>>`, `Sequential` and `Input`.
+
+They share a file to avoid an import cycle: a layer's `>>` makes a `Sequential`, which is a layer.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import (
     TYPE_CHECKING,
@@ -305,15 +306,6 @@ def check_members(container: str, members: tuple[object, ...]) -> None:
             elif isinstance(member, tuple):
                 advice = f"; unpack the list: {container}(*layers)"
             raise ConfigError(f"{container}: member {index} is {member!r}, not a layer{advice}")
-
-
-@contextmanager
-def inside(index: int | str) -> Iterator[None]:
-    """Add `index` to the positions in a misfit that the block raises."""
-    try:
-        yield
-    except MisfitError as error:
-        raise MisfitError(error.misfit.under(index)) from None
 
 
 class Sequential(Layer[In, Out, TupleGrads[*Gs]]):

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from minidx import ops
 from minidx.config import NonNegative
 from minidx.gradients import TupleGrads
-from minidx.layers.base import AnyLayer, G, Gs, In, Layer, Out, check_members, inside
-from minidx.layers.misfit import clash
+from minidx.layers.base import AnyLayer, G, Gs, In, Layer, Out, check_members
+from minidx.layers.misfit import clash, inside
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
 from minidx.shapes import AnyShape, PartialShape, show

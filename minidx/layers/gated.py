@@ -8,9 +8,10 @@ from typing_extensions import TypeVar
 from minidx.errors import ShapeError
 from minidx.gradients import Gradients, NoGrads, TupleGrads
 from minidx.layers.activations import Sigmoid
-from minidx.layers.base import I, Layer, O, inside
+from minidx.layers.base import I, Layer, O
 from minidx.layers.dense import Linear, LinearGrads
 from minidx.layers.initial import Init
+from minidx.layers.misfit import inside
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
 

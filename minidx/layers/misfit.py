@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -72,3 +74,12 @@ def misfit(layer: object, shape: PartialShape, needs: str, fix: str | None = Non
 
 def clash(container: object, text: str) -> MisfitError:
     return MisfitError(Misfit(Placed(type(container).__name__), None, text))
+
+
+@contextmanager
+def inside(index: int | str) -> Iterator[None]:
+    """Add `index` to the positions in a misfit that the block raises."""
+    try:
+        yield
+    except MisfitError as error:
+        raise MisfitError(error.misfit.under(index)) from None
