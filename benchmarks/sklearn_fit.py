@@ -4,7 +4,6 @@ Both sides get the same arguments and the same float32 rows, which is scikit-lea
 """
 
 import statistics
-import time
 import warnings
 
 import numpy as np
@@ -13,16 +12,11 @@ from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 
+from benchmarks.timing import seconds
 from minidx.sklearn import MLPClassifier
 
 CASES = {"default": {}, "batch_size=32": {"batch_size": 32}}
 TARGETS = {"default": 5, "batch_size=32": 10}
-
-
-def _seconds(estimator, x, y):
-    began = time.perf_counter()
-    estimator.fit(x, y)
-    return time.perf_counter() - began
 
 
 def _ratio(x, y, options, repeats):
@@ -31,7 +25,7 @@ def _ratio(x, y, options, repeats):
     # These fits compile, and show that both sides do the same work.
     curves = [estimator.fit(x, y).loss_curve_ for estimator in (ours, theirs)]
     np.testing.assert_allclose(curves[0][:5], curves[1][:5], rtol=0.01)
-    times = [[_seconds(estimator, x, y) for estimator in (ours, theirs)] for _ in range(repeats)]
+    times = [[seconds(estimator.fit, x, y) for estimator in (ours, theirs)] for _ in range(repeats)]
     mine, peer = (statistics.median(column) for column in zip(*times, strict=True))
     print(
         f"{options or 'default'}: minidx {1e3 * mine:.0f} ms for {ours.n_iter_} epochs, "
