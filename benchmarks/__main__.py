@@ -1,6 +1,7 @@
 """Print the tables of docs/performance.md: `python -m benchmarks [PART ...] [--only NAME ...]`."""
 
 import argparse
+import dataclasses
 import os
 
 from benchmarks.timing import use_cores
@@ -22,12 +23,31 @@ PARTS = (
 )
 
 
+def hold_to_avx2():
+    """Each library runs what it would without AVX-512. onnxruntime has no such switch."""
+    os.environ |= {
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+        "OPENBLAS_CORETYPE": "Haswell",
+        "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    }
+    from minidx.compiler.backends.native import target
+
+    host = target.host()
+    features = ",".join("-" + f[1:] if "avx512" in f else f for f in host.features.split(","))
+    held = dataclasses.replace(host, features=features, vector_bytes=32, registers=16)
+    target.host = lambda: held
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
     parser.add_argument("--only", nargs="+", help="the workloads to train; by default all")
     parser.add_argument("--chart", help="an SVG file to draw the training table in")
     parser.add_argument("--tables", metavar="FOLDER", help="run the tables in this folder instead")
+    parser.add_argument("--avx2", action="store_true", help="hold minidx and the peers to AVX2")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
     if unknown := set(parts) - set(PARTS):
@@ -37,6 +57,8 @@ def main():
     use_cores(1)
     os.environ.pop("OPENBLAS_CORETYPE", None)
     os.environ["MINIDX_CACHE_DIR"] = ""
+    if arguments.avx2:
+        hold_to_avx2()
     if arguments.tables:
         from benchmarks import tables
 

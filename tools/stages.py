@@ -8,7 +8,7 @@ import argparse
 import minidx as mx
 from minidx.compiler.backends.native import executable, target
 from minidx.compiler.backends.native.layout import Move
-from minidx.compiler.backends.native.vectorize import ROW, VectorizedKernel
+from minidx.compiler.backends.native.vectorized_kernel import ROW, VectorizedKernel
 from minidx.compiler.c.expressions import CExpressions
 from minidx.compiler.c.writer import Writer, affine
 from minidx.compiler.graph import opset

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -122,7 +123,10 @@ class Model(Generic[In, Out, G]):
             engine, rows = self._engine, self._engine.inputs(x, finite=False)
             engine.check_statistics()
             compiled = engine.forward(self._pass(training).output)
-            is_large = len(rows) * rows.row_bytes > _MOST_STAGED_BYTES
+            # Staging copies the output too.
+            outputs = sum(math.prod(node.shape) for node in compiled.program.results.values())
+            row_bytes = max(rows.row_bytes, outputs * engine.dtype.itemsize)
+            is_large = len(rows) > 1 and len(rows) * row_bytes > _MOST_STAGED_BYTES
             is_long = len(rows) > engine.rows_a_call(compiled, rows)
             if not len(rows) or ((is_large or is_long) and not training):
                 return cast(FloatArray, engine.predict(rows))

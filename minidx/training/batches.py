@@ -49,7 +49,7 @@ class Batches:
             steps, start, stop = self._calls.at(self._run.progress.position.row, most)
             reported = steps.take(start, stop)
             if reported is not None:
-                self._pace.note(stop - start, began)
+                self._pace.note(stop - start, began, self._run.state.dense_bytes)
                 return reported
             # Steps repeat exactly, so halving closes in on the one that fails, which raises.
             most = ceil_div(stop - start, self._size) // 2

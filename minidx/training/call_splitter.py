@@ -14,6 +14,11 @@ from minidx.shapes import Array
 SECONDS_A_CALL = 0.05
 """Python sees Ctrl-C only between two native calls."""
 
+# The state is backed up and checked around each call, at about this rate. A large one gets longer
+# calls, so that this takes a tenth of the time.
+_BYTES_A_SECOND = 3e9
+_MOST_SECONDS_A_CALL = 1.0
+
 Bound = TypeVar("Bound")
 
 
@@ -23,8 +28,9 @@ class Pace:
 
     rows: float = 0
 
-    def note(self, rows: int, began: float) -> None:
-        self.rows = rows * SECONDS_A_CALL / max(time.perf_counter() - began, 1e-9)
+    def note(self, rows: int, began: float, state_bytes: int = 0) -> None:
+        seconds = min(max(SECONDS_A_CALL, 10 * state_bytes / _BYTES_A_SECOND), _MOST_SECONDS_A_CALL)
+        self.rows = rows * seconds / max(time.perf_counter() - began, 1e-9)
 
 
 def _read_only(array: Array) -> Array:

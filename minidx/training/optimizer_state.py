@@ -84,6 +84,7 @@ class OptimizerState:
         weights = [*_around(params, sparse), engine.arenas[STATISTICS]]
         states = [part for row in block for part in _around(row, sparse)] if sparse else [block]
         self._weights, self._states = ([a for a in parts if a.size] for parts in (weights, states))
+        self.dense_bytes = sum(array.nbytes for array in self._weights + self._states)
         self.buffers = state_buffers_on(engine.backend, self._weights + self._states)
         self.tables = [
             _Table(flat, slot) for slot in sparse for flat in (params, *self.arenas.values())

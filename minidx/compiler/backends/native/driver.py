@@ -12,7 +12,7 @@ from minidx.compiler.backends.native.layout import Move
 from minidx.compiler.backends.native.moves import emit_move
 from minidx.compiler.backends.native.plan import Phase, PhasePlan, Repeat, Step, is_shared
 from minidx.compiler.backends.native.sparse import emit_sparse
-from minidx.compiler.backends.native.vectorize import VectorizedKernel
+from minidx.compiler.backends.native.vectorized_kernel import VectorizedKernel
 from minidx.compiler.graph.program import PER_STEP
 from minidx.compiler.loops.ir import Buffer
 from minidx.compiler.storage import LINE

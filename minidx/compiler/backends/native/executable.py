@@ -15,10 +15,10 @@ import numpy as np
 from minidx.compiler.backends.base import BoundProgram
 from minidx.compiler.backends.locks import COMPILING
 from minidx.compiler.backends.native import shuffling, target, threads
-from minidx.compiler.backends.native.batching import choose_batching
+from minidx.compiler.backends.native.batching import Batching, Planner
 from minidx.compiler.backends.native.driver import ENTRY, emit_program
 from minidx.compiler.backends.native.jit import Library
-from minidx.compiler.backends.native.plan import Batching, PhasePlan, make_plan
+from minidx.compiler.backends.native.plan import PhasePlan
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import LOSSES, ORDER, PER_STEP, Program
 from minidx.compiler.loops.convolutions import gathered
@@ -50,7 +50,7 @@ def source_of(program: Program, plan: PhasePlan) -> str:
 def generate(
     program: Program, machine: target.Target, itemsize: int, batching: Batching = "tiles"
 ) -> tuple[PhasePlan, str]:
-    plan = make_plan(nests_of(program), machine, itemsize, batching)
+    plan = Planner(nests_of(program), machine, itemsize).plan(batching)
     return plan, source_of(program, plan)
 
 
@@ -66,15 +66,15 @@ class _Code:
 
     def __init__(self, program: Program, machine: target.Target, itemsize: int) -> None:
         self.names, self._program = array_names(program), program
-        nests = functools.cache(lambda: nests_of(program))
-        self._plan = functools.cache(lambda how: make_plan(nests(), machine, itemsize, how))
+        self._planner = functools.cache(lambda: Planner(nests_of(program), machine, itemsize))
         self._variants: dict[Batching, _Variant] = {}
 
     def variant(self, batch_size: int) -> _Variant:
-        if (batching := choose_batching(batch_size, self._plan)) not in self._variants:
+        planner = self._planner()
+        if (batching := planner.choose(batch_size)) not in self._variants:
             with COMPILING:
                 if batching not in self._variants:  # unless another thread was compiling it
-                    self._variants[batching] = _Variant(self._program, self._plan(batching))
+                    self._variants[batching] = _Variant(self._program, planner.plan(batching))
         return self._variants[batching]
 
 

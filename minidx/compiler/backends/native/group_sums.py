@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from minidx.compiler.backends.native.layout import Layouts, Machine
-from minidx.compiler.backends.native.vectorize import VectorizedKernel, vectorize
+from minidx.compiler.backends.native.vectorize import vectorize
+from minidx.compiler.backends.native.vectorized_kernel import VectorizedKernel
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Reduced, Reduction, Store

@@ -17,7 +17,7 @@ from minidx.compiler.backends.native.loop_emitter import (
     Point,
     stream_of,
 )
-from minidx.compiler.backends.native.vectorize import ROW, TILE, VectorizedKernel
+from minidx.compiler.backends.native.vectorized_kernel import ROW, TILE, VectorizedKernel
 from minidx.compiler.graph.opset import FunctionName
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import strided
@@ -48,16 +48,12 @@ class KernelEmitter:
         nest, cursor = self.nest, self.loops.origin
         sizes = dict[int, Integer](enumerate(nest.sizes)) | {TILE: self.loops.tiles}
         axes: list[Level] = [(axis, sizes[axis], nest.blocks[axis]) for axis in nest.free]
-        if nest.panel:
-            inner = [(a, None if a == nest.lanes else size, block) for a, size, block in axes]
-            axes = [(nest.lanes, sizes[nest.lanes], nest.panel), *inner]
         if not is_shared:
             self.loops.walk(axes, cursor, {}, self._block)
             return
-        outer = axes[:1] if nest.panel else axes
-        blocks = (ceil_div(nest.sizes[axis], block) for axis, _, block in outer)
+        blocks = (ceil_div(nest.sizes[axis], block) for axis, _, block in axes)
         counts = list(itertools.accumulate(blocks, int.__mul__))
-        depth = min(len(outer), sum(count < _UNITS_TO_SHARE for count in counts) + 1)
+        depth = min(len(axes), sum(count < _UNITS_TO_SHARE for count in counts) + 1)
         begin, end = self.routine.share(counts[depth - 1] if depth else 1)
         unit = self.function.stack(8)
         unit.store(self.function.long(0))

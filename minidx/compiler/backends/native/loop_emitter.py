@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from minidx.compiler.backends.native.builder import I32, Integer, Type, Value
 from minidx.compiler.backends.native.calls import Routine
-from minidx.compiler.backends.native.vectorize import TILE, VectorizedKernel
+from minidx.compiler.backends.native.vectorized_kernel import TILE, VectorizedKernel
 from minidx.compiler.graph.opset import RowCount
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import strided
@@ -18,8 +18,8 @@ Cursor: TypeAlias = dict[_Stream, Value]
 """Where the loops stand in each stream: an address, or a counter's value."""
 
 
-Level: TypeAlias = tuple[int, "Integer | None", int]
-"""A loop's axis, size and block. Without a size, it covers an outer loop's block of that axis."""
+Level: TypeAlias = tuple[int, Integer, int]
+"""A loop's axis, size and block."""
 
 
 class Point(NamedTuple):
@@ -75,7 +75,6 @@ class LoopEmitter:
             inside(cursor, extents)
             return
         (axis, size, block), *inner = axes
-        size = extents[axis] if size is None else size
 
         def blocks(start: Integer, stop: Integer, extent: int) -> None:
             with self.function.loop(stop, start=start, step=extent) as loop:
@@ -161,6 +160,9 @@ class LoopEmitter:
         )
 
     def store(self, cursor: Cursor, point: Point, values: list[Value]) -> None:
+        for access in self.nest.later:
+            distance = self.distance(access, point) * self.machine.itemsize
+            (cursor[stream_of(access)] + distance).prefetch(level=2)
         for store, value in zip(self.kernel.stores, values, strict=True):
             target, width = store.target, value.type.lanes
             if store.accumulates:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from minidx.compiler.backends.native.group_sums import GroupSums
 from minidx.compiler.backends.native.layout import Layouts, Machine, Move, is_callers
 from minidx.compiler.backends.native.strips import Strips, in_strips
-from minidx.compiler.backends.native.target import Target
-from minidx.compiler.backends.native.vectorize import FITS_SECOND_LEVEL, VectorizedKernel, vectorize
+from minidx.compiler.backends.native.vectorize import vectorize
+from minidx.compiler.backends.native.vectorized_kernel import VectorizedKernel
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Sparse
 from minidx.compiler.loops.memory import pack
 from minidx.compiler.storage import LINE
+from minidx.config import cached_property
 from minidx.shapes import ceil_div, round_up
 
 
@@ -98,7 +99,7 @@ class PhasePlan:
         sums = ceil_div(batch_size, self.group_rows) * self.group_sums.length
         return self.unbatched.length + private + tiles * self.lasting.length + sums
 
-    @property
+    @cached_property
     def cycles(self) -> tuple[float, float]:
         """Roughly what a batch costs: for each row, and once."""
         costs = [step_cycles(step, self.machine) for phase in self.phases for step in phase.steps]
@@ -111,7 +112,8 @@ def step_cycles(step: Step, machine: Machine) -> tuple[float, float]:
     if isinstance(step, Repeat):
         return step.length * sum(step_cycles(inner, machine)[0] for inner in step.steps), 0.0
     elements = step.size if isinstance(step, Move) else math.prod(step.shape)
-    return 2 * elements / machine.width, 0.0
+    is_transposed = isinstance(step, Move) and machine.tile > 1
+    return (5 if is_transposed else 2) * elements / machine.width, 0.0
 
 
 def is_shared(step: Step, machine: Machine) -> bool:
@@ -201,7 +203,7 @@ def _has_loops(phases: Sequence[Phase]) -> bool:
     return any(isinstance(step, Repeat) for phase in phases for step in phase.steps)
 
 
-def _plan_for(nests: Sequence[Nest], machine: Machine, *, sums_groups: bool = False) -> PhasePlan:
+def plan_for(nests: Sequence[Nest], machine: Machine, *, sums_groups: bool = False) -> PhasePlan:
     layouts, sums = Layouts(machine), GroupSums(machine)
     if sums_groups:
         steps = sums.steps(nests, layouts, lambda nest: _steps(nest, layouts))
@@ -209,49 +211,16 @@ def _plan_for(nests: Sequence[Nest], machine: Machine, *, sums_groups: bool = Fa
         steps = [step for nest in nests for step in _steps(nest, layouts)]
     phases = _phases(_with_moves(steps, layouts), machine)
     regions = _, private, lasting, _ = _regions(phases, machine, sums.buffers)
-    fitting = FITS_SECOND_LEVEL // max(1, private.length + lasting.length)
+    fitting = machine.target.fits_l2 // max(1, private.length + lasting.length)
     weights = {
         a.buffer for step in steps if step.batched for a in step.reads if not a.buffer.batched
     }
-    are_large = sum(buffer.size for buffer in weights) * machine.itemsize > FITS_SECOND_LEVEL * 2
-    if are_large and not _has_loops(phases):
+    if sum(buffer.size for buffer in weights) * machine.itemsize > machine.target.fits_l2:
         fitting = _MOST_GROUP_ROWS  # reading the weights again would cost more
     group = 1 if machine.one_row else max(1, min(fitting, _MOST_GROUP_ROWS // machine.tile))
     if sums.buffers:
         group = max(1, min(2 * fitting, _MOST_GROUP_ROWS // machine.tile))
+    if machine.tile == 1 and group > 1:
+        group = round_up(group, machine.tiles_a_block)
     by_row = frozenset(layouts.by_row).union(filter(is_callers, layouts.copies))
     return PhasePlan(machine, tuple(phases), by_row, group, *regions)
-
-
-def _with_tiles(nests: Sequence[Nest], machine: Machine) -> PhasePlan:
-    # Each broadcast weight should serve several registers. A tile is two of them or, where one is
-    # a cache line already, a block is four tiles.
-    plain = replace(machine, tile=machine.width)
-    if machine.target.vector_bytes < LINE:
-        plan = _plan_for(nests, replace(plain, tile=2 * plain.tile))
-        fits = plan.working_set <= FITS_SECOND_LEVEL
-    else:
-        plan = _plan_for(nests, replace(plain, tiles_a_block=4))
-        fits = plan.group > 1
-    if fits:
-        return plan
-    narrow = _plan_for(nests, plain)
-    return plan if 1.25 * plan.cycles[0] < narrow.cycles[0] else narrow
-
-
-Batching: TypeAlias = Literal["one row", "rows", "tiles", "groups"]
-"""How rows pass through the code: a single one; one by one, each with its elements in the lanes;
-in tiles, with rows in the lanes; or in tiles whose sums are taken group by group."""
-
-
-def make_plan(
-    nests: Sequence[Nest], target: Target, itemsize: int, batching: Batching
-) -> PhasePlan:
-    if batching == "one row":
-        return _plan_for(nests, Machine(target, itemsize, 1, one_row=True))
-    is_inference = not any(a.buffer.kind == "stored" for nest in nests for a in nest.writes)
-    machine = Machine(target, itemsize, 1, keeps_order=is_inference)
-    if batching == "rows":
-        return _plan_for(nests, machine)
-    plan = _with_tiles(nests, machine)
-    return _plan_for(nests, plan.machine, sums_groups=True) if batching == "groups" else plan

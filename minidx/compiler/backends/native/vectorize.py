@@ -1,75 +1,29 @@
 """Deciding how a kernel is vectorised: what lies in the lanes, the blocks, and the loops' order."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from minidx.compiler.backends.native import elementwise
 from minidx.compiler.backends.native.blocking import Operand, Problem, best_blocking
+from minidx.compiler.backends.native.chunking import chunk_length
 from minidx.compiler.backends.native.layout import Layouts, Machine
+from minidx.compiler.backends.native.prefetching import with_next_block, with_next_chunk
+from minidx.compiler.backends.native.vectorized_kernel import (
+    ROW,
+    TILE,
+    TYPICAL_ROWS,
+    VectorizedKernel,
+)
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import rewritten, simplified, strided
 from minidx.compiler.loops.ir import Access, Buffer, Counter, Kernel, Reduced, Store
 from minidx.compiler.loops.partial_sums import in_chunks
-from minidx.shapes import Shape, ceil_div, dense_strides, round_up
-
-TILE, ROW = 0, 1
-"""Every vectorized kernel's first two axes: the tile, and the row within it."""
-
-# The number of rows is not known when code is generated. Choices are made for this many.
-TYPICAL_ROWS = 48
-
-FITS_SECOND_LEVEL = 192 * 1024
-"""Bytes that stay in the second-level cache beside what streams through it."""
+from minidx.shapes import Shape, ceil_div, dense_strides
 
 # A body that costs this much waits for its own results, unless several vectors go together.
 _SLOW_BODY, _CHAINS = 20, 4
-_CHUNK_BYTES = 13 * 1024
-_LEAST_CHUNK, _STREAMS = 48, 8
 _HORIZONTAL_SUM_CYCLES = 5
 _TRANSPOSE_CYCLES_A_VECTOR = 2.5
-
-
-@dataclass(frozen=True)
-class VectorizedKernel:
-    """A kernel whose strides all cover every axis: the tile, the row, its own, the reduced ones.
-
-    `free` and `reduced` list the axes that are looped over, outermost first. `width` elements of
-    axis `lanes` make a vector, and `blocks[axis]` elements of a free axis are computed together.
-    Each step of the reduction prefetches the places `ahead`. All loops go through one `panel` of
-    the lanes' axis at a time, if that is set. With a `sweep`, each call takes so many rows.
-    """
-
-    machine: Machine
-    kernel: Kernel
-    sizes: Shape
-    free: tuple[int, ...]
-    reduced: tuple[int, ...]
-    lanes: int
-    width: int
-    blocks: Shape
-    cycles_a_row: float
-    fixed_cycles: float
-    ahead: tuple[Access, ...] = ()
-    is_for_a_group: bool = False
-    panel: int = 0
-    sweep: int = 0
-
-    @property
-    def batched(self) -> bool:
-        """Whether it runs for each group of rows."""
-        return self.kernel.batched or self.is_for_a_group
-
-    @property
-    def reads(self) -> list[Access]:
-        return self.kernel.reads
-
-    @property
-    def writes(self) -> list[Access]:
-        return self.kernel.writes
-
-    @property
-    def typical_cycles(self) -> float:
-        return self.fixed_cycles + TYPICAL_ROWS * self.cycles_a_row
 
 
 def _wants_rows(access: Access, lanes: int) -> bool:
@@ -107,12 +61,6 @@ def _problem(
     return Problem(counts, tuple(operands), operations, registers, machine.target.registers)
 
 
-def _footprint(access: Access, sizes: Shape) -> int:
-    """The elements of one row that a kernel reads there."""
-    counts = (size for size, stride in zip(sizes, access.strides, strict=True) if stride)
-    return min(access.buffer.size, math.prod(counts))
-
-
 def _rereading_last(kernel: Kernel, own: list[int], sizes: Shape, machine: Machine) -> list[int]:
     """An input that outgrows the cache should pass once. So the axes along which it is read again,
     such as a convolution's output channels, go innermost."""
@@ -120,7 +68,7 @@ def _rereading_last(kernel: Kernel, own: list[int], sizes: Shape, machine: Machi
     if not inputs or not kernel.batched or kernel.stores[0].accumulates:
         return own
     largest = max(inputs, key=lambda access: access.buffer.size)
-    if largest.buffer.size * machine.tile * machine.itemsize < FITS_SECOND_LEVEL:
+    if largest.buffer.size * machine.tile * machine.itemsize < machine.target.fits_l2:
         return own
     return sorted(own, key=lambda axis: not largest.strides[axis])
 
@@ -129,7 +77,7 @@ def _with_tiles(kernel: Kernel, own: list[int], machine: Machine) -> list[int]:
     """Each tile passes over weights that stay cached. Larger ones pass once, over all tiles."""
     weights = sum(a.buffer.size for a in kernel.reads if not a.buffer.batched) * machine.itemsize
     chunks = own[:1] if own and kernel.writes[0].strides[own[0]] == 0 else []
-    if weights > FITS_SECOND_LEVEL * (kernel.shape[0] if chunks else 1):
+    if weights > machine.target.fits_l2 * (kernel.shape[0] if chunks else 1):
         return [*own, TILE]
     return [*chunks, TILE, *own[len(chunks) :]]
 
@@ -164,17 +112,23 @@ def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKern
         _HORIZONTAL_SUM_CYCLES if is_summed_across else body / 2 * ceil_div(width, machine.width)
     )
     summing = 0.0
-    if reduction:
-        tiles = blocks[TILE] = _tiles_a_block(logical, machine)
-        blocking = best_blocking(_problem(kernel, sizes, own, lanes, width * tiles, machine))
-        for axis, count in zip(own, blocking.counts, strict=True):
+    if inner or over_rows:
+        tiles = _tiles_a_block(logical, machine)
+        if lanes == ROW:
+            blocks[TILE], axes, span = tiles, own, width * tiles
+        else:
+            axes, span = [TILE] * (tiles > 1) + own, width
+        blocking = best_blocking(_problem(kernel, (tiles, *sizes[1:]), axes, lanes, span, machine))
+        for axis, count in zip(axes, blocking.counts, strict=True):
             blocks[axis] *= count
         summing = blocking.cycles / tiles * math.prod(vectors[axis] for axis in inner)
     elif own and elementwise.cost(kernel.body) >= _SLOW_BODY:
-        # Only a divisor, since a remainder would be another copy of the body.
+        # A remainder is another copy of the body, so none is made where there was none.
         axis = lanes if lanes in own else own[-1]
         room = _CHAINS // ceil_div(width, machine.width)
-        blocks[axis] *= max(n for n in range(1, max(1, room) + 1) if vectors[axis] % n == 0)
+        has_rest = sizes[axis] % blocks[axis] > 0
+        chains = range(1, max(1, room) + 1)
+        blocks[axis] *= max(n for n in chains if has_rest or vectors[axis] % n == 0)
     if over_rows:
         a_row, fixed = summing / blocks[ROW], once
     else:
@@ -227,76 +181,25 @@ def _without_epilogue(kernel: Kernel) -> tuple[Kernel, Kernel]:
     return first, replace(kernel, reduction=None, body=body)
 
 
-def _chunk(kernel: Kernel, machine: Machine, is_for_a_group: bool) -> int | None:
-    """The length of the chunks for a sum whose inputs are read again, but outgrow the cache."""
-    reduction, rank, loads = kernel.reduction, len(kernel.shape), ir.loads(kernel.term)
-    if not (reduction and reduction.kind == "sum" and reduction.shape):
-        return None
-    if not (kernel.batched or is_for_a_group):
-        return None
-    if not any(0 in access.strides[:rank] for access in loads):
-        return None
-    length, row_bytes = reduction.shape[0], machine.tile * machine.itemsize
-    weights = [access for access in loads if not access.buffer.batched]
-    if machine.keeps_order or (weights and machine.tile > 1):
-        row_bytes = 2 * machine.target.vector_bytes
-    if not weights:
-        # A weight's gradient, over the places of an image or the steps of a sequence.
-        read = sum(_footprint(access, kernel.shape + reduction.shape) for access in loads)
-        count = ceil_div(read * row_bytes, FITS_SECOND_LEVEL)
-        count = min(
-            count,
-            length
-            * math.prod(reduction.shape[1:])
-            * machine.tile**reduction.over_rows
-            // _LEAST_CHUNK,
-            length,
-        )
-    elif len(reduction.shape) > 1 or not kernel.batched:
-        return None
-    elif machine.tile > 1 or machine.keeps_order:
-        count = ceil_div(length * row_bytes, _CHUNK_BYTES)
-    elif weights[0].buffer.size * machine.itemsize > 32 * FITS_SECOND_LEVEL:
-        # Weights from memory come fastest as a few long streams, and not as many short ones.
-        count = 1 if weights[0].strides[rank] == 1 else ceil_div(length, _STREAMS)
-    else:
-        return None
-    return ceil_div(length, count) if count > 2 else None
-
-
-def _in_panels(nest: VectorizedKernel) -> VectorizedKernel:
-    """A wide layer's weight gradient reads all of one operand for each of its rows. So it takes
-    that operand in panels, which stay in the cache."""
+def _columns_first(nest: VectorizedKernel) -> VectorizedKernel:
+    """A weight's gradient reads all of one operand for each of its rows. If that operand is wide
+    or comes from memory, one block of its columns goes through all rows while it is cached."""
     if ROW not in nest.reduced or len(nest.free) < 2 or nest.free[-1] != nest.lanes:
         return nest
-    block = nest.blocks[nest.lanes]
-    panel = round_up(FITS_SECOND_LEVEL // (3 * TYPICAL_ROWS * nest.machine.itemsize), block)
-    return replace(nest, panel=panel) if nest.sizes[nest.lanes] > 3 * panel else nest
-
-
-def _with_next_chunk(nest: VectorizedKernel) -> VectorizedKernel:
-    """A chunk's weights are read by column, which defeats the processor's prefetcher, and another
-    thread may have written them. So the blocks of each chunk sweep through the next in order."""
-    if len(nest.kernel.shape) != 2 or nest.lanes != ROW:
-        return nest
-    *_, results, terms = nest.sizes
-    ahead = []
-    for access in ir.loads(nest.kernel.term):
-        *_, a_chunk, a_result, _ = access.strides
-        if a_result == 1 and not access.buffer.batched:
-            share = ceil_div(a_chunk, results)
-            strides = (0, 0, a_chunk, share, ceil_div(share * nest.blocks[-2], terms))
-            ahead.append(Access(access.buffer, access.offset + a_chunk, strides))
-    return replace(nest, ahead=tuple(ahead))
+    steps = math.prod(nest.sizes[axis] for axis in nest.reduced if axis > ROW)
+    operand = nest.sizes[nest.lanes] * steps * TYPICAL_ROWS * nest.machine.itemsize
+    if nest.kernel.stores[0].accumulates or 2 * operand > nest.machine.target.fits_l2:
+        return replace(nest, free=(nest.lanes, *nest.free[:-1]))
+    return nest
 
 
 def vectorize(
     kernel: Kernel, layouts: Layouts, *, is_for_a_group: bool = False
 ) -> list[VectorizedKernel]:
     kernel, machine = simplified(kernel), layouts.machine
-    if chunk := _chunk(kernel, machine, is_for_a_group):
+    if chunk := chunk_length(kernel, machine, is_for_a_group):
         zeros, early, last = (_vectorized(part, layouts) for part in in_chunks(kernel, chunk))
-        return [*zeros, *map(_with_next_chunk, early), *last]
+        return [*zeros, *map(with_next_chunk, early), *last]
     return _vectorized(kernel, layouts)
 
 
@@ -307,4 +210,4 @@ def _vectorized(kernel: Kernel, layouts: Layouts) -> list[VectorizedKernel]:
         # Sums across the lanes come out one by one. What follows them gets vectors of its own.
         first, rest = _without_epilogue(kernel)
         return [_with_lanes(first, lanes, layouts), *vectorize(rest, layouts)]
-    return [_in_panels(_with_lanes(kernel, lanes, layouts))]
+    return [with_next_block(_columns_first(_with_lanes(kernel, lanes, layouts)))]

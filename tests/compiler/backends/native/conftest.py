@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from minidx.compiler.backends.native import executable, target, threads
+from minidx.compiler.backends.native import batching, target, threads
 
 
 def _shaped(host, name):
@@ -39,9 +39,9 @@ def eager_threads(monkeypatch):
 
 @pytest.fixture
 def batch_by(monkeypatch):
-    """Call it with "rows", "tiles" or "groups", for the plan of every batch of several rows."""
+    """Call it with a `Batching`, for the plan of every batch of several rows."""
 
     def choose(how):
-        monkeypatch.setattr(executable, "choose_batching", lambda n, _: how if n > 1 else "one row")
+        monkeypatch.setattr(batching.Planner, "choose", lambda _, n: how if n > 1 else "one row")
 
     return choose

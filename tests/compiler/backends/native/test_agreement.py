@@ -26,7 +26,7 @@ def check(net, optimizer, dtype, **options):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_nets(seed, compile_for, batch_by):
-    batch_by(("tiles", "rows", "tiles", "groups")[seed % 4])
+    batch_by(("tiles", "rows", "one tile", "groups")[seed % 4])
     compile_for(TARGETS[seed % 5])
     check(random_net(seed), OPTIMIZERS[seed // 3 % 4], "float32" if seed % 3 else "float64")
 
@@ -72,7 +72,7 @@ def test_every_plan_trains_alike_and_gives_a_row_the_same_bits(name, batch_by, e
     reference = LARGE[name].build(dtype="float64")
     (x, y), outputs = rows_for(reference, 140), []
     expected = reference.to(backend="numpy").loss_and_grads(x, y, mx.MSE())[1].to_vector()
-    for how in ("rows", "tiles", "groups"):
+    for how in ("rows", "two tiles", "tiles", "groups"):
         batch_by(how)
         alone, team = (LARGE[name].build(threads=count) for count in (1, 3))
         grads = alone.loss_and_grads(x, y, mx.MSE())[1]

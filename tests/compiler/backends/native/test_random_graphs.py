@@ -23,7 +23,7 @@ def test_native_code_agrees_and_stays_in_its_memory(
     seed, compile_for, batch_by, eager_threads, monkeypatch
 ):
     compile_for(TARGETS[seed // 4 % 4])
-    batch_by(("tiles", "rows", "groups", "tiles", "rows")[(seed + seed // 5) % 5])
+    batch_by(("tiles", "rows", "groups", "two tiles", "rows")[(seed + seed // 5) % 5])
     if seed % 7 < 4:
         monkeypatch.setattr(plan, "_WORTH_SHARING_CYCLES", 0)
     dtype = "float64" if seed % 3 else "float32"

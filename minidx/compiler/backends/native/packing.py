@@ -1,0 +1,69 @@
+"""Deciding which operands are copied with their channels last, so that channels can fill the lanes.
+
+A row of an image often leaves lanes empty, and its windows straddle cache lines.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from minidx.compiler.backends.native.layout import Layouts, Machine
+from minidx.compiler.backends.native.vectorize import vectorize
+from minidx.compiler.loops import ir
+from minidx.compiler.loops.axes import simplified
+from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Store
+from minidx.shapes import dense_strides
+
+_LEAST_GAIN = 1.05
+
+
+def _packed(kernel: Kernel, place: int, last: int) -> tuple[Kernel, Kernel]:
+    """A copy of the term's operand at `place`, contiguous along axis `last`, and the
+    kernel that reads that copy."""
+    source = kernel.term[place]
+    assert kernel.reduction and isinstance(source, Access)
+    sizes = kernel.shape + kernel.reduction.shape
+    axes = [axis for axis, stride in enumerate(source.strides) if stride and axis != last] + [last]
+    shape = tuple(sizes[axis] for axis in axes)
+    buffer = Buffer("temporary", math.prod(shape), source.buffer.batched)
+    read = replace(source, strides=tuple(source.strides[axis] for axis in axes))
+    store = Store(Access(buffer, 0, dense_strides(shape)), 0)
+    along = dict(zip(axes, store.target.strides, strict=True))
+    packed = Access(buffer, 0, tuple(along.get(axis, 0) for axis in range(len(sizes))))
+    term = (*kernel.term[:place], packed, *kernel.term[place + 1 :])
+    copy = Kernel(shape, buffer.batched, None, (read,), (store,))
+    return copy, replace(kernel, reduction=replace(kernel.reduction, term=term))
+
+
+def _options(kernel: Kernel, machine: Machine) -> Iterator[tuple[Kernel, Kernel]]:
+    """Channels are an axis that only one operand runs along. That operand is a weight or, in
+    training, an image. A sum over one axis is left alone: its layout decides its chunks, and so
+    its last bits."""
+    loads = ir.loads(kernel.term)
+    for axis, size in enumerate(kernel.shape):
+        match [access for access in loads if access.strides[axis]]:
+            case [access] if size >= machine.width and access.strides[axis] > 1:
+                buffer = access.buffer
+                if buffer.kind == "stored" or (buffer.batched and not machine.keeps_order):
+                    copy, rest = _packed(kernel, kernel.term.index(access), axis)
+                    summed = simplified(rest).reduction
+                    if summed and len(summed.shape) > 1 and math.prod(copy.shape) <= buffer.size:
+                        yield copy, rest
+
+
+def with_packing(nests: Sequence[Nest], machine: Machine) -> list[Nest]:
+    """Copies of weights come first, so that they split no phase."""
+
+    def cycles(kernels: Sequence[Kernel]) -> float:
+        return sum(step.typical_cycles for k in kernels for step in vectorize(k, Layouts(machine)))
+
+    first, rest = list[Nest](), list[Nest]()
+    for nest in nests:
+        kernel = simplified(nest) if isinstance(nest, Kernel) and nest.batched else None
+        if kernel and len(kernel.shape) > 1 and len(ir.loads(kernel.term)) > 1:
+            best = min(_options(kernel, machine), key=cycles, default=None)
+            if best and _LEAST_GAIN * cycles(best) < cycles([kernel]):
+                copy, nest = best
+                (rest if copy.batched else first).append(copy)
+        rest.append(nest)
+    return first + rest
