@@ -9,6 +9,7 @@ from minidx.compiler.backends.native.layout import Machine
 from minidx.compiler.backends.native.packing import with_packing
 from minidx.compiler.backends.native.plan import PhasePlan, plan_for
 from minidx.compiler.backends.native.target import Target
+from minidx.compiler.backends.native.wide_layers import has_wide_layers
 from minidx.compiler.loops.ir import Nest
 from minidx.compiler.storage import LINE
 from minidx.shapes import ceil_div, round_up
@@ -28,7 +29,8 @@ class Planner:
     """A program's plans, each made on its first use."""
 
     def __init__(self, nests: Sequence[Nest], target: Target, itemsize: int) -> None:
-        self._nests, self._plans = nests, dict[Batching, PhasePlan]()
+        self._nests = nests
+        self._plans: dict[Batching | tuple[Batching, int], PhasePlan] = {}
         is_inference = not any(a.buffer.kind == "stored" for nest in nests for a in nest.writes)
         self._machine = Machine(target, itemsize, 1, keeps_order=is_inference)
 
@@ -37,14 +39,28 @@ class Planner:
             self._plans[batching] = self._made(batching)
         return self._plans[batching]
 
+    def for_threads(self, batching: Batching, batch_size: int) -> PhasePlan:
+        """The same sums in the same order, with wide layers shared by their outputs."""
+        plan, rows = self.plan(batching), 1 << (batch_size - 1).bit_length()
+        if self._machine.keeps_order or batching == "groups":
+            return plan
+        if (batching, rows) not in self._plans:
+            if has_wide_layers([step for phase in plan.phases for step in phase.steps], rows):
+                plan = plan_for(self._nests_for(plan.machine), plan.machine, wide_for=rows)
+            self._plans[batching, rows] = plan
+        return self._plans[batching, rows]
+
+    def _nests_for(self, machine: Machine) -> Sequence[Nest]:
+        return with_packing(self._nests, machine) if machine.tile == 1 else self._nests
+
     def _made(self, batching: Batching) -> PhasePlan:
         match batching:
             case "one row":
                 machine = replace(self._machine, one_row=True, keeps_order=False)
-                return plan_for(with_packing(self._nests, machine), machine)
+                return plan_for(self._nests_for(machine), machine)
             case "rows":
                 machine = replace(self._machine, tiles_a_block=_ROWS_A_BLOCK)
-                return plan_for(with_packing(self._nests, machine), machine)
+                return plan_for(self._nests_for(machine), machine)
             case "groups":
                 return plan_for(self._nests, self.plan("tiles").machine, sums_groups=True)
         return self._in_tiles({"one tile": 1, "two tiles": 2, "tiles": 4}[batching])

@@ -56,7 +56,7 @@ def generate(
 
 class _Variant:
     def __init__(self, program: Program, plan: PhasePlan) -> None:
-        self.plan, (self.cycles_a_row, self.fixed_cycles) = plan, plan.cycles
+        self.plan = plan
         self.library = Library(source_of(program, plan), plan.machine.target, ENTRY)
         self.tuner = threads.ThreadTuner()
 
@@ -67,15 +67,21 @@ class _Code:
     def __init__(self, program: Program, machine: target.Target, itemsize: int) -> None:
         self.names, self._program = array_names(program), program
         self._planner = functools.cache(lambda: Planner(nests_of(program), machine, itemsize))
-        self._variants: dict[Batching, _Variant] = {}
+        self._variants: dict[PhasePlan, _Variant] = {}
 
-    def variant(self, batch_size: int) -> _Variant:
+    def variant(self, batch_size: int, thread_cap: int | None) -> tuple[_Variant, int]:
+        """The code for such batches, and the most threads that it can keep busy."""
         planner = self._planner()
-        if (batching := planner.choose(batch_size)) not in self._variants:
+        plan = planner.plan(batching := planner.choose(batch_size))
+        units = ceil_div(batch_size, plan.unit)
+        most = threads.worth_starting(plan.batch_cycles(batch_size), units, thread_cap)
+        if most > 1:
+            plan = planner.for_threads(batching, batch_size)
+        if plan not in self._variants:
             with COMPILING:
-                if batching not in self._variants:  # unless another thread was compiling it
-                    self._variants[batching] = _Variant(self._program, planner.plan(batching))
-        return self._variants[batching]
+                if plan not in self._variants:  # unless another thread was compiling it
+                    self._variants[plan] = _Variant(self._program, plan)
+        return self._variants[plan], most
 
 
 _live: weakref.WeakValueDictionary[Hashable, _Code] = weakref.WeakValueDictionary()
@@ -106,10 +112,8 @@ class _Executable:
     def bind(self, arrays: Mapping[str, Array], batch_size: int) -> BoundProgram:
         if max(batch_size, len(arrays.get(ORDER, ()))) > _MOST_ROWS:
             raise DataError(f"one call takes at most {_MOST_ROWS:,} rows; pass them in chunks")
-        variant = self.code.variant(batch_size)
-        batch_cycles = variant.fixed_cycles + batch_size * variant.cycles_a_row
-        units = ceil_div(batch_size, variant.plan.unit)
-        most = threads.worth_starting(batch_cycles, units, self.thread_cap)
+        variant, most = self.code.variant(batch_size, self.thread_cap)
+        batch_cycles = variant.plan.batch_cycles(batch_size)
         scratch, start = _scratch(variant.plan.scratch_bytes(batch_size, most))
         used = [arrays[name] for name in self.code.names]
         order = arrays.get(ORDER)

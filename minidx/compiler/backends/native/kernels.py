@@ -48,7 +48,7 @@ class KernelEmitter:
         nest, cursor = self.nest, self.loops.origin
         sizes = dict[int, Integer](enumerate(nest.sizes)) | {TILE: self.loops.tiles}
         axes: list[Level] = [(axis, sizes[axis], nest.blocks[axis]) for axis in nest.free]
-        if not is_shared:
+        if not is_shared or nest.split is not None:
             self.loops.walk(axes, cursor, {}, self._block)
             return
         blocks = (ceil_div(nest.sizes[axis], block) for axis, _, block in axes)

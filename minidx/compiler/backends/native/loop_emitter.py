@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple, TypeAlias
 
 from minidx.compiler.backends.native.builder import I32, Integer, Type, Value
@@ -11,6 +12,7 @@ from minidx.compiler.graph.opset import RowCount
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import strided
 from minidx.compiler.loops.ir import Access, Buffer, Counter
+from minidx.compiler.storage import LINE
 from minidx.shapes import Shape, ceil_div
 
 _Stream: TypeAlias = tuple[Buffer | int, Shape]
@@ -77,7 +79,11 @@ class LoopEmitter:
         (axis, size, block), *inner = axes
 
         def blocks(start: Integer, stop: Integer, extent: int) -> None:
-            with self.function.loop(stop, start=start, step=extent) as loop:
+            with ExitStack() as scopes:
+                if axis == self.nest.split:
+                    start, stop = self._own_part(axis, start, stop)
+                    scopes.enter_context(self.function.when(start < stop))
+                loop = scopes.enter_context(self.function.loop(stop, start=start, step=extent))
                 here = self.advanced(cursor, axis, loop.counter)
                 self.walk(inner, here, extents | {axis: extent}, inside)
 
@@ -97,6 +103,12 @@ class LoopEmitter:
                 with self.function.when(done < stop):
                     blocks(done, stop, block)
                 done, block = stop, block // 2
+
+    def _own_part(self, axis: int, start: Integer, stop: Integer) -> tuple[Value, Value]:
+        """This thread's share, in pairs of cache lines, which a processor fetches together."""
+        unit = max(self.nest.blocks[axis], 2 * LINE // self.machine.itemsize)
+        begin, end = (n * unit for n in self.routine.share(ceil_div(self.nest.sizes[axis], unit)))
+        return begin.where(begin > start, start), end.at_most(stop)
 
     def step_along(self, axis: int) -> int:
         return self.nest.width if axis == self.nest.lanes else 1

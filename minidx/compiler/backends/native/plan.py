@@ -13,6 +13,7 @@ from minidx.compiler.backends.native.layout import Layouts, Machine, Move, is_ca
 from minidx.compiler.backends.native.strips import Strips, in_strips
 from minidx.compiler.backends.native.vectorize import vectorize
 from minidx.compiler.backends.native.vectorized_kernel import VectorizedKernel
+from minidx.compiler.backends.native.wide_layers import by_outputs
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Sparse
 from minidx.compiler.loops.memory import pack
 from minidx.compiler.storage import LINE
@@ -64,7 +65,7 @@ class Region:
     length: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PhasePlan:
     """Scratch memory is `unbatched`, then a `private` region for each tile of each thread's group,
     then a `lasting` region for each tile of the batch, for values that outlive their phase, then
@@ -105,6 +106,10 @@ class PhasePlan:
         costs = [step_cycles(step, self.machine) for phase in self.phases for step in phase.steps]
         return sum(a_row for a_row, _ in costs), sum(fixed for _, fixed in costs)
 
+    def batch_cycles(self, batch_size: int) -> float:
+        a_row, fixed = self.cycles
+        return fixed + batch_size * a_row
+
 
 def step_cycles(step: Step, machine: Machine) -> tuple[float, float]:
     if isinstance(step, VectorizedKernel):
@@ -117,6 +122,8 @@ def step_cycles(step: Step, machine: Machine) -> tuple[float, float]:
 
 
 def is_shared(step: Step, machine: Machine) -> bool:
+    if isinstance(step, VectorizedKernel) and step.split is not None:
+        return True
     a_row, fixed = step_cycles(step, machine)
     stores = step.kernel.stores if isinstance(step, VectorizedKernel) and not step.sweep else ()
     if any(store.accumulates for store in stores):
@@ -203,13 +210,17 @@ def _has_loops(phases: Sequence[Phase]) -> bool:
     return any(isinstance(step, Repeat) for phase in phases for step in phase.steps)
 
 
-def plan_for(nests: Sequence[Nest], machine: Machine, *, sums_groups: bool = False) -> PhasePlan:
+def plan_for(
+    nests: Sequence[Nest], machine: Machine, *, sums_groups: bool = False, wide_for: int = 0
+) -> PhasePlan:
+    """`wide_for` shares those layers by outputs that are wide for so many rows."""
     layouts, sums = Layouts(machine), GroupSums(machine)
     if sums_groups:
         steps = sums.steps(nests, layouts, lambda nest: _steps(nest, layouts))
     else:
         steps = [step for nest in nests for step in _steps(nest, layouts)]
-    phases = _phases(_with_moves(steps, layouts), machine)
+    steps = _with_moves(steps, layouts)
+    phases = _phases(by_outputs(steps, wide_for) if wide_for else steps, machine)
     regions = _, private, lasting, _ = _regions(phases, machine, sums.buffers)
     fitting = machine.target.fits_l2 // max(1, private.length + lasting.length)
     weights = {

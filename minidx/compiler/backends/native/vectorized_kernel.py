@@ -20,7 +20,8 @@ class VectorizedKernel:
     `free` and `reduced` list the axes that are looped over, outermost first. `width` elements of
     axis `lanes` make a vector, and `blocks[axis]` elements of a free axis are computed together.
     Each step of the reduction prefetches the places `ahead`, and each store the places `later`.
-    With a `sweep`, each call takes so many rows.
+    With a `sweep`, each call takes so many rows. With a `split`, each thread takes a range of that
+    axis, for all rows.
     """
 
     machine: Machine
@@ -37,11 +38,12 @@ class VectorizedKernel:
     later: tuple[Access, ...] = ()
     is_for_a_group: bool = False
     sweep: int = 0
+    split: int | None = None
 
     @property
     def batched(self) -> bool:
         """Whether it runs for each group of rows."""
-        return self.kernel.batched or self.is_for_a_group
+        return (self.kernel.batched or self.is_for_a_group) and self.split is None
 
     @property
     def reads(self) -> list[Access]:

@@ -1,0 +1,72 @@
+"""Deciding which dense layers the threads share by outputs.
+
+Shared by rows, a layer makes each core read all the weights that the others have just updated.
+Shared by outputs, each core keeps its own weights, and the cores trade activations instead.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from minidx.compiler.backends.native.vectorized_kernel import ROW, VectorizedKernel
+from minidx.compiler.loops import ir
+from minidx.compiler.loops.ir import Access, Buffer
+
+S = TypeVar("S")
+
+# Fewer weights cost less to trade than the extra barriers do.
+_LEAST_WEIGHTS, _LEAST_OUTPUTS = 32_768, 64
+
+
+def _outputs_axis(step: VectorizedKernel) -> int:
+    return ROW + len(step.kernel.shape)
+
+
+def _wide_weights(step: object, rows: int) -> Access | None:
+    """Those of a dense product, if they outnumber its activations for so many rows."""
+    if not (isinstance(step, VectorizedKernel) and step.kernel.batched):
+        return None
+    axis, loads = _outputs_axis(step), ir.loads(step.kernel.term)
+    if any(any(write.strides[2:axis]) or not write.strides[axis] for write in step.writes):
+        return None
+    for weights in loads:
+        count, outputs = weights.buffer.size, step.sizes[axis]
+        is_large = count >= max(_LEAST_WEIGHTS, rows * (count // outputs + outputs))
+        is_wide = outputs >= _LEAST_OUTPUTS and weights.strides[axis]
+        if weights.buffer.kind == "stored" and is_large and is_wide:
+            return weights
+    return None
+
+
+def has_wide_layers(steps: Sequence[object], rows: int) -> bool:
+    return any(_wide_weights(step, rows) for step in steps)
+
+
+def _split(step: VectorizedKernel, axis: int) -> VectorizedKernel:
+    """A block becomes a power of two, so that no two threads touch one cache line."""
+    blocks = list(step.blocks)
+    blocks[axis] = 1 << blocks[axis].bit_length() - 1
+    return replace(step, split=axis, blocks=tuple(blocks))
+
+
+def by_outputs(steps: Sequence[S], rows: int) -> list[S | VectorizedKernel]:
+    found: list[S | VectorizedKernel] = [*steps]
+    owners: dict[Buffer, tuple[int, int]] = {}
+    for number, step in enumerate(steps):
+        if not isinstance(step, VectorizedKernel):
+            continue
+        if weights := _wide_weights(step, rows):
+            axis = _outputs_axis(step)
+            owners.setdefault(weights.buffer, (step.sizes[axis], weights.strides[axis]))
+            if step.kernel.stores[0].accumulates:
+                # A sum in chunks prefetches only this thread's part of the next chunk.
+                ahead = (replace(weights, offset=weights.offset + weights.strides[axis - 1]),)
+                step = replace(step, ahead=ahead)
+            found[number] = _split(step, axis)
+        elif not step.batched:
+            # The update of those weights is split in the same way.
+            for write in step.writes:
+                axes = list(zip(step.sizes, write.strides, strict=False))
+                if (owner := owners.get(write.buffer)) in axes[2:]:
+                    found[number] = _split(step, axes.index(owner, 2))
+    return found
