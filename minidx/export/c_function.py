@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from minidx.compiler.c.writer import Writer, affine
-from minidx.compiler.graph.opset import FunctionName
+from minidx.compiler.loops.ir import Function
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Sparse
 from minidx.compiler.loops.memory import pack
@@ -37,7 +37,7 @@ class FunctionBody(Writer):
     the stack, one for each type."""
 
     def __init__(
-        self, nests: Sequence[Nest], arrays: Mapping[Buffer, Named], own: Mapping[FunctionName, str]
+        self, nests: Sequence[Nest], arrays: Mapping[Buffer, Named], own: Mapping[Function, str]
     ) -> None:
         super().__init__(replace(C_FLOAT, own=own))
         self._arrays = dict(arrays)

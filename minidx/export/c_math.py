@@ -4,7 +4,7 @@ under fast-math, and they are most of a recurrent cell's work."""
 import math
 
 from minidx.compiler import polynomials
-from minidx.compiler.graph.opset import FunctionName
+from minidx.compiler.loops.ir import Function
 from minidx.export.c_text import C_FLOAT
 
 _TEMPLATE = """\
@@ -39,7 +39,7 @@ static inline float {prefix}_sigmoid(float x) {{
 """
 
 
-def calls(prefix: str) -> dict[FunctionName, str]:
+def calls(prefix: str) -> dict[Function, str]:
     return {"tanh": f"{prefix}_tanh({{A}})", "sigmoid": f"{prefix}_sigmoid({{A}})"}
 
 

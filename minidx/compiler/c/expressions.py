@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from minidx.compiler.graph.opset import FunctionName
+from minidx.compiler.loops.ir import Function
 
 # {a}, {b} and {c} are the operands, {A} is the first as the argument of a call, and {f} is the
 # suffix of literals and library functions. `relu` and `maximum` pass NaN on, which fmax would not.
-_OF_FLOATS: dict[FunctionName, str] = {
+_OF_FLOATS: dict[Function, str] = {
     "copy": "{A}",
     "detach": "{A}",
     "add": "{a} + {b}",
@@ -43,7 +43,7 @@ _OF_FLOATS: dict[FunctionName, str] = {
 }
 
 # Signed overflow is undefined, so what must wrap is computed without a sign.
-_OF_INDICES: dict[FunctionName, str] = {
+_OF_INDICES: dict[Function, str] = {
     "copy": "{A}",
     "add": "(int32_t)((uint32_t){a} + (uint32_t){b})",
     "mul": "(int32_t)((uint32_t){a} * (uint32_t){b})",
@@ -52,7 +52,7 @@ _OF_INDICES: dict[FunctionName, str] = {
     "to_index": "(int32_t){a}",
 }
 
-COMPARISONS: dict[FunctionName, str] = {"less": "<", "less_equal": "<=", "equal": "=="}
+COMPARISONS: dict[Function, str] = {"less": "<", "less_equal": "<=", "equal": "=="}
 """The operator of each comparison, for a writer that puts one straight into a condition."""
 
 _BRACKETED = re.compile(r"\([^()\[\]]*\)|\[[^()\[\]]*\]")
@@ -78,7 +78,7 @@ class CExpressions:
     `own` has templates that replace the usual ones."""
 
     type: Literal["float", "double"]
-    own: Mapping[FunctionName, str] = field(default_factory=dict)
+    own: Mapping[Function, str] = field(default_factory=dict)
 
     @property
     def suffix(self) -> str:
@@ -98,7 +98,7 @@ class CExpressions:
         return np.format_float_scientific(rounded, trim="-") + self.suffix
 
     def apply(
-        self, function: FunctionName, operands: Sequence[str], *, is_index: bool = False
+        self, function: Function, operands: Sequence[str], *, is_index: bool = False
     ) -> str:
         """`function` of any expressions. `is_index` says whether the result is an index."""
         template = self.own.get(function) or (_OF_INDICES if is_index else _OF_FLOATS)[function]
@@ -106,6 +106,6 @@ class CExpressions:
         return template.format(**named, A=operands[0], f=self.suffix, type=self.type)
 
     @staticmethod
-    def repeats_operands(function: FunctionName) -> bool:
+    def repeats_operands(function: Function) -> bool:
         """Whether the text holds an operand twice, so that a long one had better get a name."""
         return function in ("maximum", "relu")

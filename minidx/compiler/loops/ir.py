@@ -58,11 +58,15 @@ class Reduced:
     """The result of the kernel's reduction."""
 
 
+Function: TypeAlias = FunctionName | Literal["pair", "pair_rows"]
+"""The graph's functions, and two with which the native back end packs bfloat16 values."""
+
+
 @dataclass(frozen=True)
 class Apply:
     """`function` of earlier instructions, by their places. It is never `copy` or `detach`."""
 
-    function: FunctionName
+    function: Function
     operands: tuple[int, ...]
     is_index: bool = False
 
@@ -74,12 +78,14 @@ Code: TypeAlias = tuple[Instruction, ...]
 @dataclass(frozen=True)
 class Reduction:
     """Combines the last instruction of `term` over `shape` and, if `over_rows`, over the batch.
-    Strides in `term` cover the kernel's axes and then these."""
+    Strides in `term` cover the kernel's axes and then these. With `in_pairs`, the term is a
+    product of two loads, which each hold two bfloat16 factors."""
 
     kind: Literal["sum", "max"]
     shape: Shape
     over_rows: bool
     term: Code
+    in_pairs: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,10 @@ class Kernel:
     @property
     def term(self) -> Code:
         return self.reduction.term if self.reduction else ()
+
+    @property
+    def in_pairs(self) -> bool:
+        return self.reduction is not None and self.reduction.in_pairs
 
     @property
     def reads(self) -> list[Access]:

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from minidx.compiler.backends.native.layout import Machine
 from minidx.compiler.backends.native.packing import with_packing
+from minidx.compiler.backends.native.pairing import with_pairs
 from minidx.compiler.backends.native.plan import PhasePlan, plan_for
 from minidx.compiler.backends.native.target import Target
 from minidx.compiler.backends.native.wide_layers import has_wide_layers
@@ -46,23 +47,34 @@ class Planner:
             return plan
         if (batching, rows) not in self._plans:
             if has_wide_layers([step for phase in plan.phases for step in phase.steps], rows):
-                plan = plan_for(self._nests_for(plan.machine), plan.machine, wide_for=rows)
+                plan = self._plan_for(plan.machine, wide_for=rows)
             self._plans[batching, rows] = plan
         return self._plans[batching, rows]
 
     def _nests_for(self, machine: Machine) -> Sequence[Nest]:
-        return with_packing(self._nests, machine) if machine.tile == 1 else self._nests
+        if machine.tile == 1:
+            return with_packing(self._nests, machine)
+        # Pairs change a sum's last bits, and in inference those must not depend on the batch.
+        may_pair = machine.target.multiplies_pairs and not machine.keeps_order
+        return with_pairs(self._nests) if may_pair else self._nests
+
+    def _plan_for(
+        self, machine: Machine, *, sums_groups: bool = False, wide_for: int = 0
+    ) -> PhasePlan:
+        return plan_for(
+            self._nests_for(machine), machine, sums_groups=sums_groups, wide_for=wide_for
+        )
 
     def _made(self, batching: Batching) -> PhasePlan:
         match batching:
             case "one row":
                 machine = replace(self._machine, one_row=True, keeps_order=False)
-                return plan_for(self._nests_for(machine), machine)
+                return self._plan_for(machine)
             case "rows":
                 machine = replace(self._machine, tiles_a_block=_ROWS_A_BLOCK)
-                return plan_for(self._nests_for(machine), machine)
+                return self._plan_for(machine)
             case "groups":
-                return plan_for(self._nests, self.plan("tiles").machine, sums_groups=True)
+                return self._plan_for(self.plan("tiles").machine, sums_groups=True)
         return self._in_tiles({"one tile": 1, "two tiles": 2, "tiles": 4}[batching])
 
     def _in_tiles(self, tiles_a_block: int) -> PhasePlan:
@@ -70,14 +82,14 @@ class Planner:
         # is a cache line already, a block is several tiles.
         plain, target = replace(self._machine, tile=self._machine.width), self._machine.target
         if target.vector_bytes < LINE:
-            plan = plan_for(self._nests, replace(plain, tile=2 * plain.tile))
+            plan = self._plan_for(replace(plain, tile=2 * plain.tile))
             fits = plan.working_set <= target.fits_l2
         else:
-            plan = plan_for(self._nests, replace(plain, tiles_a_block=tiles_a_block))
+            plan = self._plan_for(replace(plain, tiles_a_block=tiles_a_block))
             fits = plan.group > 1 or tiles_a_block == 1
         if fits:
             return plan
-        narrow = plan_for(self._nests, plain)
+        narrow = self._plan_for(plain)
         return plan if 1.25 * plan.cycles[0] < narrow.cycles[0] else narrow
 
     def _tiling(self, batch_size: int) -> Batching:

@@ -4,9 +4,8 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from minidx.compiler.backends.native import vector_math
+from minidx.compiler.backends.native import bfloat16, vector_math
 from minidx.compiler.backends.native.builder import Type, Value
-from minidx.compiler.graph.opset import FunctionName
 from minidx.compiler.loops import ir
 
 
@@ -14,7 +13,7 @@ def _maximum(a: Value, b: Value) -> Value:
     return a.where(a.compare("uno", a), b.at_least(a))
 
 
-FUNCTIONS: dict[FunctionName, Callable[..., Value]] = {
+FUNCTIONS: dict[ir.Function, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -35,6 +34,8 @@ FUNCTIONS: dict[FunctionName, Callable[..., Value]] = {
     "cos": lambda x: vector_math.wave(x, "cos"),
     "erf": vector_math.erf,
     "round_bfloat16": vector_math.round_bfloat16,
+    "pair": bfloat16.pair,
+    "pair_rows": bfloat16.pair_lanes,
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Value.equals,
@@ -94,7 +95,7 @@ class Evaluator:
                 values[place] = self._apply(step.function, *operands)
         return [self._number(values[place]) for place in self._outputs]
 
-    def _apply(self, function: FunctionName, x: Value, *others: Value) -> Value:
+    def _apply(self, function: ir.Function, x: Value, *others: Value) -> Value:
         rest = [*map(self._number, others)]
         if function == "where":
             return rest[0].where(x if x.type.element == "i1" else x.compare("une", 0), rest[1])

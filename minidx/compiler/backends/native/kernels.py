@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from minidx.compiler.backends.native import elementwise
+from minidx.compiler.backends.native import bfloat16, elementwise
 from minidx.compiler.backends.native.builder import I32, Integer, Type, Value
 from minidx.compiler.backends.native.calls import Routine
 from minidx.compiler.backends.native.elementwise import Evaluator
@@ -124,6 +124,8 @@ class KernelEmitter:
             return self._add_terms(cursor, points, sums)
         axis, inner = axes[0], axes[1:]
         size, step = nest.sizes[axis], self.loops.step_along(axis)
+        if axis == ROW and self.kernel.in_pairs:
+            step = 2
         stop: Integer = size - size % step
         if axis in (TILE, ROW):
             stop = self.loops.tiles if axis == TILE else function.long(rows).at_most(tile)
@@ -170,7 +172,12 @@ class KernelEmitter:
         added = _Sums()
         for point, total in zip(points, sums, strict=True):
             leaf = functools.partial(self._leaf, cursor, point, total)
-            (found,) = (onto_total if total else alone).outputs(leaf)
+            if self.kernel.in_pairs:
+                found = bfloat16.add_products(
+                    total or self._neutral(), *map(leaf, self.kernel.term[:2])
+                )
+            else:
+                (found,) = (onto_total if total else alone).outputs(leaf)
             if self.is_summed_across and point.lanes < width:
                 in_use = self.function.vector("i1", [lane < point.lanes for lane in range(width)])
                 found = found.where(in_use, total or self._neutral())

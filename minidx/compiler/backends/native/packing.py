@@ -12,26 +12,29 @@ from minidx.compiler.backends.native.vectorize import vectorize
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Store
-from minidx.shapes import dense_strides
+from minidx.shapes import Shape, dense_strides
 
 _LEAST_GAIN = 1.05
 
 
-def _packed(kernel: Kernel, place: int, last: int) -> tuple[Kernel, Kernel]:
-    """A copy of the term's operand at `place`, contiguous along axis `last`, and the
-    kernel that reads that copy."""
-    source = kernel.term[place]
-    assert kernel.reduction and isinstance(source, Access)
-    sizes = kernel.shape + kernel.reduction.shape
-    axes = [axis for axis, stride in enumerate(source.strides) if stride and axis != last] + [last]
+def copied(source: Access, sizes: Shape, order: Sequence[int]) -> tuple[Kernel, Access]:
+    """A compact copy of what `source` reads, with its axes in `order`, and the access to it."""
+    axes = [axis for axis in order if source.strides[axis]]
     shape = tuple(sizes[axis] for axis in axes)
     buffer = Buffer("temporary", math.prod(shape), source.buffer.batched)
     read = replace(source, strides=tuple(source.strides[axis] for axis in axes))
     store = Store(Access(buffer, 0, dense_strides(shape)), 0)
     along = dict(zip(axes, store.target.strides, strict=True))
-    packed = Access(buffer, 0, tuple(along.get(axis, 0) for axis in range(len(sizes))))
-    term = (*kernel.term[:place], packed, *kernel.term[place + 1 :])
-    copy = Kernel(shape, buffer.batched, None, (read,), (store,))
+    access = Access(buffer, 0, tuple(along.get(axis, 0) for axis in range(len(sizes))))
+    return Kernel(shape, buffer.batched, None, (read,), (store,)), access
+
+
+def _packed(kernel: Kernel, source: Access, last: int) -> tuple[Kernel, Kernel]:
+    """A copy of an operand, contiguous along axis `last`, and the kernel that reads that copy."""
+    assert kernel.reduction
+    sizes = kernel.shape + kernel.reduction.shape
+    copy, packed = copied(source, sizes, sorted(range(len(sizes)), key=lambda axis: axis == last))
+    term = tuple(packed if step == source else step for step in kernel.term)
     return copy, replace(kernel, reduction=replace(kernel.reduction, term=term))
 
 
@@ -45,7 +48,7 @@ def _options(kernel: Kernel, machine: Machine) -> Iterator[tuple[Kernel, Kernel]
             case [access] if size >= machine.width and access.strides[axis] > 1:
                 buffer = access.buffer
                 if buffer.kind == "stored" or (buffer.batched and not machine.keeps_order):
-                    copy, rest = _packed(kernel, kernel.term.index(access), axis)
+                    copy, rest = _packed(kernel, access, axis)
                     summed = simplified(rest).reduction
                     if summed and len(summed.shape) > 1 and math.prod(copy.shape) <= buffer.size:
                         yield copy, rest

@@ -41,6 +41,11 @@ class Target:
         return self.l2_cache * 3 // 8
 
     @property
+    def multiplies_pairs(self) -> bool:
+        """Whether bfloat16 products double the rate. That is measured on AMD's cores only."""
+        return "+avx512bf16" in self.features.split(",") and self.cpu.startswith("znver")
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -161,7 +161,7 @@ def _choose_lanes(kernel: Kernel, machine: Machine) -> int:
     options = list(range(2, 2 + rank + (len(reduction.shape) if reduction and may_split else 0)))
     # Two lanes must never add to one element.
     options = [a for a in options if a >= 2 + rank or all(w.strides[a - 2] for w in kernel.writes)]
-    options += [ROW] * (over_rows or not options)
+    options += [ROW] * ((over_rows and not kernel.in_pairs) or not options)
 
     def cycles(lanes: int) -> float:
         layouts = Layouts(machine)

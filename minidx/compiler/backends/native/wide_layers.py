@@ -58,11 +58,10 @@ def by_outputs(steps: Sequence[S], rows: int) -> list[S | VectorizedKernel]:
         if weights := _wide_weights(step, rows):
             axis = _outputs_axis(step)
             owners.setdefault(weights.buffer, (step.sizes[axis], weights.strides[axis]))
-            if step.kernel.stores[0].accumulates:
-                # A sum in chunks prefetches only this thread's part of the next chunk.
-                ahead = (replace(weights, offset=weights.offset + weights.strides[axis - 1]),)
-                step = replace(step, ahead=ahead)
-            found[number] = _split(step, axis)
+            # A sum in chunks prefetches only this thread's part of the next chunk.
+            next_chunk = replace(weights, offset=weights.offset + weights.strides[axis - 1])
+            ahead = (next_chunk,) if step.kernel.stores[0].accumulates else step.ahead
+            found[number] = replace(_split(step, axis), ahead=ahead)
         elif not step.batched:
             # The update of those weights is split in the same way.
             for write in step.writes:
