@@ -9,6 +9,7 @@ from benchmarks.timing import use_cores
 PARTS = (
     "train",
     "threads",
+    "bfloat16",
     "step",
     "tuples",
     "sequences",
@@ -85,7 +86,9 @@ def main():
         if arguments.chart:
             chart.draw(results, arguments.chart)
     if "threads" in parts:
-        training.with_threads(names)
+        training.with_threads(arguments.only or ["mnist", "lenet", "nnue"])
+    if "bfloat16" in parts:
+        training.in_bfloat16(arguments.only or ["digits", "mnist", "lenet"])
     if "step" in parts:
         training.from_python()
     if "tuples" in parts:

@@ -1,6 +1,9 @@
 """Training: a step inside `fit` beside the peers, threads, and `step` from a Python loop."""
 
+import contextlib
 import math
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import minidx as mx
@@ -11,12 +14,13 @@ from benchmarks.workloads import WORKLOADS
 PEERS = {"PyTorch": peers.in_torch, "JAX": peers.in_jax, "scikit-learn": peers.in_sklearn}
 
 
-def trainer_for(workload, threads):
-    return mx.Trainer(workload.net.build(threads=threads), workload.loss, mx.Adam(1e-3))
+def trainer_for(workload, threads, dtype="float32"):
+    model = workload.net.build(threads=threads, dtype=dtype)
+    return mx.Trainer(model, workload.loss, mx.Adam(1e-3))
 
 
-def fitting(workload, x, y, threads):
-    trainer = trainer_for(workload, threads)
+def fitting(workload, x, y, threads, dtype="float32"):
+    trainer = trainer_for(workload, threads, dtype)
     return lambda epochs: trainer.fit(
         x, y, epochs=epochs, batch_size=workload.batch_size, progress=False
     )
@@ -66,6 +70,15 @@ def _side_by_side(*runs):
     return run
 
 
+@contextlib.contextmanager
+def _busy_core():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
 def with_threads(names):
     """Two separate runs at once share nothing, so they show what the second core is worth."""
 
@@ -75,10 +88,26 @@ def with_threads(names):
         rivals["pair"] = _side_by_side(rivals[1], fitting(workload, x, y, 1))
         with on_cores(2):
             one, two, default, pair = race(rivals).values()
-        gains = (f"{one / epoch:.2f}x" for epoch in (two, default, pair / 2))
-        return workload.name, micros(one / workload.steps), *gains
+            with _busy_core():
+                alone, crowded = race({1: rivals[1], None: rivals[None]}).values()
+        gains = (one / two, one / default, 2 * one / pair, alone / crowded)
+        return workload.name, micros(one / workload.steps), *(f"{gain:.2f}x" for gain in gains)
 
     header = ("Two cores", "µs, 1 thread", "Gain of 2", "Of the default", "Of two separate runs")
+    header += ("Of the default, one core busy",)
+    print_table(header, (row(WORKLOADS[name]) for name in names))
+
+
+def in_bfloat16(names):
+    def row(workload):
+        x, y = workload.data()
+        times = race(
+            {dtype: fitting(workload, x, y, 1, dtype) for dtype in ("float32", "bfloat16")}
+        )
+        cells = (micros(epoch / workload.steps) for epoch in times.values())
+        return workload.name, *cells, f"{times['float32'] / times['bfloat16']:.2f}x"
+
+    header = ("µs a step, one core", "float32", "bfloat16", "Gain")
     print_table(header, (row(WORKLOADS[name]) for name in names))
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from minidx.compiler.c.writer import Writer, affine
-from minidx.compiler.loops.ir import Function
 from minidx.compiler.loops import ir
-from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Sparse
+from minidx.compiler.loops.ir import Access, Buffer, Function, Kernel, Nest, Sparse
 from minidx.compiler.loops.memory import pack
 from minidx.export.c_text import C_FLOAT, comment, type_of
 from minidx.export.graph import FLOAT

@@ -97,9 +97,7 @@ class CExpressions:
             return np.format_float_positional(rounded, trim="0") + self.suffix
         return np.format_float_scientific(rounded, trim="-") + self.suffix
 
-    def apply(
-        self, function: Function, operands: Sequence[str], *, is_index: bool = False
-    ) -> str:
+    def apply(self, function: Function, operands: Sequence[str], *, is_index: bool = False) -> str:
         """`function` of any expressions. `is_index` says whether the result is an index."""
         template = self.own.get(function) or (_OF_INDICES if is_index else _OF_FLOATS)[function]
         named = dict(zip("abc", map(grouped, operands), strict=False))

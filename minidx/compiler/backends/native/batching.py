@@ -27,7 +27,7 @@ _ROWS_A_BLOCK = 8
 
 
 class Planner:
-    """A program's plans, each made on its first use."""
+    """A program's plans, each made on its first use. Threads that race all get the first one."""
 
     def __init__(self, nests: Sequence[Nest], target: Target, itemsize: int) -> None:
         self._nests = nests
@@ -37,7 +37,7 @@ class Planner:
 
     def plan(self, batching: Batching) -> PhasePlan:
         if batching not in self._plans:
-            self._plans[batching] = self._made(batching)
+            self._plans.setdefault(batching, self._made(batching))
         return self._plans[batching]
 
     def for_threads(self, batching: Batching, batch_size: int) -> PhasePlan:
@@ -48,7 +48,7 @@ class Planner:
         if (batching, rows) not in self._plans:
             if has_wide_layers([step for phase in plan.phases for step in phase.steps], rows):
                 plan = self._plan_for(plan.machine, wide_for=rows)
-            self._plans[batching, rows] = plan
+            self._plans.setdefault((batching, rows), plan)
         return self._plans[batching, rows]
 
     def _nests_for(self, machine: Machine) -> Sequence[Nest]:

@@ -15,6 +15,7 @@ from minidx.shapes import Shape
 # With fewer sums in flight than this many cycles can start, each waits for its own last step.
 _LATENCY = 4.6
 _LOADS_A_CYCLE = 1.8
+_COST_OF_CODE = 0.004
 
 
 class Operand(NamedTuple):
@@ -61,6 +62,7 @@ def _fits(problem: Problem, counts: Shape) -> bool:
     return sums + sum(size for size, _ in held) + streamed + spare <= problem.registers
 
 
+@functools.lru_cache(maxsize=4096)
 def _step_cycles(problem: Problem, counts: Shape) -> float:
     work = math.prod(counts) * problem.registers_a_vector * problem.operations
     pairs = zip(_distinct(problem, counts), problem.operands, strict=True)
@@ -90,13 +92,16 @@ def _candidates(problem: Problem) -> Iterator[Shape]:
 
 @functools.lru_cache(maxsize=4096)
 def best_blocking(problem: Problem) -> Blocking:
+    unsized = problem._replace(sizes=())  # layers of all sizes then share the cached costs
+
     def blocking(counts: Shape) -> Blocking:
         kinds = list(itertools.product(*map(pieces, problem.sizes, counts)))
         cycles = sum(
-            math.prod(n for _, n in kind) * _step_cycles(problem, tuple(size for size, _ in kind))
+            math.prod(n for _, n in kind) * _step_cycles(unsized, tuple(size for size, _ in kind))
             for kind in kinds
         )
-        # Each kind of remainder is more code to compile, so it has to earn its place.
-        return Blocking(counts, cycles * (1 + 0.005 * (len(kinds) - 1)))
+        # Large blocks and their remainders are more code to compile, so they must earn their place.
+        emitted = sum(math.prod(size for size, _ in kind) for kind in kinds)
+        return Blocking(counts, cycles * (1 + _COST_OF_CODE * emitted))
 
     return min(map(blocking, dict.fromkeys(_candidates(problem))), key=lambda found: found.cycles)

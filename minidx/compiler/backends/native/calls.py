@@ -1,16 +1,19 @@
 """The function that one step becomes, and what it must be called with."""
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from minidx.compiler.backends.native.builder import I64, PTR, IRFunction, Module, Type, Value
 from minidx.compiler.backends.native.layout import Machine
 from minidx.compiler.graph.program import PER_STEP
 from minidx.compiler.loops.ir import Buffer
 
+Argument: TypeAlias = Buffer | str | int
+
 
 @dataclass
 class Routine:
-    """`arguments` says what each parameter is: a buffer's address, or a value of the driver.
+    """`arguments` says what each parameter is: a buffer's address, a driver's value, or a size.
 
     The driver's values are `rows` (those that the call works on), `first` (the first of them,
     counted in the batch), `position` (the same, counted in the run), `batch` (all its rows), the
@@ -21,12 +24,12 @@ class Routine:
 
     module: Module
     machine: Machine
-    arguments: dict[Buffer | str, Value] = field(default_factory=dict)
+    arguments: dict[Argument, Value] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.function = IRFunction(self.module)
 
-    def given(self, what: Buffer | str, type: Type = I64) -> Value:
+    def given(self, what: Argument, type: Type = I64) -> Value:
         if what not in self.arguments:
             self.arguments[what] = self.function.parameter(type)
         return self.arguments[what]

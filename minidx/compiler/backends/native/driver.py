@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from minidx.compiler.backends.native import float_mode, team
 from minidx.compiler.backends.native.builder import I32, I64, PTR, VOID, IRFunction, Module, Value
-from minidx.compiler.backends.native.calls import Routine
+from minidx.compiler.backends.native.calls import Argument, Routine
 from minidx.compiler.backends.native.kernels import KernelEmitter
 from minidx.compiler.backends.native.layout import Move
 from minidx.compiler.backends.native.moves import emit_move
@@ -152,7 +152,9 @@ class _Work:
         else:
             emit_sparse(step, routine, is_shared=shared)
 
-        def argument(what: Buffer | str) -> Value:
+        def argument(what: Argument) -> Value:
+            if isinstance(what, int):
+                return self.function.long(what)
             if isinstance(what, Buffer):
                 return (addresses or {}).get(what) or self._address(what, given["first"])
             return self._array(what) if what == PER_STEP else given[what]

@@ -66,12 +66,12 @@ class _Code:
 
     def __init__(self, program: Program, machine: target.Target, itemsize: int) -> None:
         self.names, self._program = array_names(program), program
-        self._planner = functools.cache(lambda: Planner(nests_of(program), machine, itemsize))
+        self._planner = Planner(nests_of(program), machine, itemsize)
         self._variants: dict[PhasePlan, _Variant] = {}
 
     def variant(self, batch_size: int, thread_cap: int | None) -> tuple[_Variant, int]:
         """The code for such batches, and the most threads that it can keep busy."""
-        planner = self._planner()
+        planner = self._planner
         plan = planner.plan(batching := planner.choose(batch_size))
         units = ceil_div(batch_size, plan.unit)
         most = threads.worth_starting(plan.batch_cycles(batch_size), units, thread_cap)

@@ -49,7 +49,7 @@ class KernelEmitter:
         sizes = dict[int, Integer](enumerate(nest.sizes)) | {TILE: self.loops.tiles}
         axes: list[Level] = [(axis, sizes[axis], nest.blocks[axis]) for axis in nest.free]
         if not is_shared or nest.split is not None:
-            self.loops.walk(axes, cursor, {}, self._block)
+            self.loops.walk(axes, cursor, {}, self._block, nest.split)
             return
         blocks = (ceil_div(nest.sizes[axis], block) for axis, _, block in axes)
         counts = list(itertools.accumulate(blocks, int.__mul__))

@@ -70,8 +70,12 @@ class LoopEmitter:
         cursor: Cursor,
         extents: dict[int, int],
         inside: Callable[[Cursor, dict[int, int]], None],
+        split: int | None = None,
     ) -> None:
-        """Loop over each level, and call `inside` for each kind of block."""
+        """Loop over each level, and call `inside` for each kind of block.
+
+        Of the axis `split`, only this thread's part is visited.
+        """
         if not axes:
             self.forget_loads()
             inside(cursor, extents)
@@ -80,12 +84,12 @@ class LoopEmitter:
 
         def blocks(start: Integer, stop: Integer, extent: int) -> None:
             with ExitStack() as scopes:
-                if axis == self.nest.split:
+                if axis == split:
                     start, stop = self._own_part(axis, start, stop)
                     scopes.enter_context(self.function.when(start < stop))
                 loop = scopes.enter_context(self.function.loop(stop, start=start, step=extent))
                 here = self.advanced(cursor, axis, loop.counter)
-                self.walk(inner, here, extents | {axis: extent}, inside)
+                self.walk(inner, here, extents | {axis: extent}, inside, split)
 
         if isinstance(size, int):
             rest = size % block

@@ -87,15 +87,17 @@ def _transpose(move: Move, routine: Routine, from_rows: bool) -> None:
     scalar = routine.scalar_type(tiled)
     side = min(tile, routine.machine.target.vector_bytes // scalar.itemsize)
     length, squares = min(side, move.size), routine.tiles() * (tile // side)
+    # With its size as an argument, one function serves every layer.
+    size = routine.given(move.size) if move.size > side else move.size
     with function.loop(squares) as outer:
         # Backwards into the caller's array, so that its last row is written after the repeats.
         first = (outer.counter if from_rows else squares - 1 - outer.counter) * side
         first = function.long(first)
         rows = [_row_address(routine, by_row, first + k) for k in range(side)]
-        corner = first // tile * (tiled.size * tile) + (first & (tile - 1))
-        with function.loop(move.size, step=side) as inner:
+        corner = first // tile * (size * tile) + (first & (tile - 1))
+        with function.loop(size, step=side) as inner:
             # The last square steps back to end with the row, and needs no code of its own.
-            start = function.long(inner.counter).at_most(move.size - length)
+            start = function.long(inner.counter).at_most(size - length)
             base = routine.address(tiled) + (corner + start * tile) * scalar.itemsize
             columns = [base + k * tile * scalar.itemsize for k in range(length)]
             skipped = start * scalar.itemsize

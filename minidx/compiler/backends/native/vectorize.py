@@ -151,8 +151,8 @@ def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKern
     )
 
 
-def _choose_lanes(kernel: Kernel, machine: Machine) -> int:
-    reduction = kernel.reduction
+def _choose_lanes(kernel: Kernel, existing: Layouts) -> int:
+    reduction, machine = kernel.reduction, existing.machine
     if kernel.batched and machine.tile > 1:
         return ROW
     rank = len(kernel.shape)
@@ -163,12 +163,16 @@ def _choose_lanes(kernel: Kernel, machine: Machine) -> int:
     options = [a for a in options if a >= 2 + rank or all(w.strides[a - 2] for w in kernel.writes)]
     options += [ROW] * ((over_rows and not kernel.in_pairs) or not options)
 
+    # A copy that exists is free. But a narrow sum would wait on itself there, row after row.
+    is_wide = math.prod(kernel.shape) > 2 * machine.width
+    free = {buffer for buffer, copies in existing.copies.items() if is_wide and True in copies}
+
     def cycles(lanes: int) -> float:
         layouts = Layouts(machine)
         nest = _with_lanes(kernel, lanes, layouts)
-        is_copied = over_rows and machine.tile > 1
-        copied = sum(copy.size for copy in layouts.by_row) * is_copied / machine.width
-        return nest.typical_cycles + copied * TYPICAL_ROWS * _TRANSPOSE_CYCLES_A_VECTOR
+        copied = sum(c[True].size for b, c in layouts.copies.items() if True in c and b not in free)
+        vectors = copied / machine.width if over_rows and machine.tile > 1 else 0
+        return nest.typical_cycles + vectors * TYPICAL_ROWS * _TRANSPOSE_CYCLES_A_VECTOR
 
     return min(options, key=cycles) if len(options) > 1 else options[0]
 
@@ -204,7 +208,7 @@ def vectorize(
 
 
 def _vectorized(kernel: Kernel, layouts: Layouts) -> list[VectorizedKernel]:
-    lanes = _choose_lanes(kernel, layouts.machine)
+    lanes = _choose_lanes(kernel, layouts)
     is_summed_across = lanes >= 2 + len(kernel.shape) or (lanes == ROW and not kernel.batched)
     if kernel.reduction and is_summed_across and kernel.shape and len(kernel.body) > 1:
         # Sums across the lanes come out one by one. What follows them gets vectors of its own.

@@ -22,6 +22,11 @@ def _outputs_axis(step: VectorizedKernel) -> int:
     return ROW + len(step.kernel.shape)
 
 
+def _is_wide(weights: int, outputs: int, rows: int) -> bool:
+    activations = rows * (weights // outputs + outputs)
+    return weights >= max(_LEAST_WEIGHTS, activations) and outputs >= _LEAST_OUTPUTS
+
+
 def _wide_weights(step: object, rows: int) -> Access | None:
     """Those of a dense product, if they outnumber its activations for so many rows."""
     if not (isinstance(step, VectorizedKernel) and step.kernel.batched):
@@ -30,10 +35,8 @@ def _wide_weights(step: object, rows: int) -> Access | None:
     if any(any(write.strides[2:axis]) or not write.strides[axis] for write in step.writes):
         return None
     for weights in loads:
-        count, outputs = weights.buffer.size, step.sizes[axis]
-        is_large = count >= max(_LEAST_WEIGHTS, rows * (count // outputs + outputs))
-        is_wide = outputs >= _LEAST_OUTPUTS and weights.strides[axis]
-        if weights.buffer.kind == "stored" and is_large and is_wide:
+        is_by_output = weights.buffer.kind == "stored" and weights.strides[axis]
+        if is_by_output and _is_wide(weights.buffer.size, step.sizes[axis], rows):
             return weights
     return None
 

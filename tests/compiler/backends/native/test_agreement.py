@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minidx as mx
-from minidx.compiler.backends.native import plan
+from minidx.compiler.backends.native import plan, wide_layers
 from tests.compiler.backends.native.guards import guard_memory
 from tests.layer_table import rows_for
 from tests.random_nets import (
@@ -29,6 +29,15 @@ def test_random_nets(seed, compile_for, batch_by):
     batch_by(("tiles", "rows", "one tile", "groups")[seed % 4])
     compile_for(TARGETS[seed % 5])
     check(random_net(seed), OPTIMIZERS[seed // 3 % 4], "float32" if seed % 3 else "float64")
+
+
+@pytest.mark.parametrize("seed", (1, 2, 3, 10))
+def test_random_nets_shared_by_outputs(seed, compile_for, batch_by, eager_threads, monkeypatch):
+    batch_by(("tiles", "rows", "one tile")[seed % 3])
+    compile_for(TARGETS[seed % 5])
+    monkeypatch.setattr(wide_layers, "_is_wide", lambda *_: True)
+    guard_memory(monkeypatch)
+    check(random_net(seed), OPTIMIZERS[seed // 3 % 4], "float32" if seed % 2 else "float64")
 
 
 @pytest.mark.parametrize("seed", range(8))

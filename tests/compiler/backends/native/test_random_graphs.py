@@ -7,7 +7,7 @@ import pytest
 
 import minidx as mx
 from minidx import ops
-from minidx.compiler.backends.native import plan
+from minidx.compiler.backends.native import plan, wide_layers
 from tests.compiler.backends.native.guards import guard_memory
 from tests.layer_table import ready_model, rows_for
 from tests.random_graphs import TangledRule, random_graph
@@ -26,6 +26,8 @@ def test_native_code_agrees_and_stays_in_its_memory(
     batch_by(("tiles", "rows", "groups", "two tiles", "rows")[(seed + seed // 5) % 5])
     if seed % 7 < 4:
         monkeypatch.setattr(plan, "_WORTH_SHARING_CYCLES", 0)
+    if seed // 2 % 2:
+        monkeypatch.setattr(wide_layers, "_is_wide", lambda *_: True)
     dtype = "float64" if seed % 3 else "float32"
 
     def run(**options):
