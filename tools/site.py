@@ -1,0 +1,84 @@
+"""MkDocs hooks that add the site's generated pages: the README, and the API reference."""
+
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+
+import griffe
+from mkdocs.structure.files import File
+
+import minidx
+from minidx.serialization.pickles import DEFINED_IN
+
+# The names of `minidx` itself go on a page by the package or module that defines them.
+TOPICS = {
+    "Models and files": ("models", "serialization"),
+    "Layers": ("layers",),
+    "Losses": ("losses",),
+    "Optimizers and schedules": ("optimizers",),
+    "Training": ("training",),
+    "Solvers": ("solvers",),
+    "Gradients": ("gradients",),
+    "Export": ("export",),
+    "Errors": ("errors",),
+}
+MODULES = ("ops", "tables", "sklearn", "metrics", "problems", "data", "plot")
+# Users get these from minidx, and never construct them.
+MADE_BY_MINIDX = ("Model", "Scope", "Step", "Stream", "Tensor", "Weight")
+
+
+class Constructors(griffe.Extension):
+    """Layers, losses and optimizers become dataclasses at run time, which no source shows."""
+
+    def on_class(self, *, cls, **_):
+        if cls.name in MADE_BY_MINIDX:
+            cls.members.pop("__init__", None)
+            return
+        value = griffe.dynamic_import(cls.path) if cls.parent.is_module else None
+        if value not in DEFINED_IN or not dataclasses.is_dataclass(value):
+            return
+        parameters = [
+            griffe.Parameter(
+                each.name,
+                kind=griffe.ParameterKind[each.kind.name.lower()],
+                default=None if each.default is each.empty else repr(each.default),
+            )
+            for each in inspect.signature(value).parameters.values()
+        ]
+        cls.set_member(
+            "__init__", griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
+        )
+
+
+def topic_of(name):
+    source = next((m for value, m in DEFINED_IN.items() if value is getattr(minidx, name)), "")
+    package = source.removeprefix("minidx.").partition(".")[0]
+    return next((title for title, packages in TOPICS.items() if package in packages), "Types")
+
+
+def reference():
+    """The public names on each page, by its title."""
+    pages = {title: [] for title in (*TOPICS, "Types")}
+    for name in minidx.__all__:
+        if name not in MODULES:
+            pages[topic_of(name)].append(f"minidx.{name}")
+    for module in (f"minidx.{name}" for name in MODULES):
+        pages[module] = [f"{module}.{name}" for name in importlib.import_module(module).__all__]
+    return pages
+
+
+def path_of(title):
+    return f"api/{title.removeprefix('minidx.').split()[0].lower()}.md"
+
+
+def on_config(config):
+    config.nav.append({"API": [{title: path_of(title)} for title in reference()]})
+
+
+def on_files(files, config):
+    readme = Path(config.config_file_path).with_name("README.md").read_text("utf-8")
+    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    for title, names in reference().items():
+        content = "\n\n".join([f"# {title}", *(f"::: {name}" for name in sorted(names))])
+        files.append(File.generated(config, path_of(title), content=content))
