@@ -1,5 +1,6 @@
 """Deciding how many threads a call gets. The number never changes a result."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -10,7 +11,10 @@ from minidx.compiler.backends.native.team import MOST_THREADS
 # call to repay its start.
 _LEAST_A_BATCH = 100_000
 _LEAST_A_CALL = 600_000
-_MOST_CALLS_BETWEEN_TRIALS = 64
+# Trials of the slower way are spaced so that they take this share of the time.
+_COST_OF_TRIALS = 0.01
+_LEAST_CALLS_BETWEEN_TRIALS = 4
+_MOST_CALLS_BETWEEN_TRIALS = 100
 
 
 def worth_starting(batch_cycles: float, tiles: int, cap: int | None) -> int:
@@ -25,23 +29,30 @@ def for_call(most: int, call_cycles: float) -> int:
 class ThreadTuner:
     """Uses threads only while they are measurably faster, which they aren't on a busy machine.
 
-    Now and then a call tries the other way, and ever more rarely while that loses.
+    Each call goes the way that was faster when last timed. Now and then one tries the other way.
     """
 
     def __init__(self) -> None:
-        self._together, self._pace = True, 0.0
-        self._interval = self._calls_left = 2
+        self._threaded = self._alone = math.inf  # seconds a cycle
+        self._calls_until_trial = _LEAST_CALLS_BETWEEN_TRIALS
 
     def run(self, call: Callable[[int], object], threads: int, cycles: float) -> None:
-        is_trial = self._calls_left <= 0
+        is_trial = self._calls_until_trial <= 0
+        is_threaded = (self._threaded <= self._alone) != is_trial
         began = time.perf_counter()
-        call(threads if self._together != is_trial else 1)
+        call(threads if is_threaded else 1)
         pace = (time.perf_counter() - began) / cycles
-        if not is_trial:
+        best = min(self._threaded, self._alone)
+        if is_trial:
+            calls = (pace / best - 1) / _COST_OF_TRIALS
+            self._calls_until_trial = min(
+                max(round(calls), _LEAST_CALLS_BETWEEN_TRIALS), _MOST_CALLS_BETWEEN_TRIALS
+            )
+        else:
             # One slow call is more likely an accident than a change.
-            self._pace = min(pace, 1.2 * self._pace or pace)
-            self._calls_left -= 1
-            return
-        if pace < self._pace:
-            self._together, self._pace, self._interval = not self._together, pace, 1
-        self._calls_left = self._interval = min(2 * self._interval, _MOST_CALLS_BETWEEN_TRIALS)
+            pace = min(pace, 1.2 * best)
+            self._calls_until_trial -= 1
+        if is_threaded:
+            self._threaded = pace
+        else:
+            self._alone = pace

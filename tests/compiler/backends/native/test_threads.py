@@ -1,6 +1,7 @@
 """Threads, forks, and the floating-point flags of the calling thread."""
 
 import ctypes
+import functools
 import multiprocessing
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -97,6 +98,22 @@ def test_the_governor_settles_on_what_is_faster(monkeypatch):
         for _ in range(200):
             tuner.run(used.append, 4, 1.0)
         assert 190 < used.count(best) < 200
+
+
+def test_the_tuner_leaves_threads_soon_when_the_machine_gets_busy_and_returns(monkeypatch):
+    tuner, times, used = threads.ThreadTuner(), [], []
+    monkeypatch.setattr(threads.time, "perf_counter", lambda: sum(times))
+
+    def call(threaded, count):
+        times.append(threaded if count > 1 else 1)
+        used[-1].append(count)
+
+    for threaded, calls in ((0.8, 200), (2.5, 20), (0.8, 200)):
+        used.append([])
+        for _ in range(calls):
+            tuner.run(functools.partial(call, threaded), 2, 1)
+    assert used[1].count(2) <= 3
+    assert used[2][-90:].count(2) > 85
 
 
 def test_decaying_state_skips_the_denormals_and_the_flags_are_restored(backend):
