@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 MODULES = ("", ".ops", ".metrics", ".problems", ".data", ".tables", ".plot", ".sklearn")
-MADE_BY_MINIDX = ("Model", "Tensor", "Scope", "Weight", "Step")
+MADE_BY_MINIDX = ("Model", "Tensor", "Scope", "Weight", "Step", "Stream")
 
 
 def signature(function):
