@@ -1,8 +1,11 @@
 """Print the tables of docs/performance.md: `python -m benchmarks [PART ...] [--only NAME ...]`."""
 
 import argparse
-import dataclasses
+import ctypes
 import os
+import subprocess
+import tempfile
+from pathlib import Path
 
 from benchmarks.timing import use_cores
 
@@ -25,21 +28,12 @@ PARTS = (
 
 
 def hold_to_avx2():
-    """Each library runs what it would without AVX-512. onnxruntime has no such switch."""
-    os.environ |= {
-        "ATEN_CPU_CAPABILITY": "avx2",
-        "ONEDNN_MAX_CPU_ISA": "AVX2",
-        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-        "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
-        "OPENBLAS_CORETYPE": "Haswell",
-        "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
-    }
-    from minidx.compiler.backends.native import target
-
-    host = target.host()
-    features = ",".join("-" + f[1:] if "avx512" in f else f for f in host.features.split(","))
-    held = dataclasses.replace(host, features=features, vector_bytes=32, registers=16)
-    target.host = lambda: held
+    """Every library that loads from now on runs what it would without AVX-512."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("hide_avx512.c"), f"{folder}/hide_avx512.so"
+        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+        if ctypes.CDLL(library).hide_avx512():
+            raise SystemExit("--avx2 needs Linux, and cpuid_fault among the flags in /proc/cpuinfo")
 
 
 def main():
