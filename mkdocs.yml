@@ -61,6 +61,8 @@ nav:
       - architecture.md
   - Reference:
       - layers.md
+      - losses.md
+      - custom-layers.md
       - optimizers.md
       - configs.md
       - command-line.md
