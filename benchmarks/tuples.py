@@ -1,4 +1,4 @@
-"""Tuples, sparse tables and hand-written loops, each beside what it should cost as little as."""
+"""The overhead of tuples, sparse embeddings and hand-written loops, each beside a baseline."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def _two_heads(rng):
     heads, pair = (mx.Linear(64, 2), mx.Linear(64, 1)), (y[:, :2].copy(), y[:, 2:].copy())
     forked = _fitting(TRUNK >> mx.Fork(*heads), mx.MultiLoss(mx.MSE(), mx.MSE()), x, pair)
     joined = _fitting(TRUNK >> mx.Concat(*heads), mx.MSE(), x, y)
-    yield "A step of two heads with `Fork`; with `Concat`", forked, joined, STEPS
+    yield "A step of two heads with `Fork`", "With `Concat`", forked, joined, STEPS
 
 
 def _tables(rng):
@@ -40,7 +40,7 @@ def _tables(rng):
         return _fitting(net, mx.MSE(), x, y), repeated(lambda: [trainer.step(*b) for b in batches])
 
     for way, *pair in zip(("fit", "step"), rivals(100_000), rivals(1000), strict=True):
-        yield f"A sparse table's step in `{way}`, at 100,000 rows; at 1,000", *pair, STEPS
+        yield f"A step in `{way}`, sparse embedding of 100,000 rows", "1,000 rows", *pair, STEPS
 
 
 def _loops(rng):
@@ -51,21 +51,19 @@ def _loops(rng):
         mine[...] = 0.99 * mine + 0.01 * theirs
 
     merge = repeated(model.params.merge, other.params, 0.01)
-    yield f"`params.merge` of {len(mine):,}; flat NumPy", merge, repeated(flat_merge), 1
+    name = f"`params.merge` of {len(mine):,} parameters"
+    yield name, "Flat NumPy arrays", merge, repeated(flat_merge), 1
     x, incoming = rng.random(4, np.float32), np.ones(2, np.float32)
-    yield (
-        "`backprop` of one row; `model(x)`",
-        repeated(model.backprop, x, incoming),
-        repeated(model, x),
-        1,
-    )
+    backprop = repeated(model.backprop, x, incoming)
+    yield "`backprop` of one sample", "`model(x)`", backprop, repeated(model, x), 1
 
 
 def main():
     def rows():
         for cases in (_two_heads, _tables, _loops):
-            for name, ours, yardstick, steps in cases(np.random.default_rng(0)):
-                first, second = race({"ours": ours, "yardstick": yardstick}).values()
-                yield name, micros(first / steps), micros(second / steps), f"{first / second:.2f}x"
+            for name, baseline, ours, theirs, steps in cases(np.random.default_rng(0)):
+                first, second = race({name: ours, baseline: theirs}).values()
+                ratio = f"{first / second:.2f}x"
+                yield name, micros(first / steps), baseline, micros(second / steps), ratio
 
-    print_table(("One core", "µs, the first", "µs, the second", "Ratio"), rows())
+    print_table(("One core", "µs", "Baseline", "µs", "Ratio"), rows())
