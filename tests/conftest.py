@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 
@@ -13,6 +14,11 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "device: runs on the CUDA device, and is skipped without one"
     )
+
+
+def pytest_collection_finish():
+    # The collector would otherwise scan every test and imported library again and again.
+    gc.freeze()
 
 
 @functools.cache

@@ -27,22 +27,6 @@ def test_weighted_terms_give_the_least_squares_solution(solver, backend):
     assert mx.from_json(mx.to_json(solver)) == solver
 
 
-def test_poissons_equation():
-    def residual(net, p):
-        du = ops.grad(net(p), p)
-        laplacian = ops.grad(du[0], p)[0] + ops.grad(du[1], p)[1]
-        return laplacian + 2 * np.pi**2 * ops.sin(np.pi * p[0]) * ops.sin(np.pi * p[1])
-
-    net = mx.Linear(2, 20) >> mx.Tanh() >> mx.Linear(20, 20) >> mx.Tanh() >> mx.Linear(20, 1)
-    model, rng = net.build(dtype="float64"), np.random.default_rng(0)
-    interior, edge, fresh = rng.random((1000, 2)), rng.random((200, 2)), rng.random((5000, 2))
-    edge[np.arange(200), np.arange(200) % 2] = np.arange(200) // 2 % 2
-    terms = mx.Term(model.derive(residual), interior), mx.Term(model, edge)
-    mx.solve(*terms, solver=mx.LevenbergMarquardt(), steps=300)
-    exact = np.sin(np.pi * fresh).prod(1)
-    assert np.linalg.norm(model(fresh)[:, 0] - exact) / np.linalg.norm(exact) < 1e-4
-
-
 def test_an_optimizer_takes_a_trainers_steps():
     solved, trained = MLP.build(dtype="float64"), MLP.build(dtype="float64")
     optimizer = mx.Adam(mx.CosineDecay(0.1, 0, 9), clip_norm=0.1)

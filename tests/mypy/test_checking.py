@@ -3,9 +3,7 @@ import textwrap
 
 import pytest
 
-import minidx as mx
-from minidx.config import REGISTRY, is_built_in
-from tests.mypy import harness, random_nets
+from tests.mypy import harness
 from tests.mypy.harness import ALL_PROGRAMS, PLAIN, ROOT, run_mypy
 
 EXAMPLE = ROOT / "examples" / "typed.py"
@@ -55,18 +53,6 @@ def test_the_manual_passes_and_shows_the_real_message(folder):
     ((line, code, message),) = errors.pop(net.name)
     assert f"net.py:{line}: error: {message}  [{code}]".split() == shown.split()
     assert not errors
-
-
-def test_random_nets_get_the_run_time_verdict(folder):
-    program = folder / "nets_at_random.py"
-    program.write_text(source := random_nets.program(1000))
-    layers = {n for n, cls in REGISTRY.items() if is_built_in(cls) and issubclass(cls, mx.Layer)}
-    assert layers <= set(re.findall(r"mx\.(\w+)\(", source))
-    errors = run_mypy(folder, program)
-    assert {code for _, code, _ in errors[program.name]} == {"shape"}
-    assert 450 <= len(errors[program.name]) <= 500
-    assert source.count("assert_type(") > 250
-    harness.assert_running_says_the_same(program, errors)
 
 
 def test_nets_and_constants_come_through_the_cache(folder):

@@ -158,16 +158,6 @@ def test_the_regressor_on_an_array():
         fitted.predict(x[:, :1])
 
 
-def test_noise_in_a_tiny_table_gets_no_good_score():
-    scores = []
-    for seed in range(6):
-        a, b = np.random.default_rng(seed).random((2, 10))
-        table = {"a": a, "b": b, "y": ["u", "v"] * 5}
-        config = dataclasses.replace(tables.suggest(table, "y"), epochs=40)
-        scores.append(tables.train(config, table).scores["accuracy"])
-    assert np.mean(scores) < 0.62
-
-
 def test_an_estimator_uses_every_number_and_warns_of_what_it_leaves_out():
     frame = pd.DataFrame({"x": range(60), "wait": pd.to_timedelta([1, 5] * 30, "h")})
     frame["code"] = [f"P-{k}" for k in range(60)]

@@ -1,4 +1,4 @@
-"""The plugin on the oldest supported mypy, pyright and ty. Each gets a venv of its own."""
+"""The plugin on many random nets; and the oldest mypy, pyright and ty, each in its own venv."""
 
 import json
 import re
@@ -9,6 +9,8 @@ from importlib.metadata import version
 
 import pytest
 
+import minidx as mx
+from minidx.config import REGISTRY, is_built_in
 from tests.mypy import harness, random_nets
 from tests.mypy.harness import ALL_PROGRAMS, PLAIN, ROOT, run_mypy
 from tests.test_docs import PAGES, blocks
@@ -32,6 +34,18 @@ def oldest(tmp_path_factory):
     names = ("numpy", "pydantic", "safetensors", "tqdm", "typing_extensions")
     same = [f"{name}=={version(name)}" for name in names]
     return python_with(tmp_path_factory.mktemp("mypy"), f"mypy=={OLDEST_MYPY}", *same)
+
+
+def test_random_nets_get_the_run_time_verdict(tmp_path):
+    program = tmp_path / "nets_at_random.py"
+    program.write_text(source := random_nets.program(1000))
+    layers = {n for n, cls in REGISTRY.items() if is_built_in(cls) and issubclass(cls, mx.Layer)}
+    assert layers <= set(re.findall(r"mx\.(\w+)\(", source))
+    errors = run_mypy(tmp_path, program)
+    assert {code for _, code, _ in errors[program.name]} == {"shape"}
+    assert 450 <= len(errors[program.name]) <= 500
+    assert source.count("assert_type(") > 250
+    harness.assert_running_says_the_same(program, errors)
 
 
 def test_the_oldest_mypy_with_the_plugin(oldest, tmp_path):
