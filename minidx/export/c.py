@@ -78,18 +78,32 @@ def export_c(
     calibration: Data | None = None,
     stream: bool = False,
 ) -> ExportReport:
-    """Write one C99 header with `void net_forward(const float *input, float *output)`.
+    """Export a model for inference as one self-contained C99 header.
 
-    That computes one sample, in float32; indices are `const int32_t *`. With tuples there is a
-    pointer for each array, depth first and inputs first. Every name in the header starts with
-    `name`.
+    The header defines `void net_forward(const float *input, float *output)`, which computes one
+    sample in float32 and uses no heap. An input of indices is `const int32_t *`. With several
+    inputs or outputs, there is a pointer for each array: inputs first, and nested tuples depth
+    first.
 
-    With `integers`, dense and sparse matrices are stored and multiplied as integers, and the
-    function is `net_int8_forward` or `net_int16_forward`. `calibration` must then be typical rows
-    of input, and the report has the error on them.
+    Args:
+        model: The model to export.
+        path: The header file to write.
+        name: The prefix of every name in the header, in place of `net`.
+        integers: Quantize the dense and sparse weight matrices to `"int8"` or `"int16"`. The
+            function is then `net_int8_forward` or `net_int16_forward`, with the same arguments.
+            Convolutions, attention and recurrent layers can't be quantized.
+        calibration: A few hundred typical input rows, which set the quantization ranges. Pass them
+            if and only if you pass `integers`.
+        stream: Export one time step of `model.stream()`. In place of `net_forward`, the header then
+            has the struct `net_state`, `net_reset(&state)` and `net_step(&state, input, output)`.
+            This can't be combined with `integers`.
 
-    With `stream`, the header has the struct `net_state`, `net_reset(&state)`, and
-    `net_step(&state, input, output)` for one step of a signal, as `model.stream()` computes it.
+    Returns:
+        The flash and stack sizes and, with `integers`, the error on the calibration rows.
+
+    Raises:
+        ConfigError: A layer can't be exported in this form, or the net is too large.
+        DataError: A weight is NaN or too large for float32, or the calibration rows are unusable.
     """
     # Imported here, so that `import minidx` doesn't pay for the C writer.
     from minidx.export.c_header import Header

@@ -165,10 +165,15 @@ def _model_proto(net: ExportGraph) -> "onnx.ModelProto":
 
 
 def export_onnx(model: Model[Any, Any, Any], path: PathLike) -> None:
-    """Write the model's inference as an ONNX file, in float32, with a free batch axis.
+    """Export a model for inference as an ONNX file. This needs the `onnx` extra.
 
-    Its input is named "input" and its output "output"; the arrays of a tuple are "input_0" and so
-    on, depth first. Indices are int32.
+    The graph uses opset 17, computes in float32 and has a dynamic batch axis. Its input is named
+    `input` and its output `output`. Several inputs or outputs are numbered depth first: `input_0`,
+    `input_1` and so on. An input of indices is int32.
+
+    Raises:
+        ConfigError: A layer mixes the rows of a batch at inference, or the weights exceed 2 GB.
+        DataError: A weight is NaN or too large for float32.
     """
     inner = exportable(model)
     proto, legend = _model_proto(freeze(inner)), legend_of(inner)

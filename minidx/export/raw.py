@@ -27,11 +27,22 @@ def export_raw(
     dtype: str = "int16",
     row_major: Collection[str] = (),
 ) -> None:
-    """Write round(value · scale) for each array of the state dict that `scales` names, in that
-    order, as in the trainer bullet's `quantised.bin`.
+    """Export quantized weights as raw integers, the format that NNUE chess engines load.
 
-    The integers are little-endian, and `dtype` is "int8", "int16" or "int32". A matrix is
-    column-major unless `row_major` names it. Zeros pad the file to a multiple of 64 bytes.
+    The layout is that of `quantised.bin` from the trainer bullet. Each value is written as
+    `round(value * scale)`, little-endian. Zeros pad the file to a multiple of 64 bytes.
+
+    Args:
+        model: The model to export.
+        path: The file to write.
+        scales: The scale for each array to write, by its name in `model.state_dict()`. The arrays
+            are written in this order.
+        dtype: `"int8"`, `"int16"` or `"int32"`.
+        row_major: The names of the matrices to write in row-major order. All others are
+            column-major.
+
+    Raises:
+        DataError: A scaled value doesn't fit `dtype`.
     """
     exportable(model)  # refuses what is no model
     _SCALES.check("scales", scales)

@@ -1,19 +1,25 @@
-"""What a C export says about itself."""
+"""The report that `export_c` returns."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ExportReport:
-    """What `export_c` wrote. `str(report)` is a few lines to show.
+    """The memory use and accuracy of a header that `export_c` wrote. Print it for a summary.
 
-    `flash_bytes` counts the constants and `stack_bytes` the buffers; code and a few scalars come
-    on top. `state_bytes` is the size of a stream's struct.
-
-    The other fields are for integers. The errors are against the float model on the
-    calibration rows, in the output's units. `same_argmax` is the share of those rows whose largest
-    output stays the largest, if there are several. `limits` says, for each product, how far its
-    sums can go and where its inputs saturate.
+    Args:
+        function: The name of the C function.
+        flash_bytes: The size of the constant arrays. The code is not included.
+        stack_bytes: The size of the buffers on the stack. Saved registers and a few scalars are not
+            included.
+        max_error: With `integers`, the largest difference from the float model on the calibration
+            rows, in the units of the output.
+        rms_error: With `integers`, the root mean square of those differences.
+        same_argmax: With `integers` and more than one output value, the fraction of the calibration
+            rows on which the argmax is the same as the float model's.
+        limits: With `integers`, a sentence for each matrix product that gives its largest possible
+            sum, and where its inputs saturate.
+        state_bytes: With `stream`, the size of the state struct.
     """
 
     function: str

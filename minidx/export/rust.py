@@ -174,10 +174,18 @@ def _restored(
 
 
 def import_rust(model: Model[Any, Any, Any], path: PathLike, *, step: int | None = None) -> None:
-    """Give `model` the parameters that the Rust crate saved for a net with the same nesting.
+    """Load parameters that the Rust crate minidx saved into a model, in place.
 
-    `path` is its dict as JSON, or a file of its `Recorder`, of which the snapshot at `step` is
-    taken, by default the last. If anything doesn't fit, the model is unchanged.
+    If there is an error, the model is unchanged.
+
+    Args:
+        model: A model with the same layers and nesting as the Rust net.
+        path: The crate's parameter dict as JSON, or a file written by its `Recorder`.
+        step: For a `Recorder` file, the step of the snapshot to load. The default is the last.
+
+    Raises:
+        ConfigError: The crate has no equivalent of a layer, or there is no snapshot of `step`.
+        CheckpointError: The file can't be read, or its parameters don't fit the model.
     """
     state = exportable(model).state_dict()
     optional(WHOLE).check("step", step)
@@ -191,7 +199,13 @@ def import_rust(model: Model[Any, Any, Any], path: PathLike, *, step: int | None
 
 
 def export_rust(model: Model[Any, Any, Any], path: PathLike) -> None:
-    """Write, as JSON, the dict that the Rust crate loads into a net with the same nesting."""
+    """Export a model's parameters as the JSON dict that the Rust crate minidx loads.
+
+    The Rust net must have the same layers and nesting.
+
+    Raises:
+        ConfigError: The crate has no equivalent of a layer.
+    """
     inner = exportable(model)
     places, state = list(_places(model.net, _Place())), finite_state(inner)
     write_file(path, json.dumps({p.key: state[p.name].T.ravel().tolist() for p in places}).encode())

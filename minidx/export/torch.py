@@ -25,10 +25,19 @@ def _array(name: str, dtype: str, data: bytes) -> Array:
 
 
 def import_torch(model: Model[Any, Any, Any], path: PathLike) -> None:
-    """Give `model` the weights and statistics in a safetensors file of the same `nn.Sequential`.
+    """Load weights and statistics that PyTorch saved into a model, in place.
 
-    If any name or shape doesn't fit, the error lists them all and the model is unchanged. The
-    other way needs no function: PyTorch loads the file that `model.save` writes.
+    If there is an error, the model is unchanged. The other direction needs no function:
+    `safetensors.torch.load_file` reads the file that `Model.save` writes.
+
+    Args:
+        model: A model with the same layers as the PyTorch `nn.Sequential`.
+        path: A file written by `safetensors.torch.save_file(module.state_dict(), path)`. The
+            pickles that `torch.save` writes can't be read.
+
+    Raises:
+        CheckpointError: The file can't be read, or doesn't fit the model. The message lists every
+            name and shape that differs.
     """
     exportable(model)  # refuses what is no model
     try:

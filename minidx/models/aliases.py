@@ -6,10 +6,10 @@ from minidx.layers.base import I, Layer, O
 from minidx.models.model import Model
 
 Block: TypeAlias = Layer[tuple[I], tuple[O], Any]
-"""Any layer or net from `I` features to `O`: `def block(n: N) -> mx.Block[N, N]`."""
+"""The type of any net with `I` input and `O` output features: `def f(n: N) -> mx.Block[N, N]`."""
 
 BlockModel: TypeAlias = Model[tuple[I], tuple[O], Any]
-"""The model of a `Block[I, O]`."""
+"""The type of a model that was built from a `Block[I, O]`."""
 
 AnyModel: TypeAlias = Model[Any, Any, Any]
-"""Any model, whatever its shapes."""
+"""The type of any model, whatever its shapes."""

@@ -12,10 +12,15 @@ from minidx.models.model import Model, engine_of
 
 
 def ensemble(models: Iterable[AnyModel]) -> AnyModel:
-    """One model, with copies of these models' weights, that stacks their outputs on a new first
-    axis of the sample. A tuple's members are stacked one by one.
+    """Combine several models into one that stacks their outputs.
 
-    The models must agree in their shapes and dtype. The result runs on the first one's back end.
+    For `n` models, the output shape of one sample is `(n, *output_shape)`. If the models have
+    several outputs, each output is stacked separately. The ensemble has its own copy of the
+    weights, and runs on the first model's back end.
+
+    Args:
+        models: One or more models with the same input shape, output shape and dtype. Their layers
+            may differ. They can't come from `Model.derive`.
     """
     if not isinstance(models, Iterable) or not (members := list(models)):
         raise ConfigError(f"ensemble takes a list of one or more models, not {models!r}")

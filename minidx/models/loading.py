@@ -77,8 +77,21 @@ def load(
     backend: str = "auto",
     threads: int | None = None,
 ) -> Model[Any, Any, Any]:
-    """Read a model file or a checkpoint. Loading never imports or runs code.
+    """Load a model from a model file or a checkpoint.
 
-    With `like=net`, the file's layers and sizes must be that net's, and the result is typed.
+    Loading never imports or runs code. If the net has layers of your own, import their module
+    first.
+
+    Args:
+        path: A file written by `Model.save` or `Trainer.save`.
+        like: The net that you expect. The file must have the same layers and sizes, and the type
+            checker then knows the model's shapes.
+        backend: `"auto"`, `"native"`, `"numpy"` or `"cuda"`.
+        threads: The maximum number of threads to use.
+
+    Raises:
+        CheckpointError: The file is missing, damaged or not from minidx, or it names an unknown
+            layer class.
+        ShapeError: The saved net differs from `like`.
     """
     return model_from(path, file.read(path), like, backend, threads)

@@ -49,7 +49,14 @@ def _copied(results: Any) -> FloatArray | Any:
 
 
 class Model(Generic[In, Out, G]):
-    """A net with weights. `net.build()` and `minidx.load` make one."""
+    """A net together with its weights. Call the model to run inference.
+
+    Create a model with `net.build()` or `minidx.load(path)`, and train it with a `Trainer`.
+
+    Every method that takes `x` accepts one sample of shape `input_shape`, or a batch of shape
+    `(rows, *input_shape)`. If the net has several inputs, `x` is a tuple with one array for each.
+    An array of another shape raises `ShapeError`.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -63,12 +70,16 @@ class Model(Generic[In, Out, G]):
 
     @property
     def net(self) -> Layer[In, Out, G]:
-        """The description that the model was built from."""
+        """The net (the layers, without weights) that the model was built from."""
         return cast("Layer[In, Out, G]", self._engine.traced.net)
 
     @property
     def params(self) -> G:
-        """The parameters. They are live: changing them changes the model."""
+        """The parameters, as a gradient container that is nested like the net.
+
+        The arrays are views, so changing them changes the model. Assigning to `params` copies the
+        values in. Statistics, such as BatchNorm's running mean, are only in `state_dict()`.
+        """
         return self._params
 
     @params.setter
@@ -77,29 +88,37 @@ class Model(Generic[In, Out, G]):
 
     @property
     def backend(self) -> str:
-        """The name of the back end in use."""
+        """The back end in use: `"native"`, `"numpy"` or `"cuda"`."""
         return self._engine.backend.name
 
     @property
     def dtype(self) -> Precision:
-        """The name of the precision in use."""
+        """The precision in use: `"float32"`, `"float64"` or `"bfloat16"`."""
         return self._engine.traced.precision
 
     @property
     def input_shape(self) -> Shape:
-        """The shape of one sample, or a tuple of shapes if the net takes a tuple."""
+        """The shape of one input sample, or a tuple of shapes if the net has several inputs."""
         return self._engine.traced.input_shape
 
     @property
     def output_shape(self) -> Shape:
-        """The shape of one sample's output."""
+        """The shape of one sample's output, or a tuple of shapes if the net has several outputs."""
         return self._engine.traced.output_shape
 
     def __call__(self, x: Data, *, training: bool = False, seed: int | None = None) -> FloatArray:
-        """The output for one sample or for a batch, as a fresh array or a tuple of them.
+        """Run the forward pass on one sample or on a batch.
 
-        `training=True` runs the training pass, with dropout, and changes nothing. `seed` fixes its
-        random numbers.
+        Args:
+            x: One sample, or a batch of samples. NaN is allowed.
+            training: Run in training mode, with dropout and batch statistics. The model is not
+                changed, not even BatchNorm's running statistics.
+            seed: The seed for dropout and noise in training mode. By default, each call draws
+                different random numbers.
+
+        Returns:
+            A newly allocated array, or a tuple of arrays if the net has several outputs. There is a
+            batch axis only if `x` has one.
         """
         if (
             type(x) is np.ndarray
@@ -154,9 +173,23 @@ class Model(Generic[In, Out, G]):
         sample_weight: ArrayLike | None = None,
         seed: int | None = None,
     ) -> tuple[float, G]:
-        """The batch's mean loss and its gradients, in training mode. Nothing changes.
+        """Compute the mean loss of a batch and its gradients, in training mode.
 
-        `seed` fixes the dropout masks.
+        The model is not changed. Pass the gradients to `Trainer.apply` to update it.
+
+        Args:
+            x: One sample, or a batch of samples.
+            y: The targets, in the form that `loss` expects.
+            loss: A loss object, such as `MSE()`.
+            sample_weight: A non-negative weight for each row. The loss is then the weighted mean.
+            seed: The seed for dropout and noise. By default, each call draws different random
+                numbers.
+
+        Returns:
+            The loss, and the gradients in a container with the same structure as `params`.
+
+        Raises:
+            DataError: The data contains NaN or infinity, or a target is out of range.
         """
         engine, given = self._engine, (x, y, sample_weight)
         if not isinstance(loss, Loss) or (stage := self._staging.familiar(loss, given)) is None:
@@ -180,7 +213,22 @@ class Model(Generic[In, Out, G]):
         training: bool = False,
         seed: int | None = None,
     ) -> tuple[FloatArray, G]:
-        """The gradients of `sum(model(x) * output_grads)`, for `x` and for the parameters."""
+        """Backpropagate a gradient from the output to the input and the parameters.
+
+        This is the vector-Jacobian product: the gradient of `sum(model(x) * output_grads)`. Use it
+        for a loss that you compute outside minidx. The model is not changed.
+
+        Args:
+            x: One sample, or a batch of samples.
+            output_grads: The gradient with respect to the output, with the shape of `model(x)`.
+            training: Run in training mode, with dropout and batch statistics.
+            seed: The seed for dropout and noise. Pass the seed of the forward call to get the same
+                dropout masks.
+
+        Returns:
+            The gradient with respect to `x`, and the gradients with respect to the parameters. The
+            parameter gradients are summed over the rows, not averaged.
+        """
         engine, purpose, given = self._engine, (OUTPUT_GRADS, bool(training)), (x, output_grads)
         if (stage := self._staging.familiar(purpose, given)) is None:
             net, rows = self._pass(training), engine.inputs(x)
@@ -197,7 +245,16 @@ class Model(Generic[In, Out, G]):
         return found
 
     def update_statistics(self, x: Data, y: Data | None = None) -> None:
-        """Set the statistics that are unset, and advance BatchNorm's by `x` as one batch."""
+        """Update the model's statistics from data, without changing its parameters.
+
+        Layers that take their statistics from data once, such as `Standardize`, get them from this
+        call if they have none yet. BatchNorm's running statistics get one update, with all of `x`
+        as the batch. `Trainer.fit` and `Trainer.step` do both themselves.
+
+        Args:
+            x: A batch of samples.
+            y: The targets. Only `Unstandardize` needs them.
+        """
         engine, rows, net = self._engine, self._engine.inputs(x), self._pass(False)
         for visit, path in net.units if y is not None else ():
             name, values, member = objective.TARGET, cast(Any, y), cast(Any, net.output)
@@ -216,7 +273,14 @@ class Model(Generic[In, Out, G]):
             engine.run_batch(compiled, rows.ready(), len(rows))
 
     def part(self, k: int) -> Model[Any, Any, Any]:
-        """A model of member `k` that shares its parameters and statistics with this one."""
+        """Return one top-level layer of the net as a model of its own.
+
+        The result shares its parameters and statistics with this model, so training either changes
+        both.
+
+        Args:
+            k: The index of the layer. A negative index counts from the end.
+        """
         members = self.net._parts()
         if not is_whole(k) or not -len(members) <= k < len(members):
             count = f"members 0 to {len(members) - 1}" if members else "no members"
@@ -229,8 +293,16 @@ class Model(Generic[In, Out, G]):
     def derive(
         self, f: Callable[[Net, Any], Any], input: NestedShape | None = None
     ) -> Model[Any, Any, G]:
-        """A model of `f(net, x)`, written in `minidx.ops`, that shares this model's parameters and
-        statistics. `input` is the shape of `x`, if that is not the net's input shape."""
+        """Return a model that computes a function of this net, such as one of its derivatives.
+
+        The derived model shares this model's parameters and statistics. It can be called, trained,
+        derived again and exported. It can't be saved: save this model instead.
+
+        Args:
+            f: A function `f(net, x)` of one sample, written with `minidx.ops`. It must call `net`
+                at least once, and return a tensor or a tuple of tensors.
+            input: The shape of `x`. The default is this model's `input_shape`.
+        """
         Rule("a function f(net, x)", callable).check("f", f)
         optional(VALUE_SHAPE).check("input", input)
         engine = self._engine
@@ -241,10 +313,17 @@ class Model(Generic[In, Out, G]):
         return Model(replace(engine, traced=traced, columns=columns, attachments={}))
 
     def jacobian(self, x: Data, wrt: Literal["input", "params"] = "input") -> FloatArray:
-        """The derivatives of the output, in inference mode, with shape `(rows, *output, *input)`
-        or, for the parameters, `(rows, *output, size)` in the order of `params.to_vector()`.
+        """Compute the Jacobian of the output for each sample, in inference mode.
 
-        One sample gives no `rows`. Tuples give a tuple over the outputs, of tuples over the inputs.
+        Args:
+            x: One sample, or a batch of samples.
+            wrt: Differentiate with respect to the `"input"` or to the `"params"`.
+
+        Returns:
+            An array of shape `(rows, *output_shape, *input_shape)`. For the parameters, the shape
+            is `(rows, *output_shape, params.size)`, in the order of `params.to_vector()`. One
+            sample gives no `rows` axis. Several outputs give a tuple over the outputs, and several
+            inputs give a tuple over the inputs inside that.
         """
         one_of("input", "params").check("wrt", wrt)
         engine, rows = self._engine, self._engine.inputs(x, finite=False)
@@ -258,26 +337,49 @@ class Model(Generic[In, Out, G]):
         return cast(FloatArray, map_leaves(lambda a: a[0, ...], found) if rows.is_single else found)
 
     def stream(self) -> Stream[Any, Any]:
-        """This net as a function of a signal of any length, which it takes block by block. No layer
-        may look ahead in time."""
+        """Return a `Stream`, which runs this net block by block on a signal of any length.
+
+        Raises:
+            ConfigError: The net can't be streamed. A layer looks ahead in time (a bidirectional
+                layer) or has a state that grows (attention), or no layer works along time.
+        """
         return Stream(self._engine)
 
     def summary(self) -> Summary:
-        """A table of the layers, with their output shapes and parameter counts."""
+        """Return a table of the layers, with their output shapes and parameter counts.
+
+        The result is a string. A notebook displays it as an HTML table.
+        """
         return Summary.of(self._engine.traced)
 
     def state_dict(self) -> dict[str, FloatArray]:
-        """Contiguous copies of the parameters and statistics, under PyTorch's names."""
+        """Return contiguous copies of all parameters and statistics, under PyTorch's names."""
         return self._engine.state_dict()
 
     def load_state_dict(self, d: Mapping[str, ArrayLike]) -> None:
-        """Take every parameter and statistic from `d`, or, if anything doesn't fit, none."""
+        """Copy all parameters and statistics from a state dict into the model.
+
+        If there is an error, the model is unchanged.
+
+        Args:
+            d: Arrays under the names of `state_dict()`. They are converted to the model's dtype.
+                PyTorch's `num_batches_tracked` entries are ignored.
+
+        Raises:
+            ShapeError: A name is missing or unknown, or an array has the wrong shape.
+            DataError: An array contains NaN or infinity.
+        """
         self._engine.assign(saved.checked_state(self._engine.traced, self._engine.dtype, d))
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, which `minidx.load` reads. It appears whole or not at all.
+        """Save the net and its weights as one safetensors file, which `minidx.load` reads.
 
-        A bfloat16 model's file holds the rounded parameters, which are all that its passes use.
+        The write is atomic: a failure leaves any earlier file at `path` intact. A bfloat16 model
+        saves its parameters rounded to bfloat16, which gives the same outputs. To save the
+        optimizer's state too, use `Trainer.save`.
+
+        Raises:
+            CheckpointError: The file can't be written.
         """
         contents, variables = saved.contents_of(self._engine), self._engine.traced.variables
         if self.dtype == "bfloat16":
@@ -289,7 +391,14 @@ class Model(Generic[In, Out, G]):
     def to(
         self, *, backend: str | None = None, dtype: DTypeLike | None = None
     ) -> Model[In, Out, G]:
-        """A copy on another back end, or in another precision. This model stays as it is."""
+        """Return a copy of the model on another back end or in another precision.
+
+        Unlike PyTorch's `to`, this never changes the model itself.
+
+        Args:
+            backend: `"auto"`, `"native"`, `"numpy"` or `"cuda"`. The default is this model's.
+            dtype: `"float32"`, `"float64"` or `"bfloat16"`. The default is this model's.
+        """
         engine = self._engine
         backend = engine.placement.backend if backend is None else backend
         placement = Placement(

@@ -67,8 +67,12 @@ def misfit(name: str, shape: PartialShape, wanted: PartialShape) -> ShapeError:
 
 
 class Stream(Generic[In, Out]):
-    """Runs a model on a signal that comes in blocks, and remembers what later steps need.
-    `model.stream()` makes one. It reads the model's current weights."""
+    """Runs a causal model on a signal of any length, one block at a time.
+
+    Create a stream with `Model.stream()`. It keeps the hidden state and the past inputs that later
+    steps need, so the outputs don't depend on how the signal is split into blocks. It always uses
+    the model's current weights.
+    """
 
     def __init__(self, engine: Engine) -> None:
         engine.check_statistics()
@@ -84,7 +88,7 @@ class Stream(Generic[In, Out]):
         self._calls: dict[int, tuple[BoundProgram, list[Array], list[Array]]] = {}
 
     def reset(self) -> None:
-        """Start again, as on a new signal."""
+        """Clear the state, to start a new signal."""
         self._state[...] = 0
 
     def _steps(self, spec: ArraySpec, axis: int, values: object) -> Array:
@@ -123,8 +127,18 @@ class Stream(Generic[In, Out]):
         return self._calls[room]
 
     def __call__(self, block: object) -> FloatArray:
-        """The outputs for the next steps. `block` is shaped as a sample, with any length on the
-        time axis. A block with NaN or infinity is refused, and leaves the state as it was."""
+        """Process the next block of the signal.
+
+        Args:
+            block: An array with the shape of one sample, but any length on the time axis. It has no
+                batch axis. If the net has several inputs, pass a tuple of equally long blocks.
+
+        Returns:
+            The output for each time step of the block.
+
+        Raises:
+            DataError: The block contains NaN or infinity. The state is unchanged.
+        """
         traced = self._engine.traced
         given = user_arrays(INPUT, traced.inference.input, block).values()
         inputs = [*map(self._steps, traced.signature.inputs, self._input_axes, given)]

@@ -191,10 +191,22 @@ def from_json(text: str | bytes) -> Any: ...
 def from_json(
     text: str | bytes, *, like: AnyLayer | None = None, kind: type[Config] = Config
 ) -> Config:
-    """Read what `to_json` wrote. Unknown fields are errors, and nothing is imported or run.
+    """Read a layer, loss, optimizer, schedule or solver from the JSON that `to_json` writes.
 
-    `kind` (`Layer`, `Loss`, `Optimizer` or `Schedule`) says what the text must hold. With
-    `like=net` it must hold that net's layers and sizes. Either types the result.
+    Reading never imports or runs code. If the JSON names classes of your own, import their module
+    first.
+
+    Args:
+        text: The JSON text, not a path.
+        like: The net that you expect. The JSON must have the same layers and sizes, and the result
+            has the type of `like`.
+        kind: The class that you expect: `Layer`, `Loss`, `Optimizer`, `Schedule` or `Solver`. The
+            result has that type. `kind` is ignored if `like` is given.
+
+    Raises:
+        ConfigError: The JSON is invalid, has an unknown class or field, or exceeds a size limit.
+            The message lists the errors with their JSON paths.
+        ShapeError: The layers don't fit together, or the net differs from `like`.
     """
     if not isinstance(kind, type) or not issubclass(kind, Config):
         raise ConfigError(f"kind must be Layer, Loss, Optimizer or Schedule, not {kind!r}")

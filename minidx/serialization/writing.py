@@ -29,7 +29,15 @@ def to_data(value: object, *, defaults: bool = True, origins: bool = True) -> ob
 
 
 def to_json(value: Config, *, indent: int | None = 2) -> str:
-    """The JSON text of a layer, loss, optimizer or schedule. Its "type" field names the class."""
+    """Return the JSON text of a layer, loss, optimizer, schedule or solver.
+
+    The `"type"` field of each object names its class. The JSON of a net has no weights;
+    `Model.save` saves those.
+
+    Args:
+        value: The object to write.
+        indent: The indentation in spaces, or `None` for a single line.
+    """
     if not isinstance(value, Config):
         raise ConfigError(f"to_json takes a layer, loss, optimizer or schedule, not {value!r}")
     try:

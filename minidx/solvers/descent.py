@@ -1,4 +1,4 @@
-"""The course of one call of `solve`: its losses, its best weights, and why it ends."""
+"""The state of one call of `solve`: its losses, its best weights, and why it stops."""
 
 import math
 from collections.abc import Callable
@@ -10,8 +10,14 @@ from minidx.solvers.problem import Problem
 
 @dataclass
 class Solution:
-    """`loss` has the loss after each step. `converged` says that one of the solver's tolerances
-    was met, and `reason` says in words why it ended."""
+    """The result of `solve`. The solved weights are in the model.
+
+    Args:
+        loss: The total loss after each step.
+        converged: Whether the solver met one of its tolerances, or found no step that lowers the
+            loss. It is always `False` for an optimizer.
+        reason: Why the solver stopped, in words.
+    """
 
     loss: list[float] = field(default_factory=list)
     converged: bool = False

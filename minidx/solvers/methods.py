@@ -20,8 +20,14 @@ _MOST_DENSE = 10_000
 
 
 class Solver(Config, abstract=True):
-    """The base of solvers. One has converged when no element of the gradient is larger than
-    `tolerance_grad`, or a step lowers the loss by less than `tolerance_change` times itself."""
+    """The base class of `LBFGS`, `LevenbergMarquardt` and `SSBroyden`.
+
+    Use it in type annotations and as the `kind` of `from_json`. All solvers have its arguments.
+
+    Args:
+        tolerance_grad: Stop when no element of the gradient is larger than this in magnitude.
+        tolerance_change: Stop when a step lowers the loss by at most this fraction of the loss.
+    """
 
     _: KW_ONLY
     tolerance_grad: NonNegative = 1e-12
@@ -60,9 +66,17 @@ def stalled() -> Finished:
 
 
 class LevenbergMarquardt(Solver):
-    """Gauss-Newton steps for `MSE` terms: it solves (JᵀJ + λI) d = -Jᵀr for the residuals r and
-    their Jacobian J. λ starts at `damping`, doubles until a step lowers the loss, and is then
-    divided by 3."""
+    """The Levenberg-Marquardt solver, for terms whose loss is `MSE`.
+
+    Each step solves (JᵀJ + λI) d = -Jᵀr, where r are the residuals and J is their Jacobian. The
+    damping λ doubles until the step lowers the loss, and is then divided by 3. This solver usually
+    needs the fewest steps. It is limited to 10,000 parameters.
+
+    Args:
+        damping: The initial value of λ.
+        tolerance_grad: See `Solver`.
+        tolerance_change: See `Solver`.
+    """
 
     damping: Positive = 1e-2
 

@@ -1,4 +1,4 @@
-"""Solvers that learn the curvature from the gradients, for any loss."""
+"""Quasi-Newton solvers, which estimate the curvature from gradients and work with any loss."""
 
 import math
 import warnings
@@ -37,8 +37,14 @@ class _ForLineSearch:
 
 
 class LBFGS(Solver):
-    """Limited-memory BFGS with a line search, for any loss. It learns the curvature from the last
-    `history_size` steps."""
+    """The limited-memory BFGS (L-BFGS) solver with a line search, for any loss and for large nets.
+
+    Args:
+        history_size: The number of past steps from which the curvature is estimated. Each takes two
+            float64 numbers per parameter, and the total is limited to 4 GB.
+        tolerance_grad: See `Solver`.
+        tolerance_change: See `Solver`.
+    """
 
     history_size: Count = 50
 
@@ -74,8 +80,16 @@ class LBFGS(Solver):
 
 
 class SSBroyden(Solver):
-    """The self-scaled Broyden method of Al-Baali: BFGS with a full matrix, which it rescales in
-    every step. On physics-informed nets it goes on long after L-BFGS has slowed to a crawl."""
+    """Al-Baali's self-scaled Broyden solver, for any loss.
+
+    Like BFGS, it keeps a full estimate of the inverse Hessian, which it also rescales in every
+    step. On physics-informed nets it keeps improving long after L-BFGS has stalled. It is limited
+    to 10,000 parameters.
+
+    Args:
+        tolerance_grad: See `Solver`.
+        tolerance_change: See `Solver`.
+    """
 
     def _check_problem(self, problem: Problem) -> None:
         self._check_dense(problem)

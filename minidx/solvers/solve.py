@@ -42,8 +42,20 @@ def _for_each_member(loss: Loss, shape: NestedShape) -> Loss:
 
 
 class Term:
-    """`weight` times the mean `loss` of `model` on its own rows, in inference mode and in the
-    user's units. No `y` means zeros. A loss for arrays is summed over the members of a tuple."""
+    """One term of the objective of `solve`: a weighted mean loss of a model on its own data.
+
+    The loss is computed in inference mode, and in the units of the targets (after any
+    `Unstandardize`).
+
+    Args:
+        model: The model. For the residual of an equation, use `Model.derive`.
+        x: One sample, or a batch of samples.
+        y: The targets. The default is zeros, as for a residual.
+        loss: The loss. If the model has several outputs and the loss is for one array, it is
+            applied to each output and summed.
+        weight: The non-negative factor of this term in the objective.
+        sample_weight: A non-negative weight for each row. The loss is then the weighted mean.
+    """
 
     def __init__(
         self,
@@ -91,12 +103,27 @@ def solve(
     on_step: Callable[[Solution], object] | None = None,
     progress: bool | None = None,
 ) -> Solution:
-    """Minimise the sum of `terms` over all their rows at once, in place. Their models must share
-    their parameters, and `Frozen` ones stay.
+    """Minimize a sum of loss terms with a full-batch solver, changing the model in place.
 
-    `on_step(solution)` is called after each step, and ends the call by returning `True`. `progress`
-    shows a bar; by default only at a terminal or in a notebook. Ctrl-C, or a loss that is not
-    finite, leaves the model with the best weights so far.
+    Every step uses all rows of all terms. `Frozen` parameters are not changed. After Ctrl-C, or if
+    the loss becomes NaN or infinite, the model has the best weights so far. Build the model with
+    `dtype="float64"`; a warning tells you when a lower precision limits the result.
+
+    Args:
+        *terms: One or more `Term`s. Their models must share their parameters, so use one model and
+            those that its `derive` and `part` return.
+        solver: `LBFGS()`, `LevenbergMarquardt()` or `SSBroyden()`, which need the `solvers` extra
+            (SciPy). An optimizer, such as `Adam`, takes full-batch gradient steps instead.
+        steps: The maximum number of steps.
+        on_step: A callback that gets the `Solution` after each step. It stops the solver by
+            returning `True`.
+        progress: Show a progress bar. By default, one is shown in a terminal or a notebook.
+
+    Returns:
+        The loss after each step, and why the solver stopped.
+
+    Raises:
+        DivergenceError: The loss is NaN or infinite before the first step.
     """
     for k, term in enumerate(terms or [None]):
         instance_of(Term).check(f"term {k}", term)

@@ -12,12 +12,18 @@ from minidx.training.run import Run
 
 @dataclass
 class History:
-    """What one call of `fit` saw. The lists have a value for each epoch, if it was measured.
+    """The results of one call of `Trainer.fit`.
 
-    `loss` is the mean over the epoch's rows, each as it was trained on. `validation_loss` and
-    `metric` are those of the weights at the epoch's end. With early stopping, `best_epoch` is the
-    index of the best in these lists; it is `None` if the best came before a resume.
-    `validation_rows` lists the rows that a validation fraction held out.
+    Args:
+        loss: The mean training loss of each epoch. Each batch's loss is measured before its update.
+        validation_loss: The loss on the validation set at the end of each epoch, in inference mode.
+            It is empty without `validation`.
+        metric: The metric on the validation set at the end of each epoch. It is empty without
+            `metric`.
+        best_epoch: The index of the best epoch in these lists. It is `None` without early stopping,
+            or if the best epoch came before training was resumed.
+        stopped_early: Whether early stopping or `on_epoch` ended the call.
+        validation_rows: The indices of the rows that were held out, if `validation` was a fraction.
     """
 
     loss: list[float] = field(default_factory=list)

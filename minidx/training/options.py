@@ -1,4 +1,4 @@
-"""The settings that `fit` takes for stopping, slowing down, saving and recording."""
+"""Options of `fit`: early stopping, learning-rate reduction, checkpoints and recording."""
 
 import os
 import time
@@ -24,7 +24,7 @@ NO_LIMIT = 1 << 62
 
 # These are `abstract` only in that they have no JSON form.
 class Patience(Config, abstract=True):
-    """A rule that fires after `patience` epochs in a row without a gain."""
+    """A rule that fires after `patience` epochs in a row without improvement."""
 
     patience: Count = 10
     _: KW_ONLY
@@ -33,11 +33,18 @@ class Patience(Config, abstract=True):
 
 
 class EarlyStopping(Patience, abstract=True):
-    """Ends `fit` after `patience` epochs in a row that fail to beat the best by over `min_delta`.
+    """Stops training when the model no longer improves: `fit(early_stopping=...)`.
 
-    `monitor` is `"loss"` (the validation loss; without validation, the training loss) or
-    `"metric"` (higher is better). With `restore_best`, `fit` leaves the best epoch's weights in
-    the model, whether or not it stopped early.
+    The patience counter resets when `fit` returns. It survives Ctrl-C and checkpoints.
+
+    Args:
+        patience: Stop after this many epochs in a row without improvement.
+        min_delta: An epoch counts as an improvement only if it beats the best so far by more than
+            this.
+        monitor: `"loss"` watches the validation loss, or the training loss if there is no
+            validation set. `"metric"` watches the metric, for which higher is better.
+        restore_best: Restore the best epoch's weights when `fit` returns, whether or not it stopped
+            early. The optimizer's state is not restored.
     """
 
     _: KW_ONLY
@@ -45,9 +52,18 @@ class EarlyStopping(Patience, abstract=True):
 
 
 class Plateau(Patience, abstract=True):
-    """Multiplies the learning rate by `factor` each time that `EarlyStopping` would stop.
+    """Reduces the learning rate when the model no longer improves: `fit(plateau=...)`.
 
-    The rate never falls below `min_scale` times the optimizer's own.
+    The reduction multiplies any schedule, and stays in effect in later calls of `fit`.
+
+    Args:
+        patience: Reduce the learning rate after this many epochs in a row without improvement.
+        min_delta: An epoch counts as an improvement only if it beats the best so far by more than
+            this.
+        monitor: `"loss"` watches the validation loss, or the training loss if there is no
+            validation set. `"metric"` watches the metric, for which higher is better.
+        factor: Each reduction multiplies the learning rate by this number, between 0 and 1.
+        min_scale: The lowest learning rate, as a fraction of the optimizer's own.
     """
 
     _: KW_ONLY
@@ -56,10 +72,15 @@ class Plateau(Patience, abstract=True):
 
 
 class Checkpoints(Config, abstract=True):
-    """Saves the trainer into `folder`, and keeps the last `keep` files.
+    """Saves checkpoints during training: `fit(checkpoints=...)`.
 
-    `every` is a number of steps or a `timedelta`. `fit` also saves at its end and on Ctrl-C.
-    `Trainer.load(folder)` reads the latest.
+    `fit` also saves one when it returns and on Ctrl-C. `Trainer.load(folder)` loads the latest.
+
+    Args:
+        folder: The folder for the files, which is created if needed. If it has a checkpoint from a
+            later step than the trainer's, `fit` raises `ConfigError`.
+        every: The interval between checkpoints, as a number of steps or a `timedelta`.
+        keep: The number of recent checkpoints to keep. Older ones are deleted.
     """
 
     folder: _Path
@@ -68,10 +89,16 @@ class Checkpoints(Config, abstract=True):
 
 
 class Recording(Config, abstract=True):
-    """Appends a JSON Lines record of the run to `path`, which `read_record` reads.
+    """Logs a training run to a JSON Lines file: `fit(record=...)`.
 
-    It gets a line for each epoch; one with the loss, rate and gradient norms at each `every`; and
-    one with all weights at each `weights_every`. Both are a number of steps or a `timedelta`.
+    The file gets a line for each epoch, besides the lines below. `read_record` reads it. Recording
+    doesn't change the result of training.
+
+    Args:
+        path: The file to append to.
+        every: How often to log the loss, the learning rate and the gradient norms, as a number of
+            steps or a `timedelta`. Each such line costs two extra gradient passes.
+        weights_every: How often to log all weights, in the same units. The default is never.
     """
 
     path: _Path

@@ -66,7 +66,19 @@ _KINDS: dict[str, type[Moment]] = {
 
 @dataclass(frozen=True)
 class Record:
-    """The lines of a record, by kind and in order."""
+    """The log of a training run, as `read_record` returns it.
+
+    Every entry has the attributes `step` (updates so far), `epoch` (completed epochs) and `time`
+    (Unix time, in seconds). A value that is missing, NaN or infinite is `None`.
+
+    Args:
+        steps: An entry for each `Recording.every`. Its `loss` is the mean since the previous entry.
+            The other attributes describe the last step: `rate` (the learning rate), `grad_norms`
+            (by layer name) and `cosine` (the cosine similarity between its gradients and the
+            previous step's).
+        epochs: An entry for each epoch, with `loss`, `validation_loss` and `metric`.
+        snapshots: An entry for each `Recording.weights_every`, with the state dict as `weights`.
+    """
 
     steps: list[StepLine] = field(default_factory=list)
     epochs: list[EpochLine] = field(default_factory=list)
@@ -92,9 +104,13 @@ def check_start(path: PathLike, line: bytes) -> None:
 
 
 def read_record(path: PathLike) -> Record:
-    """Read what `fit(record=...)` wrote, even while it is writing.
+    """Read the log that `fit(record=...)` wrote. Training may still be running.
 
-    Where a run went back to a checkpoint, or began again, the lines it left behind are dropped.
+    If training was resumed from an earlier checkpoint, or started again, the entries of the
+    abandoned steps are left out.
+
+    Raises:
+        DataError: The file is missing, damaged or not a record.
     """
     import pydantic
 

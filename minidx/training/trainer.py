@@ -55,7 +55,17 @@ _OPTIONS = {
 
 
 class Trainer(Generic[In, Out, G]):
-    """Trains `model` in place. `seed` fixes the order of the rows and the dropout masks."""
+    """Trains a model in place, and keeps the optimizer's state between calls.
+
+    `fit` trains for whole epochs, `step` makes one update from one batch, and `apply` makes one
+    update from gradients that you computed.
+
+    Args:
+        model: The model to train, from `net.build()` or `minidx.load`. It is not copied.
+        loss: A loss object, such as `CrossEntropy()`.
+        optimizer: An optimizer, such as `Adam(1e-3)`.
+        seed: The seed for shuffling, for dropout and for the validation split.
+    """
 
     @overload
     def __init__(
@@ -82,18 +92,21 @@ class Trainer(Generic[In, Out, G]):
 
     @property
     def model(self) -> Model[In, Out, G]:
-        """The model that is trained."""
+        """The model that is being trained."""
         return self._model
 
     @property
     def loss(self) -> Loss:
-        """The loss that is minimised."""
+        """The loss function."""
         return self._run.loss
 
     @property
     def optimizer(self) -> Optimizer:
-        """The update rule. Set it to another of its class to change its options; its state stays,
-        and any new state starts at 0."""
+        """The optimizer.
+
+        To change the learning rate or another option, assign an optimizer of the same class. The
+        existing state, such as Adam's moments, is kept. Any additional state starts at 0.
+        """
         return self._run.optimizer
 
     @optimizer.setter
@@ -107,21 +120,36 @@ class Trainer(Generic[In, Out, G]):
 
     @property
     def steps(self) -> int:
-        """The number of updates so far."""
+        """The number of updates so far, over all calls."""
         return self._run.progress.steps
 
     @property
     def epochs(self) -> int:
-        """The number of whole epochs so far."""
+        """The number of completed epochs, over all calls of `fit`."""
         return self._run.progress.position.epoch
 
     @property
     def learning_rate(self) -> float | None:
-        """The next step's rate, after schedule, soft start and plateaus; `None` without an `lr`."""
+        """The learning rate of the next step, or `None` if the optimizer has no `lr`.
+
+        It includes the schedule, the warm-up (`soft_start`) and any reductions by `Plateau`.
+        """
         return self._run.rate(self.steps)
 
     def step(self, x: Data, y: Data, *, sample_weight: ArrayLike | None = None) -> float:
-        """One update on one batch. Gives the loss before it."""
+        """Make one update from one batch.
+
+        Args:
+            x: One sample, or a batch of samples.
+            y: The targets, in the form that the loss expects.
+            sample_weight: A non-negative weight for each row. The loss is then the weighted mean.
+
+        Returns:
+            The mean loss of the batch before the update.
+
+        Raises:
+            DivergenceError: The step produced NaN or infinity. The step is undone.
+        """
         run, given = self._run, (x, y, sample_weight)
         if (stage := self._staging.familiar(None, given)) is None:
             data = run.engine.dataset(run.loss, *given)
@@ -142,7 +170,20 @@ class Trainer(Generic[In, Out, G]):
         return engine.traced.tree(flat), flat, loss, steps
 
     def apply(self, grads: G, loss: float | None = None) -> None:
-        """One update from gradients that you made or merged. `TrainParams` needs their `loss`."""
+        """Make one update from gradients that you computed or merged.
+
+        Statistics, such as BatchNorm's, are not updated; `Model.update_statistics` does that.
+
+        Args:
+            grads: Gradients with the structure of `model.params`, as `Model.loss_and_grads` returns
+                them.
+            loss: The loss value that belongs to the gradients. Only optimizers that use the loss
+                need it, such as `TrainParams`.
+
+        Raises:
+            DataError: The gradients contain NaN or infinity.
+            DivergenceError: The update produced NaN or infinity. The update is undone.
+        """
         if isinstance(grads, tuple) and not isinstance(grads, Gradients):
             raise ConfigError(
                 "apply takes gradients, not a plain tuple: loss, grads = model.loss_and_grads(...)"
@@ -180,15 +221,44 @@ class Trainer(Generic[In, Out, G]):
         record: Recording | None = None,
         progress: bool | None = None,
     ) -> History:
-        """Train on every row, `epochs` times. A later call goes on where this one ends.
+        """Train the model for a number of epochs.
 
-        Without `y`, `x` is an iterable of chunks `(x, y)` or `(x, y, sample_weight)`, or a function
-        that gives one for each epoch. `validation` is such a tuple, or a fraction of the rows to
-        hold out. `metric(outputs, y)` scores those rows, and higher is better.
-        `on_epoch(history)` is called after each epoch, and ends the call by returning `True`.
-        `progress` shows a bar; by default only at a terminal or in a notebook.
+        A later call continues from where this one ends, with the same optimizer state and step
+        count. Ctrl-C raises `KeyboardInterrupt` between two steps. The next call on the same data
+        first finishes the interrupted epoch, which counts as one of its `epochs`.
 
-        Ctrl-C stops between two steps. The next call on the same data first finishes that epoch.
+        Args:
+            x: The inputs, of shape `(rows, *input_shape)`, or a tuple of arrays if the net has
+                several inputs. For data larger than memory, leave `y` out and pass chunks here: an
+                iterable of `(x, y)` or `(x, y, sample_weight)`, or a function that returns such an
+                iterable for each epoch.
+            y: The targets, in the form that the loss expects.
+            epochs: The number of passes over the data.
+            batch_size: The number of rows in a step. Every row is used, so the last batch may be
+                smaller.
+            shuffle: Shuffle the rows in each epoch. Chunks are shuffled one at a time.
+            sample_weight: A non-negative weight for each row. The loss is then the weighted mean.
+            validation: The validation set, as `(x, y)` or `(x, y, sample_weight)`, or the fraction
+                of the rows to hold out. For class labels, the split is stratified. Chunks can't be
+                split by a fraction.
+            metric: A function `metric(outputs, y)` that scores the validation set after each epoch,
+                such as `minidx.metrics.accuracy`. Higher must be better, so negate an error.
+            early_stopping: When to stop because the model no longer improves.
+            plateau: When to reduce the learning rate.
+            on_epoch: A callback that gets the `History` after each epoch. It stops the training by
+                returning `True`.
+            checkpoints: Where and how often to save checkpoints.
+            record: Where and how often to log losses, gradient norms and weights.
+            progress: Show a progress bar. By default, one is shown in a terminal or a notebook.
+
+        Returns:
+            The losses and the metric for each epoch of this call.
+
+        Raises:
+            ShapeError: `x` doesn't fit the net, or `y` doesn't fit the loss.
+            DataError: The data contains NaN or infinity, or a target is out of range.
+            DivergenceError: A step produced NaN or infinity. The model keeps the weights from
+                before that step.
         """
         WHOLE.check("epochs", epochs)
         COUNT.check("batch_size", batch_size)
@@ -234,9 +304,14 @@ class Trainer(Generic[In, Out, G]):
         return history
 
     def save(self, path: PathLike) -> None:
-        """Write the model and the whole state of the run as one safetensors file.
+        """Save a checkpoint: the model, the loss, the optimizer, its state and the progress so far.
 
-        It appears whole or not at all. `Trainer.load` reads it, and so does `minidx.load`.
+        The checkpoint is one safetensors file. `Trainer.load` resumes from it, and `minidx.load`
+        reads only its model. The write is atomic: a failure leaves any earlier file at `path`
+        intact.
+
+        Raises:
+            CheckpointError: The file can't be written.
         """
         file.write(path, checkpoint.contents_of(self._run))
 
@@ -262,9 +337,22 @@ class Trainer(Generic[In, Out, G]):
         backend: str = "auto",
         threads: int | None = None,
     ) -> Trainer[Any, Any, Any]:
-        """Read a checkpoint, or the latest in a folder. Loading never imports or runs code.
+        """Load a trainer from a checkpoint, to resume training.
 
-        With `like=net`, the file's layers and sizes must be that net's, and the result is typed.
+        A checkpoint contains neither the data nor the arguments of `fit`, so pass those again.
+        Loading never imports or runs code. If you use classes of your own, import their module
+        first.
+
+        Args:
+            path: A checkpoint file, or a `Checkpoints` folder, from which the latest is loaded.
+            like: The net that you expect. The file must have the same layers and sizes, and the
+                type checker then knows the model's shapes.
+            backend: `"auto"`, `"native"`, `"numpy"` or `"cuda"`.
+            threads: The maximum number of threads to use.
+
+        Raises:
+            CheckpointError: The file is missing or damaged, or contains only a model.
+            ShapeError: The saved net differs from `like`.
         """
         path = checkpoint.latest(path)
         contents = file.read(path)
@@ -286,7 +374,14 @@ class Trainer(Generic[In, Out, G]):
     def to(
         self, *, backend: str | None = None, dtype: DTypeLike | None = None
     ) -> Trainer[In, Out, G]:
-        """A copy of the whole run, with `model.to(...)` as its model. This one stays as it is."""
+        """Return a copy of the trainer on another back end or in another precision.
+
+        The copy has its own model, optimizer state and progress. This trainer is not changed.
+
+        Args:
+            backend: `"auto"`, `"native"`, `"numpy"` or `"cuda"`. The default is the model's.
+            dtype: `"float32"`, `"float64"` or `"bfloat16"`. The default is the model's.
+        """
         model = self._model.to(backend=backend, dtype=dtype)
         copy: Trainer[In, Out, G] = object.__new__(Trainer)
         copy.__setstate__((model, *self.__getstate__()[1:]))
