@@ -30,7 +30,7 @@ MOST_AXES = 30
 
 @dataclass(frozen=True)
 class Rule:
-    """What a field accepts. It goes in the field's `Annotated` type."""
+    """The values that a field accepts. It goes in the field's `Annotated` type."""
 
     wants: str
     accepts: Callable[[Any], bool]
@@ -41,7 +41,7 @@ class Rule:
 
 
 def _shown(value: object) -> str:
-    """A refused value, in few enough words to read."""
+    """An invalid value, shortened for an error message."""
     if isinstance(value, type) and issubclass(value, Config):
         return f"a class; call it: {value.__name__}(...)"
     text = " ".join(map(str.strip, repr(value).splitlines()))
@@ -97,7 +97,7 @@ Fraction: TypeAlias = Annotated[float, FRACTION]
 
 
 def plain(value: object) -> object:
-    """Arrays of any library, and lists, as tuples, so that a config hashes and serialises."""
+    """Convert lists and arrays of any library to tuples, so that a config hashes and serializes."""
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
@@ -107,7 +107,7 @@ REGISTRY: dict[str, type["Config"]] = {}
 """The built-in descriptions that have JSON, by name."""
 
 USERS_CLASSES: list[type["Config"]] = []
-"""All others, in the order of their making. Loading looks in these two, and imports nothing."""
+"""Users' classes, oldest first. Loading looks here and in `REGISTRY`, and imports nothing."""
 
 
 def is_built_in(cls: type) -> bool:
@@ -124,8 +124,9 @@ def _refuse_change(self: object, name: str, value: object) -> None:
 class ClassFacts(NamedTuple):
     """`origin` is a class's module, then a colon and its enclosing scope if it has one.
 
-    joblib and Dask send a script's class as an empty one, whose attributes they then set. So these
-    are an attribute, and the empty classes that they leave behind can be told.
+    joblib and Dask rebuild a script's class by creating an empty class and then setting its
+    attributes. Kept as an attribute, these facts survive that, and `is_empty` identifies the empty
+    classes that are left behind.
     """
 
     origin: str
@@ -138,8 +139,10 @@ _IN_EVERY_CLASS |= {"__firstlineno__", "__static_attributes__"}
 
 
 def new_option(*, default: T, kw_only: bool = True) -> T:
-    """A field that a released class gains. JSON leaves it out at its default, so that the JSON of
-    a config that doesn't use it stays the same."""
+    """Declare a field that is added to a released class.
+
+    JSON omits the field at its default, so the JSON of a config that doesn't use it stays the same.
+    """
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"is_new": True})
 
 
@@ -179,7 +182,7 @@ class Config:
         self._check()
 
     def _check(self) -> None:
-        """Refuse fields that are each valid, but not together."""
+        """Raise if the fields are each valid, but not in this combination."""
 
     def _assign(self, values: Mapping[str, object]) -> None:
         vars(self).update(values)
@@ -193,7 +196,7 @@ class Config:
         return instance
 
     def _written_arguments(self) -> Iterator[tuple[str, object]]:
-        """The arguments of the call that makes this, each with its `name=`, or with nothing."""
+        """The arguments that `repr` shows, each with its prefix: `name=`, or "" if positional."""
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if default_of(field) is dataclasses.MISSING and not field.kw_only:
@@ -219,12 +222,12 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def cached_by_class(function: F) -> F:
-    """`lru_cache`, keeping the signature: mypy doesn't take a dataclass's class for hashable."""
+    """`lru_cache` that keeps the signature, since mypy thinks a dataclass's class unhashable."""
     return typing.cast(F, functools.lru_cache(maxsize=1024)(function))
 
 
 class cached_property(functools.cached_property[T]):
-    """Without Python 3.11's lock, which all instances share and a forked child can find taken."""
+    """Drops Python 3.11's lock, which all instances share and which can deadlock a forked child."""
 
     lock = property(lambda self: contextlib.nullcontext(), lambda self, lock: None)
 

@@ -14,23 +14,26 @@ def _shortened(line: str) -> str:
 
 
 class MinidxError(Exception):
-    """The base of every error that minidx raises."""
+    """The base class of minidx's exceptions."""
 
     def __str__(self) -> str:
-        """Messages quote what the user gave, which may be megabytes long."""
+        """Shorten long lines, since a message may quote megabytes of the user's input."""
         return "\n".join(map(_shortened, super().__str__().split("\n")))
 
 
 class ShapeError(MinidxError, ValueError):
-    """Two shapes, or two gradient structures, don't fit."""
+    """Two shapes, or two gradient structures, don't match. It is also a `ValueError`."""
 
 
 class ConfigError(MinidxError, ValueError):
-    """An argument, a JSON config or a combination of settings is invalid."""
+    """An argument, a JSON config or a combination of settings is invalid.
+
+    It is also a `ValueError`.
+    """
 
 
 class DataError(MinidxError, ValueError):
-    """The data can't be used as it is."""
+    """The data is invalid, such as a NaN or a label out of range. It is also a `ValueError`."""
 
 
 class CheckpointError(MinidxError):
@@ -38,7 +41,7 @@ class CheckpointError(MinidxError):
 
 
 class DivergenceError(MinidxError):
-    """Training left the finite numbers. The model keeps its last finite weights."""
+    """Training produced NaN or infinity. The model keeps its last finite weights."""
 
 
 class MissingExtraError(MinidxError, ImportError):

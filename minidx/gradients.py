@@ -28,7 +28,14 @@ from minidx.shapes import Array, Shape, refuse_masked
 
 
 class GradClass(enum.Enum):
-    """The role of a parameter, which decides whether it is regularised."""
+    """The role of a parameter, which decides whether optimizers regularize it.
+
+    Attributes:
+        CONNECTIVE: Weight matrices and filters: arrays with two or more axes.
+        BIAS: Biases.
+        ACTIVATION: An activation's parameters, such as the `beta` of `Swish`.
+        OTHER: Other arrays with fewer than two axes, such as normalization weights.
+    """
 
     CONNECTIVE = "connective"
     BIAS = "bias"
@@ -37,7 +44,7 @@ class GradClass(enum.Enum):
 
     @property
     def should_regularize(self) -> bool:
-        """Whether l1, l2 and weight decay apply by default."""
+        """Whether L1, L2 and weight decay apply by default. They do only for `CONNECTIVE`."""
         return self is GradClass.CONNECTIVE
 
     def __repr__(self) -> str:
@@ -51,13 +58,13 @@ class ClassMarker:
 
 
 class ClassBias(ClassMarker):
-    """Marks biases."""
+    """The marker that gives the contents of a `ClassWrapper` the class `GradClass.BIAS`."""
 
     grad_class = GradClass.BIAS
 
 
 class ClassActivation(ClassMarker):
-    """Marks an activation's parameters, such as Swish's beta."""
+    """The marker that gives the contents of a `ClassWrapper` the class `GradClass.ACTIVATION`."""
 
     grad_class = GradClass.ACTIVATION
 
@@ -80,7 +87,12 @@ def class_by_rank(rank: int) -> GradClass:
 
 
 class Gradients:
-    """The base of the containers. In-place methods return `None`."""
+    """The base class of the nested containers that hold a net's parameters or gradients.
+
+    A container has the structure of its net. `+`, `-` and multiplication by a number return a new
+    container, and `+=`, `-=` and `*=` work in place. Methods that work in place return `None`.
+    Combining containers of different structures raises `ShapeError`.
+    """
 
     # Without this, `np.float32(2) * grads` would try to turn the container into an array.
     __array_ufunc__ = None
@@ -102,7 +114,7 @@ class Gradients:
         raise NotImplementedError
 
     def _describe(self) -> str:
-        """The top level of the structure. Two containers mix if all their levels read the same."""
+        """Describe the top level. Two containers are compatible if this matches at every level."""
         raise NotImplementedError
 
     def _members(self, path: Path) -> list[tuple[Path, Gradients]]:
@@ -110,33 +122,36 @@ class Gradients:
 
     @staticmethod
     def of(nested: object) -> Gradients:
-        """A container with a copy of the arrays in `nested`, which tuples group."""
+        """Create a container from an array, or from nested tuples of arrays, which are copied."""
         return _wrap(nested).copy()
 
     def leaves(self) -> Iterator[Leaf]:
-        """Each array as `(path, array, grad_class)`, depth first. The arrays are writable views."""
+        """Yield `(path, array, grad_class)` for each array, depth first.
+
+        `path` is the tuple of indices that leads to the array, which is a writable view.
+        """
         return self._leaves(())
 
     def _arrays(self) -> list[Array]:
         return [leaf.array for leaf in self.leaves()]
 
     def iter(self) -> Iterator[float]:
-        """Every scalar, depth first, arrays in row-major order."""
+        """Yield every scalar, depth first, with each array in row-major order."""
         return (value for value, _ in self.iter_with_class())
 
     def iter_with_class(self) -> Iterator[tuple[float, GradClass]]:
-        """Every scalar with its class, in the order of `iter`."""
+        """Yield `(value, grad_class)` for every scalar, in the order of `iter`."""
         for leaf in self.leaves():
             for value in leaf.array.ravel().tolist():
                 yield value, leaf.grad_class
 
     @property
     def size(self) -> int:
-        """The number of scalars."""
+        """The total number of scalars."""
         return sum(array.size for array in self._arrays())
 
     def to_vector(self) -> Array:
-        """A flat copy, in the order of `iter`."""
+        """Return a copy of all values as one flat array, in the order of `iter`."""
         arrays = self._arrays()
         return np.concatenate(arrays, axis=None) if arrays else np.zeros(0, np.float32)
 
@@ -152,11 +167,11 @@ class Gradients:
         return self._rebuilt(next_view)
 
     def copy(self) -> Self:
-        """An independent container with the same values."""
+        """Return a deep copy."""
         return self._layout(self._flat.copy()) if self._layout else self._around(self.to_vector())
 
     def zeros_like(self) -> Self:
-        """An independent container of zeros."""
+        """Return a new container of zeros with the same structure."""
         if self._layout:
             return self._layout(np.zeros_like(self._flat))
         return self._around(np.zeros_like(self.to_vector()))
@@ -183,7 +198,11 @@ class Gradients:
         return list(zip(mine, theirs, strict=True))
 
     def assign(self, source: Self | Array | list[float]) -> None:
-        """Take the values of a container, or of a flat vector in the order of `iter`."""
+        """Overwrite the values, in place.
+
+        Args:
+            source: A container with the same structure, or a flat vector in the order of `iter`.
+        """
         if not isinstance(source, Gradients):
             vector = _float_array(source)
             if vector.shape != (self.size,):
@@ -195,7 +214,12 @@ class Gradients:
             mine[...] = theirs
 
     def merge(self, other: Self, weight: SupportsFloat) -> None:
-        """Become `(1 - weight) * self + weight * other`, for a weight from 0 to 1."""
+        """Interpolate toward `other`, in place: `(1 - weight) * self + weight * other`.
+
+        Args:
+            other: A container with the same structure.
+            weight: A number from 0 to 1.
+        """
         share = float(weight)
         if not 0 <= share <= 1:
             raise ConfigError(f"merge needs a weight from 0 to 1, not {weight!r}")
@@ -215,17 +239,17 @@ class Gradients:
             array *= factor
 
     def dot(self, other: Self) -> float:
-        """The sum of the products of corresponding scalars, accumulated in float64."""
+        """Return the dot product with `other` over all scalars, accumulated in float64."""
         pairs = self._pairs(other)
         return float(sum(np.multiply(a, b, dtype=np.float64).sum() for a, b in pairs))
 
     def norm(self) -> float:
-        """The Euclidean length."""
+        """Return the Euclidean (L2) norm of all scalars."""
         largest, vector = _normalised([self._flat] if self._layout else self._arrays())
         return largest * math.sqrt(vector @ vector)
 
     def cosine_similarity(self, other: Self) -> float | None:
-        """The cosine of the angle to `other`, or `None` if either is all zeros."""
+        """Return the cosine similarity to `other`, or `None` if either container is all zeros."""
         pairs = self._pairs(other)
         (_, a), (_, b) = (_normalised([pair[side] for pair in pairs]) for side in (0, 1))
         lengths = math.sqrt((a @ a) * (b @ b))
@@ -280,7 +304,13 @@ Gs = TypeVarTuple("Gs")
 
 
 class ArrayGrads(Gradients, Generic[S]):
-    """An array of fixed shape. Its class is `OTHER` for rank 1 and `CONNECTIVE` above."""
+    """A container that holds one array. In `ArrayGrads[S]`, `S` is the array's shape.
+
+    Its `GradClass` is `CONNECTIVE` if it has two or more axes, and otherwise `OTHER`.
+
+    Args:
+        array: The values. A NumPy array of floats is used without a copy.
+    """
 
     _source: tuple[Callable[[Array], Array], Array]
 
@@ -297,7 +327,7 @@ class ArrayGrads(Gradients, Generic[S]):
 
     @property
     def array(self) -> np.ndarray[S, np.dtype[np.floating[Any]]]:
-        """The values, as a writable view. Assigning to it writes into the view."""
+        """The values, as a writable view. Assigning to this property copies into the view."""
         return self._array
 
     @array.setter
@@ -318,7 +348,12 @@ class ArrayGrads(Gradients, Generic[S]):
 
 
 class ClassWrapper(Gradients, Generic[G, M]):
-    """Gives everything in `inner` the class of `marker`."""
+    """A container that sets the `GradClass` of its contents, such as to mark a bias.
+
+    Args:
+        inner: The wrapped container.
+        marker: `ClassBias` or `ClassActivation`.
+    """
 
     _source: tuple[Callable[[Array], G], Array]
 
@@ -336,7 +371,7 @@ class ClassWrapper(Gradients, Generic[G, M]):
 
     @property
     def inner(self) -> G:
-        """The wrapped container. Assigning to it copies the values in."""
+        """The wrapped container. Assigning to this property copies the values into it."""
         return self._inner
 
     @inner.setter
@@ -363,7 +398,11 @@ class ClassWrapper(Gradients, Generic[G, M]):
 # A real tuple gets typed indexing and unpacking from every checker. Its + and * are replaced on
 # purpose, which mypy reports as a clash of the bases.
 class TupleGrads(Gradients, tuple[*Gs]):  # type: ignore[misc]
-    """A tuple of containers. Member `k` of a `Sequential`'s tuple belongs to layer `k`."""
+    """A tuple of containers. In the tuple of a `Sequential`, member `k` belongs to layer `k`.
+
+    It can be indexed, sliced and unpacked. `+` and `*` do arithmetic on the values; they don't
+    concatenate or repeat.
+    """
 
     def _members(self, path: Path) -> list[tuple[Path, Gradients]]:
         members: tuple[object, ...] = self
@@ -402,11 +441,11 @@ class TupleGrads(Gradients, tuple[*Gs]):  # type: ignore[misc]
 _TupleOf: TypeAlias = TupleGrads[*Gs]
 
 NoGrads: TypeAlias = _TupleOf[()]
-"""The gradients of a layer without parameters."""
+"""The gradient type of a layer without parameters: an empty `TupleGrads`."""
 
 
 def _normalised(arrays: list[Array]) -> tuple[float, Array]:
-    """The largest magnitude, and one vector of all divided by it, whose squares can't overflow."""
+    """The largest magnitude, and all values divided by it so that their squares can't overflow."""
     vector = np.concatenate([(), *arrays], axis=None, dtype=np.float64)
     largest = float(np.abs(vector).max(initial=0))
     return largest, vector / largest if 0 < largest < math.inf else vector

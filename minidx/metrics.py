@@ -1,4 +1,4 @@
-"""Scores for a model's outputs. Each takes a batch of outputs first, and then the truth."""
+"""Metrics on NumPy arrays. Unlike in scikit-learn, the outputs come before the targets."""
 
 from dataclasses import replace
 
@@ -15,14 +15,17 @@ _MOST_CLASSES = 1 << 15
 
 
 def accuracy(outputs: ArrayLike, labels: ArrayLike) -> float:
-    """The share of rows whose predicted class is their label.
+    """Return the fraction of rows whose predicted class equals their label.
 
-    `outputs` has a score for each class, `(rows, classes)`. With one value a row it holds predicted
-    labels if they are integers, and otherwise the probability of class 1; for a single logit pass
-    `outputs > 0`. `labels` are whole numbers, or distributions shaped as the scores.
+    The task counts as multi-label if `labels` is a matrix of zeros and ones in which some row
+    doesn't have exactly one 1. `outputs` must then be probabilities, and a row is correct only if
+    all of its labels are.
 
-    If `labels` are zeros and ones with other than one 1 in some row, the task is multi-label:
-    `outputs` are then probabilities, and a row is right if all of its labels are.
+    Args:
+        outputs: Logits or probabilities of shape `(rows, classes)`, or one value per row. Single
+            integers are predicted labels, and single floats are the probability of class 1. For a
+            single logit, pass `outputs > 0`.
+        labels: Integer labels, or distributions (such as one-hot rows) with the shape of `outputs`.
     """
     predicted, actual = _batches(outputs, "labels", labels, are_scores=True)
     if _is_multilabel(predicted, actual):
@@ -32,9 +35,9 @@ def accuracy(outputs: ArrayLike, labels: ArrayLike) -> float:
 
 
 def confusion_matrix(outputs: ArrayLike, labels: ArrayLike) -> Array:
-    """Counts of rows: `[i, j]` is how many with label `i` were predicted as `j`.
+    """Return the confusion matrix, whose `[i, j]` counts the rows of class `i` predicted as `j`.
 
-    The arguments are those of `accuracy`.
+    The arguments are those of `accuracy`, but multi-label data raises `DataError`.
     """
     predicted, actual = _batches(outputs, "labels", labels, are_scores=True)
     if _is_multilabel(predicted, actual):
@@ -48,9 +51,14 @@ def confusion_matrix(outputs: ArrayLike, labels: ArrayLike) -> Array:
 
 
 def r2(outputs: ArrayLike, targets: ArrayLike) -> float:
-    """1 less the squared error over the targets' variance, averaged over the columns.
+    """Return the coefficient of determination, R², averaged over the columns.
 
-    As in scikit-learn, a constant column scores 1 if it is matched exactly, and otherwise 0.
+    A column's score is 1 minus its mean squared error divided by the variance of its targets. As in
+    scikit-learn, a constant column scores 1 if it is predicted exactly, and otherwise 0.
+
+    Args:
+        outputs: Predictions of shape `(rows,)` or `(rows, columns)`.
+        targets: The true values, in the same shape. `(rows,)` and `(rows, 1)` count as the same.
     """
     predicted, actual = _batches(outputs, "targets", targets)
     if predicted.shape != actual.shape:
@@ -62,7 +70,7 @@ def r2(outputs: ArrayLike, targets: ArrayLike) -> float:
 
 
 def _batch(name: str, values: ArrayLike, are_scores: bool = False) -> Array:
-    """Finite rows. A row of one value loses its axis, so `(rows, 1)` and `(rows,)` are alike."""
+    """Check that the rows are finite, and turn shape `(rows, 1)` into `(rows,)`."""
     array = as_numbers(name, values)
     if not array.ndim or not array.size:
         raise DataError(f"{name} needs one or more rows, but has shape {array.shape}")

@@ -1,7 +1,7 @@
-"""Toy problems. Each gives `(x, y)` with `rows` random rows, which depend on `seed` alone.
+"""Toy data sets. Each function returns `(x, y)` with `rows` random rows, determined by `seed`.
 
-Inputs and real targets are float32. Labels are integers, ready for `CrossEntropy` with an output
-for each class or, where there are two classes, for `BCE` with one output.
+Inputs and regression targets are float32. Labels are integers. They suit `CrossEntropy` with one
+output per class or, if there are two classes, `BCE` with one output.
 """
 
 import numpy as np
@@ -13,26 +13,43 @@ __all__ = ["ax_plus_b", "modular_addition", "parity", "xor"]
 
 
 def xor(rows: int, *, seed: int = 0) -> tuple[Array, Array]:
-    """Two bits, labelled 1 where they differ."""
+    """Generate the XOR problem: two random bits, labeled 1 if they differ.
+
+    Returns:
+        float32 inputs of shape `(rows, 2)`, and integer labels of shape `(rows,)`.
+    """
     return parity(rows, 2, seed=seed)
 
 
 def parity(rows: int, bits: int, *, seed: int = 0) -> tuple[Array, Array]:
-    """`bits` bits, labelled 1 where an odd number of them are set."""
+    """Generate the parity problem: random bits, labeled 1 if an odd number of them are set.
+
+    Returns:
+        float32 inputs of shape `(rows, bits)`, and integer labels of shape `(rows,)`.
+    """
     COUNT.check("bits", bits)
     x = _generator(rows, seed).integers(0, 2, (rows, bits))
     return x.astype(np.float32), x.sum(1) % 2
 
 
 def ax_plus_b(rows: int, *, seed: int = 0) -> tuple[Array, Array]:
-    """Rows `(a, x, b)`, each uniform in -1..1, with the target `a * x + b` of shape `(rows, 1)`."""
+    """Generate a regression problem: predict `a * x + b` from `(a, x, b)`, uniform in [-1, 1].
+
+    Returns:
+        float32 inputs of shape `(rows, 3)`, and float32 targets of shape `(rows, 1)`.
+    """
     inputs = _generator(rows, seed).uniform(-1, 1, (rows, 3)).astype(np.float32)
     a, x, b = inputs.T
     return inputs, (a * x + b)[:, None]
 
 
 def modular_addition(rows: int, modulus: int = 10, *, seed: int = 0) -> tuple[Array, Array]:
-    """Two numbers below `modulus`, one-hot and side by side, labelled with their modular sum."""
+    """Generate a classification problem: predict `(a + b) % modulus` from `a` and `b`.
+
+    Returns:
+        float32 inputs of shape `(rows, 2 * modulus)`, which hold the one-hot encodings of `a` and
+            `b`, and integer labels of shape `(rows,)`.
+    """
     COUNT.check("modulus", modulus)
     terms = _generator(rows, seed).integers(0, modulus, (rows, 2))
     one_hot = terms[..., None] == np.arange(modulus)

@@ -9,19 +9,21 @@ from minidx.errors import DataError, ShapeError
 
 # With a plain `int` bound mypy widens Linear(20, 35) to Linear[int, int]; the literal stops that.
 Size: TypeAlias = Literal[0] | int
-"""The bound for a type variable that stands for a size: `N = TypeVar("N", bound=mx.Size)`."""
+"""The bound of a type variable that stands for a size: `N = TypeVar("N", bound=mx.Size)`."""
 
 Shape: TypeAlias = tuple[int, ...]
 
 AnyShape: TypeAlias = tuple[Any, ...]
-"""A shape that the type checker leaves to run time."""
+"""In an annotation, a shape that is checked only at run time, not by the type checker."""
 
 PartialShape: TypeAlias = tuple[int | None, ...]
 """A shape in which `None` stands for a size that is not known yet."""
 
 NestedShape: TypeAlias = tuple[Any, ...]
-"""The shape of a value in a net: an array's or, for a tuple, a tuple of its members' shapes. Where
-it is partial, `None` also stands for a member's whole shape."""
+"""The shape of an array or, for a tuple of values, a tuple of its members' shapes.
+
+In a partly known shape, `None` may also stand for a member's whole shape.
+"""
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 FloatArray: TypeAlias = np.ndarray[AnyShape, np.dtype[np.floating[Any]]]
@@ -58,7 +60,7 @@ def is_tuple(shape: NestedShape | None) -> TypeGuard[NestedShape]:
 
 
 def tuple_of(members: Iterable[NestedShape | None]) -> NestedShape | None:
-    """The shape of a tuple. With no member known it would read as an array's, so it is open."""
+    """The shape of a tuple, or `None` if no member's is known: that would look like an array's."""
     shape = tuple(members)
     return shape if is_tuple(shape) else None
 
@@ -96,7 +98,7 @@ def nested_as(shape: NestedShape, items: Iterable[T]) -> Nested[T]:
 
 
 def leaves(nested: Nested[T]) -> list[T]:
-    """Depth first."""
+    """The items in nested tuples, depth first."""
     if not isinstance(nested, tuple):
         return [nested]
     return [leaf for member in nested for leaf in leaves(member)]

@@ -14,14 +14,14 @@ from minidx.shapes import PartialShape
 
 
 class ReLU(SameShape[NoGrads]):
-    """max(x, 0)."""
+    """Rectified linear unit: `max(x, 0)`."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.relu(x)
 
 
 class LeakyReLU(SameShape[NoGrads]):
-    """`x` above 0, and `negative_slope * x` below."""
+    """Leaky ReLU: `x` where `x > 0`, and otherwise `negative_slope * x`."""
 
     negative_slope: float = 0.01
 
@@ -30,7 +30,7 @@ class LeakyReLU(SameShape[NoGrads]):
 
 
 class Sigmoid(SameShape[NoGrads]):
-    """1 / (1 + exp(-x))."""
+    """The logistic sigmoid: `1 / (1 + exp(-x))`."""
 
     _gives: ClassVar[str] = "sigmoid"
 
@@ -46,21 +46,24 @@ class Tanh(SameShape[NoGrads]):
 
 
 class SiLU(SameShape[NoGrads]):
-    """x * sigmoid(x)."""
+    """Sigmoid linear unit: `x * sigmoid(x)`."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return x * ops.sigmoid(x)
 
 
 class GELU(SameShape[NoGrads]):
-    """`x` times the normal distribution function of `x`: the exact form, with erf."""
+    """Gaussian error linear unit: `x` times the standard normal CDF of `x`.
+
+    This is the exact form, with erf, and not the tanh approximation.
+    """
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
 
 
 class ELU(SameShape[NoGrads]):
-    """`x` above 0, and `alpha * (exp(x) - 1)` below."""
+    """Exponential linear unit: `x` where `x > 0`, and otherwise `alpha * (exp(x) - 1)`."""
 
     alpha: float = 1.0
 
@@ -69,22 +72,29 @@ class ELU(SameShape[NoGrads]):
 
 
 class SELU(SameShape[NoGrads]):
-    """`ELU` with the slopes that keep a deep net's activations at mean 0 and variance 1."""
+    """Scaled ELU, whose constants keep a deep net's activations at mean 0 and variance 1."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return 1.0507009873554805 * ELU(1.6732632423543772).forward(x, scope)
 
 
 class Mish(SameShape[NoGrads]):
-    """x * tanh(softplus(x))."""
+    """The Mish activation: `x * tanh(softplus(x))`."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return x * ops.tanh(ops.softplus(x))
 
 
 class PReLU(SameShape[ClassWrapper[ArrayGrads[tuple[N]], ClassActivation]]):
-    """`LeakyReLU` with a learned slope for each channel of the first axis, or with one for all.
-    The slopes start at `init`."""
+    """Parametric ReLU: `LeakyReLU` with a learned negative slope.
+
+    The parameter is `weight`, of shape `(num_parameters,)`.
+
+    Args:
+        num_parameters: 1 for a single slope, or the size of the sample's first axis for one slope
+            per channel.
+        init: The initial slope.
+    """
 
     num_parameters: N
     init: float = 0.25
@@ -102,14 +112,18 @@ class PReLU(SameShape[ClassWrapper[ArrayGrads[tuple[N]], ClassActivation]]):
 
 
 class Softplus(SameShape[NoGrads]):
-    """log(1 + exp(x)), finite for every finite input."""
+    """A smooth ReLU: `log(1 + exp(x))`. It is finite for every finite input."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.softplus(x)
 
 
 class SoftClip(SameShape[NoGrads]):
-    """x / sqrt(1 + (x / limit)²): close to `x` near 0, and never beyond ±`limit`."""
+    """Smooth clipping: `x / sqrt(1 + (x / limit)²)`.
+
+    Args:
+        limit: The bound of the output, which is close to `x` near 0 and never exceeds ±`limit`.
+    """
 
     limit: Positive = 3.0
 
@@ -120,28 +134,28 @@ class SoftClip(SameShape[NoGrads]):
 
 
 class Sine(SameShape[NoGrads]):
-    """sin(x)."""
+    """The sine activation: `sin(x)`."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.sin(x)
 
 
 class Cosine(SameShape[NoGrads]):
-    """cos(x)."""
+    """The cosine activation: `cos(x)`."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.cos(x)
 
 
 class CReLU(SameShape[NoGrads]):
-    """`x` clamped to 0..1."""
+    """Clipped ReLU, as in NNUE nets: `clamp(x, 0, 1)`."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.clamp(x, 0, 1)
 
 
 class SCReLU(SameShape[NoGrads]):
-    """`x` clamped to 0..1, then squared."""
+    """Squared clipped ReLU, as in NNUE nets: `clamp(x, 0, 1)²`."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return CReLU().forward(x, scope) ** 2
@@ -154,7 +168,14 @@ _TEMPERATURE = Rule(
 
 
 class Softmax(SameShape[NoGrads]):
-    """Probabilities along the last axis. Leave it out before `CrossEntropy`, which takes logits."""
+    """Turns the last axis into probabilities: `softmax(x / temperature)`.
+
+    Don't put it before `CrossEntropy`, which takes logits.
+
+    Args:
+        temperature: A float above 0. It is not PyTorch's `dim`, so an int such as `Softmax(1)`
+            raises `ConfigError`.
+    """
 
     temperature: Annotated[float, _TEMPERATURE] = 1.0
 
@@ -165,7 +186,11 @@ class Softmax(SameShape[NoGrads]):
 
 
 class Swish(Layer[tuple[N], tuple[N], ClassWrapper[ArrayGrads[tuple[N]], ClassActivation]]):
-    """x * sigmoid(beta * x), with one learned beta a feature, from 1."""
+    """Swish with a learned `beta` for each feature: `x * sigmoid(beta * x)`.
+
+    Args:
+        num_features: The size of the last axis, and of `beta`, which starts at 1.
+    """
 
     num_features: N
 

@@ -22,8 +22,11 @@ _OPERATORS: dict[object, Callable[[Polynomial, Polynomial], Polynomial]] = {
 
 
 class Declared(NamedTuple):
-    """Each size is a `Polynomial` in the names of fields and of variables that no field holds, or
-    `None` if it is open. `fields` has the field of each variable. `grads` is a user's `G`."""
+    """The shapes and the gradient type in a layer's base.
+
+    Each size is a `Polynomial` in field names and free type variables, or `None` if it is unknown.
+    `fields` maps each type variable to its field. `grads` is the `G` of a user's layer.
+    """
 
     takes: NestedShape | None = None
     gives: NestedShape | None = None
@@ -74,7 +77,10 @@ def ends_in(shape: NestedShape | None, declared: NestedShape | None) -> bool:
 
 
 def check_output(layer: Config, rule: Declared, given: NestedShape, traced: NestedShape) -> None:
-    """Sizes that the input fills in were once left open, so a wrong one is only a warning."""
+    """Warn if the traced shape differs from the declared one.
+
+    An error would break released programs, in which sizes taken from the input were not checked.
+    """
     matched(rule.takes, given, values := dict(vars(layer)))
     if not ends_in(traced, declared := filled(rule.gives, values)):
         warnings.warn(

@@ -34,8 +34,18 @@ def _check_heads(layer: AnyLayer, features: int, heads: int) -> None:
 
 
 class MultiheadAttention(Layer[AnyShape, AnyShape, AttentionGrads[N]]):
-    """Self-attention or, given `(query, memory)`, cross-attention. With `causal`, step `t` attends
-    to the steps up to `t`. Its parameters are `in_proj_weight`, `in_proj_bias` and `out_proj`."""
+    """Multi-head attention on sequences of shape `(time, embed_dim)`.
+
+    Given one array, it computes self-attention. Given a tuple `(query, memory)`, it computes
+    cross-attention, with keys and values from `memory`, which may have another length. The output
+    has the query's shape. The parameters are `in_proj_weight`, `in_proj_bias` and `out_proj`.
+
+    Args:
+        embed_dim: The number of features in each time step.
+        num_heads: The number of heads. It must divide `embed_dim`.
+        dropout: The dropout probability of the attention weights in training.
+        causal: Whether step `t` attends only to the steps up to and including `t`.
+    """
 
     embed_dim: N
     num_heads: Count
@@ -85,7 +95,7 @@ class MultiheadAttention(Layer[AnyShape, AnyShape, AttentionGrads[N]]):
 
 
 class _Projection(Linear[N, N], abstract=True):
-    """Its bias starts at 0, as in PyTorch's attention."""
+    """A `Linear` whose bias starts at 0, as in PyTorch's attention."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         weight = initial.weight(scope, (self.out_features, self.in_features), self.init)
@@ -103,10 +113,22 @@ EncoderGrads: TypeAlias = TupleGrads[
 
 
 class TransformerEncoderLayer(Layer[AnyShape, AnyShape, EncoderGrads[N, O]], Generic[N, O]):
-    """Self-attention and a feed-forward block, each with a residual sum and a `LayerNorm`: after
-    the sum or, with `norm_first`, before the block.
+    """A transformer encoder layer on sequences of shape `(time, d_model)`.
 
-    Its parameters are `self_attn`, `linear1`, `linear2`, `norm1`, `norm2` and the activation's.
+    It applies self-attention and then a feed-forward block, each with a residual connection and a
+    `LayerNorm`. The parameters are those of `self_attn`, `linear1`, `linear2`, `norm1`, `norm2` and
+    `activation`, in that order.
+
+    Args:
+        d_model: The number of features in each time step.
+        nhead: The number of attention heads. It must divide `d_model`.
+        dim_feedforward: The hidden size of the feed-forward block.
+        dropout: The dropout probability in training.
+        activation: The activation of the feed-forward block: a layer such as `GELU()`, not a
+            string.
+        norm_first: Whether to normalize before each block (pre-norm), instead of after each
+            residual sum.
+        causal: Whether step `t` attends only to the steps up to and including `t`.
     """
 
     d_model: N
@@ -160,8 +182,14 @@ class TransformerEncoderLayer(Layer[AnyShape, AnyShape, EncoderGrads[N, O]], Gen
 class PositionalEncoding(
     Layer[AnyShape, AnyShape, TupleGrads[*tuple[ArrayGrads[tuple[int, N]], ...]]]
 ):
-    """Adds to each step a vector that tells its position: sines and cosines of wavelengths from 2π
-    to 10,000 · 2π or, if `learned`, a row of `weight`."""
+    """Adds a position vector to each step of a sequence of shape `(time, d_model)`.
+
+    Args:
+        d_model: The number of features in each time step.
+        learned: Whether the vectors are the rows of a parameter `weight`, of shape
+            `(time, d_model)`. Otherwise they are fixed sines and cosines, with wavelengths from 2π
+            to 10,000 · 2π.
+    """
 
     d_model: N
     _: KW_ONLY

@@ -1,4 +1,4 @@
-"""What a net is: a `Layer`, or a chain of them made by `>>`, `Sequential` and `Input`.
+"""`Layer`, the base of all layers, and the ways to chain layers: `>>`, `Sequential` and `Input`.
 
 They share a file to avoid an import cycle: a layer's `>>` makes a `Sequential`, which is a layer.
 """
@@ -97,12 +97,20 @@ class _Link:
         return (self,)
 
     def __rshift__(self, other: AnyLayer) -> AnySequential:
-        """A `Sequential` of this and `other`; if this is one already, of its layers and `other`."""
+        """Chain `other` after this layer.
+
+        If this layer is a `Sequential`, the result has its layers followed by `other`. Otherwise
+        the result is `Sequential(self, other)`.
+        """
         return Sequential(*self._arguments(), other)
 
 
 class AnyLayer(Config, _Link, abstract=True):
-    """Any layer, whatever its shapes: the type for lists of layers and loops that build nets."""
+    """The type of any layer, whatever its shapes.
+
+    Use it to annotate lists of layers and loops that build nets. To write a layer, subclass `Layer`
+    or `SameShape`.
+    """
 
     # Containers keep their tuple even with a single member, so that member k is always at index k.
     _always_tuple: ClassVar[bool] = False
@@ -117,18 +125,39 @@ class AnyLayer(Config, _Link, abstract=True):
             cls._takes_tuples = not is_built_in(cls)
 
     def forward(self, x: Any, scope: Scope) -> Output:
-        """The layer's output for `x`, written in `minidx.ops`. Either may be a tuple of tensors."""
+        """Compute the layer's output with `minidx.ops`. Every layer must define this method.
+
+        It runs when the net is traced, not once for each batch, so `x` holds no numbers.
+
+        Args:
+            x: A `Tensor` with the shape of one sample, or a tuple of them.
+            scope: Declares the layer's parameters and runs its inner layers.
+
+        Returns:
+            A batched tensor, or a tuple of two or more.
+        """
         raise ConfigError(f"{type(self).__name__} must define forward(self, x, scope)")
 
     def input_shape(self) -> NestedShape | None:
-        """The shape that the layer takes when nothing comes before it, or `None` if it is open."""
+        """Return the input shape that the layer assumes when it comes first in a net.
+
+        `None` stands for a size, or a whole shape, that the layer doesn't determine.
+        """
         return filled(self._declared().takes, vars(self))
 
     def output_shape(self, shape: NestedShape | None) -> NestedShape | None:
-        """The shape rule: what the layer gives for `shape`, or a `ShapeError`.
+        """Return the shape of the layer's output for an input of shape `shape`.
 
-        `None` stands for a size, or a whole shape, that is not known. By default the rule is read
-        from the declared base, for the last axes, and failing that found by tracing `forward`.
+        By default the sizes of the last axes come from the layer's base, such as
+        `Layer[tuple[I], tuple[O], G]`, and leading axes are kept. If the base doesn't give them,
+        they are found by tracing `forward`.
+
+        Args:
+            shape: The shape of one sample. `None` stands for an unknown size or an unknown shape,
+                both here and in the result.
+
+        Raises:
+            ShapeError: If the layer can't take this shape.
         """
         takes, gives, *_ = rule = self._declared()
         own, result = filled(takes, vars(self)), filled(gives, vars(self))
@@ -164,8 +193,10 @@ class AnyLayer(Config, _Link, abstract=True):
     def _leading_axes(
         self, shape: NestedShape, own: NestedShape, fields: NestedShape
     ) -> NestedShape | None:
-        """What is left of `shape` once its last axes are checked against `own`. For a tuple, it is
-        what is left of each member, or `None` if they differ."""
+        """Check the last axes of `shape` against `own`, and return the axes before them.
+
+        For a tuple, return the leading axes that all members share, or `None` if they differ.
+        """
         needs = f"takes shape {show(own)}"
         if is_tuple(shape) and not is_tuple(own):
             raise mismatch(self, shape, needs, UNTUPLING)
@@ -239,11 +270,18 @@ class AnyLayer(Config, _Link, abstract=True):
         threads: int | None = None,
         scale: float = 1.0,
     ) -> Model[Any, Any, Any]:
-        """A model of this net, with weights drawn from `seed`.
+        """Create a `Model` of this net, with newly initialized weights.
 
-        `dtype` is float32, float64 or bfloat16. `backend` is "native", "numpy", "cuda", or "auto"
-        for native wherever LLVM loads. `threads` caps the threads in use, and never changes a
-        result. `scale` multiplies the initial matrices.
+        Args:
+            seed: The random seed for the initial weights.
+            dtype: "float32", "float64" or "bfloat16".
+            backend: "native", "numpy", "cuda" or "auto". "auto" is "native" wherever LLVM loads,
+                and otherwise "numpy".
+            threads: The most threads to use. The number of threads never changes a result.
+            scale: A factor for the initial weight matrices.
+
+        Raises:
+            ShapeError: If the net's input shape is not fully known. Start the net with `Input`.
         """
         # The one import that points up: a description can't know the thing that is built from it.
         from minidx.models.model import build
@@ -252,25 +290,29 @@ class AnyLayer(Config, _Link, abstract=True):
 
 
 class _MayBeAnything(Protocol):
-    """Matches what is known only as an `AnyLayer`. That class itself would match every mismatch."""
+    """Matches a value typed only as `AnyLayer`. That class itself would also match every misfit."""
 
     def _stands_for(self, other: AnyLayer) -> None: ...
 
 
 class _MayBeSequential(Protocol):
-    """Matches what is known only as a `Layer`, and none of its subclasses.
+    """Matches a value typed only as `Layer`, and not as one of its subclasses.
 
-    At run time it may be a `Sequential`, which `>>` extends, so the gradients can't be told.
+    At run time it may be a `Sequential`, which `>>` extends, so the gradient type is unknown.
     """
 
     def _stands_for(self, other: AnySequential) -> None: ...
 
 
 class Layer(AnyLayer, Generic[In, Out, G], abstract=True):
-    """An immutable description of a function from shape `In` to shape `Out`, with no weights.
+    """The base class of layers: `Layer[In, Out, G]`.
 
-    `G` is the type of its parameters and of their gradients. To write a layer, subclass this,
-    declare its arguments as annotated fields, and define `forward`.
+    A layer is an immutable description of a function from shape `In` to shape `Out`. It has no
+    weights; `build` creates a `Model` that does. `G` is the type of the parameters and of their
+    gradients. Shapes are those of one sample, without the batch axis.
+
+    To write a layer, subclass this class, declare the arguments as annotated fields, and define
+    `forward`.
     """
 
     if TYPE_CHECKING and not MINIDX_PLUGIN:
@@ -306,7 +348,10 @@ class Layer(AnyLayer, Generic[In, Out, G], abstract=True):
 
 
 class SameShape(Layer[AnyShape, AnyShape, G], abstract=True):
-    """The base of layers that take any shape and give it back, such as activations."""
+    """The base class of layers that accept any shape and keep it, such as activations.
+
+    In `SameShape[G]`, `G` is the type of the parameters, or `NoGrads` if there are none.
+    """
 
     def output_shape(self, shape: NestedShape | None) -> NestedShape | None:
         return shape
@@ -327,9 +372,14 @@ class SameShape(Layer[AnyShape, AnyShape, G], abstract=True):
 
 
 class Input(_Link):
-    """States the shape of one sample. It comes first, is not a layer, and takes no index.
+    """Declares the shape of one input sample, at the start of a net.
 
-    `Input(28, 28)` is one array, and `Input((3,), ())` a tuple of a vector and a scalar.
+    It is needed when the first layer doesn't determine the shape, as with a convolution. It is not
+    a layer, so it takes no index in a `Sequential`.
+
+    Args:
+        *dims: The sizes of one array without the batch axis, as in `Input(28, 28)`. For a tuple of
+            arrays, pass a shape for each: `Input((3,), ())` is a vector and a scalar.
     """
 
     def __init__(self, *dims: int | NestedShape) -> None:
@@ -338,14 +388,14 @@ class Input(_Link):
 
     @classmethod
     def _of(cls, dims: tuple[Any, ...]) -> Input:
-        """From sizes that are already checked, or that the type checker leaves open."""
+        """Skip the check, for sizes that are already checked or unknown to the mypy plugin."""
         stated = object.__new__(cls)
         stated._dims = dims
         return stated
 
     @property
     def dims(self) -> Shape:
-        """The shape."""
+        """The shape of one sample."""
         return self._dims
 
     if TYPE_CHECKING and not MINIDX_PLUGIN:
@@ -383,7 +433,17 @@ def check_members(container: str, members: tuple[object, ...]) -> None:
 
 
 class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
-    """Layers applied in order, after an optional `Input`. It never flattens nested blocks."""
+    """Applies layers in order. `a >> b` also creates one.
+
+    A nested `Sequential` stays a single member, and is never flattened. The parameters are a tuple
+    whose member `k` belongs to layer `k`.
+
+    Args:
+        *layers: One or more layers, optionally after an `Input`.
+
+    Raises:
+        ShapeError: If a layer can't take the shape that the layer before it gives.
+    """
 
     layers: tuple[AnyLayer, ...]
     input: Annotated[NestedShape | None, optional(INPUT_DIMS)] = None
@@ -429,7 +489,7 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
         return shape
 
     def _blame(self, error: MismatchError, index: int) -> MismatchError:
-        """Name the layer that set the shape which member `index` can't take."""
+        """Add to the error the layer that produced the shape which member `index` can't take."""
         found = error.mismatch.under(index)
         if found.source is not None:
             return MismatchError(found)

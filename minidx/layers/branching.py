@@ -33,7 +33,7 @@ class _Branching(Layer[In, Out, TupleGrads[*Gs]], abstract=True):
 
     @property
     def _layers(self) -> tuple[AnyLayer, ...]:
-        """The one field, whatever the subclass calls it."""
+        """The class's only field, which subclasses name `branches` or `members`."""
         return cast("tuple[AnyLayer, ...]", getattr(self, fields(self)[0].name))
 
     def _check(self) -> None:
@@ -72,7 +72,13 @@ class _Branching(Layer[In, Out, TupleGrads[*Gs]], abstract=True):
 
 
 class Concat(_Branching[In, Out, *Gs]):
-    """Gives every branch the same input, and joins their outputs on the last axis."""
+    """Runs each branch on the same input, and concatenates the outputs on the last axis.
+
+    To concatenate the members of a tuple, use `Join`.
+
+    Args:
+        *branches: One or more layers, whose outputs differ in shape only on the last axis.
+    """
 
     branches: tuple[AnyLayer, ...]
 
@@ -91,7 +97,13 @@ class Concat(_Branching[In, Out, *Gs]):
 
 
 class Fork(_Branching[In, Out, *Gs]):
-    """Gives every branch the same input, and gives the tuple of their outputs."""
+    """Runs each branch on the same input, and returns their outputs as a tuple.
+
+    Use it for a net with several heads, together with `MultiLoss`.
+
+    Args:
+        *branches: Two or more layers.
+    """
 
     branches: tuple[AnyLayer, ...]
 
@@ -109,7 +121,11 @@ class Fork(_Branching[In, Out, *Gs]):
 
 
 class Parallel(_Branching[In, Out, *Gs]):
-    """Takes a tuple, and sends member `k` through layer `k`."""
+    """Applies layer `k` to member `k` of a tuple, and returns the outputs as a tuple.
+
+    Args:
+        *members: Two or more layers, one for each member of the input.
+    """
 
     members: tuple[AnyLayer, ...]
 
@@ -140,8 +156,14 @@ class Parallel(_Branching[In, Out, *Gs]):
 
 
 class Ensemble(_Branching[In, Out, *Gs]):
-    """The net of `minidx.ensemble`: gives every member the same input, and stacks their outputs on
-    a new first axis. Tuples are stacked member by member."""
+    """Runs each member on the same input, and stacks the outputs on a new first axis.
+
+    If the outputs are tuples, the result is a tuple of stacked arrays. `minidx.ensemble` creates a
+    model of this layer from trained models. `Average` reduces the output to one prediction.
+
+    Args:
+        *members: One or more nets with the same output shape.
+    """
 
     members: tuple[AnyLayer, ...]
 
@@ -165,8 +187,14 @@ class Ensemble(_Branching[In, Out, *Gs]):
 
 
 class Average(Layer[AnyShape, AnyShape, NoGrads]):
-    """The mean over the first axis, such as an `Ensemble`'s members. With `logits`, it takes logits
-    on the last axis, and gives the logarithms of their mean probabilities."""
+    """Takes the mean over the sample's first axis, such as over the members of an `Ensemble`.
+
+    The input must have two or more axes.
+
+    Args:
+        logits: Whether the last axis holds logits. If so, the layer averages their softmax
+            probabilities, and returns the logarithm of that mean.
+    """
 
     _: KW_ONLY
     logits: bool = False
@@ -184,8 +212,13 @@ class Average(Layer[AnyShape, AnyShape, NoGrads]):
 
 
 class Each(Layer[AnyShape, AnyShape, G]):
-    """Takes a tuple of values of one shape, and sends each through `inner`, with one set of
-    parameters."""
+    """Applies one layer, with shared weights, to each member of a tuple, as in a Siamese net.
+
+    The members must have the same shape. The output is a tuple.
+
+    Args:
+        inner: The shared layer. Its gradient is the sum over the members.
+    """
 
     inner: Layer[Any, Any, G]
 

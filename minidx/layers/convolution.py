@@ -80,19 +80,59 @@ class _Conv(Windowed, Layer[AnyShape, AnyShape, G], Generic[I, O, G], abstract=T
 
 
 class Conv1d(_Conv[I, O, ConvGrads[O, I]]):
-    """Convolution over `(channels, length)`. Its parameters are `(weight, bias)` or `(weight,)`."""
+    """1D convolution on samples of shape `(in_channels, length)`.
+
+    The parameters are `(weight, bias)`, or `(weight,)` without a bias. The weight has shape
+    `(out_channels, in_channels / groups, kernel_size)`. As a first layer it needs an `Input` to
+    give the length. For data of shape `(time, features)`, put `Transpose()` before it.
+
+    Args:
+        in_channels: The size of the input's first axis.
+        out_channels: The size of the output's first axis.
+        kernel_size: The number of elements in the kernel.
+        stride: The step between windows.
+        padding: The number of zeros to add at each end. "same" keeps the length, and needs a stride
+            of 1. "causal" pads only the start, so that no output depends on a later input.
+        bias: Whether to add a learned bias to each output channel.
+        init: The weight initialization, as in `Linear`.
+        dilation: The step between the kernel's elements.
+        groups: The number of channel groups that are convolved separately. It must divide both
+            channel counts. `groups=in_channels` is a depthwise convolution.
+    """
 
     _rank: ClassVar[int] = 1
 
 
 class Conv2d(_Conv[I, O, ConvGrads[O, I]]):
-    """Convolution over `(channels, height, width)`, with parameters as `Conv1d`'s."""
+    """2D convolution on samples of shape `(in_channels, height, width)`.
+
+    The parameters are `(weight, bias)`, or `(weight,)` without a bias. The weight has shape
+    `(out_channels, in_channels / groups, *kernel_size)`. As a first layer it needs an `Input` to
+    give the image size.
+
+    Args:
+        in_channels: The size of the input's first axis. Channels come first, not last.
+        out_channels: The size of the output's first axis.
+        kernel_size: One size for both axes, or `(height, width)`. So are the stride, the padding
+            and the dilation.
+        stride: The step between windows.
+        padding: The number of zeros to add on each side. "same" keeps the size, and needs a stride
+            of 1.
+        bias: Whether to add a learned bias to each output channel.
+        init: The weight initialization, as in `Linear`.
+        dilation: The step between the kernel's elements.
+        groups: The number of channel groups that are convolved separately. It must divide both
+            channel counts. `groups=in_channels` is a depthwise convolution.
+    """
 
     _rank: ClassVar[int] = 2
 
 
 class Conv3d(_Conv[I, O, ConvGrads[O, I]]):
-    """Convolution over `(channels, depth, height, width)`, with parameters as `Conv1d`'s."""
+    """3D convolution on samples of shape `(in_channels, depth, height, width)`.
+
+    The arguments and parameters are those of `Conv2d`, with three sizes in each tuple.
+    """
 
     _rank: ClassVar[int] = 3
 
@@ -136,13 +176,27 @@ class _ConvTranspose(_Conv[I, O, TransposedGrads[I, O]], abstract=True):
 
 
 class ConvTranspose1d(_ConvTranspose[I, O]):
-    """The transpose of `Conv1d`, which makes a signal `stride` times as long. Its weight has shape
-    `(in_channels, out_channels / groups, kernel_size)`."""
+    """Transposed 1D convolution, which upsamples `(in_channels, length)` by about `stride`.
+
+    The output's length is `(length - 1) * stride - 2 * padding + dilation * (kernel_size - 1) +
+    output_padding + 1`. The weight has shape `(in_channels, out_channels / groups,
+    kernel_size)`. Arguments that are not listed here are those of `Conv1d`.
+
+    Args:
+        stride: The upsampling factor.
+        padding: The number of elements to remove from each end of the output.
+        output_padding: The number of elements to add at the end of the output. It must be less than
+            the stride or the dilation.
+    """
 
     _rank: ClassVar[int] = 1
 
 
 class ConvTranspose2d(_ConvTranspose[I, O]):
-    """The transpose of `Conv2d`, with parameters as `ConvTranspose1d`'s."""
+    """Transposed 2D convolution, which upsamples `(in_channels, height, width)`.
+
+    The arguments and parameters are those of `ConvTranspose1d`. Each size is one number for both
+    axes, or `(height, width)`.
+    """
 
     _rank: ClassVar[int] = 2

@@ -20,7 +20,19 @@ ScalarGrads: TypeAlias = ArrayGrads[tuple[Literal[1]]]
 
 
 class Linear(Layer[tuple[I], tuple[O], LinearGrads[O, I]], Generic[I, O]):
-    """`weight @ x + bias` on the last axis. The weight has shape `(out_features, in_features)`."""
+    """A fully connected layer: `weight @ x + bias` on the last axis.
+
+    Leading axes are kept. The parameters are `weight`, of shape `(out_features, in_features)`, and
+    `bias`. For a layer without a bias, use `Dense`.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        init: The weight initialization. "default" is PyTorch's: weights and biases are uniform
+            within ±`1 / sqrt(fan_in)`. "glorot" and "he" draw weights uniformly within
+            ±`sqrt(6 / (fan_in + fan_out))` and ±`sqrt(6 / fan_in)`, and "zeros" sets them to 0.
+            With those three, biases start at 0.
+    """
 
     in_features: I
     out_features: O
@@ -35,7 +47,10 @@ class Linear(Layer[tuple[I], tuple[O], LinearGrads[O, I]], Generic[I, O]):
 
 
 class Dense(Layer[tuple[I], tuple[O], ArrayGrads[tuple[O, I]]], Generic[I, O]):
-    """`Linear` without the bias."""
+    """A fully connected layer without a bias: `weight @ x` on the last axis.
+
+    Unlike the Keras layer of this name, it has no bias. The arguments are those of `Linear`.
+    """
 
     in_features: I
     out_features: O
@@ -50,7 +65,16 @@ class Dense(Layer[tuple[I], tuple[O], ArrayGrads[tuple[O, I]]], Generic[I, O]):
 
 
 class Projection(Layer[AnyShape, AnyShape, ArrayGrads[tuple[O, I]]], Generic[I, O]):
-    """`Dense` along any `axis` of the sample."""
+    """A fully connected layer without a bias, along any one axis of the sample.
+
+    The parameter is `weight`, of shape `(out_features, in_features)`.
+
+    Args:
+        axis: The axis to multiply. The batch axis doesn't count, and -1 is the last axis.
+        in_features: The size of that axis in the input.
+        out_features: The size of that axis in the output.
+        init: The weight initialization, as in `Linear`.
+    """
 
     axis: Annotated[int, Rule("a whole number", is_whole)]
     in_features: I
@@ -75,7 +99,11 @@ class Projection(Layer[AnyShape, AnyShape, ArrayGrads[tuple[O, I]]], Generic[I, 
 
 
 class Bias(Layer[tuple[N], tuple[N], BiasGrads[N]]):
-    """Adds a learned number, from 0, to each feature."""
+    """Adds a learned bias to each feature.
+
+    Args:
+        num_features: The size of the last axis, and of `bias`, which starts at 0.
+    """
 
     num_features: N
 
@@ -84,7 +112,11 @@ class Bias(Layer[tuple[N], tuple[N], BiasGrads[N]]):
 
 
 class Diag(Layer[tuple[N], tuple[N], ArrayGrads[tuple[N]]]):
-    """Multiplies each feature by a learned number, from 1."""
+    """Multiplies each feature by a learned factor.
+
+    Args:
+        num_features: The size of the last axis, and of `weight`, which starts at 1.
+    """
 
     num_features: N
 
@@ -93,7 +125,7 @@ class Diag(Layer[tuple[N], tuple[N], ArrayGrads[tuple[N]]]):
 
 
 class ScalarScale(SameShape[ScalarGrads]):
-    """Multiplies everything by one learned number, from 1."""
+    """Multiplies the whole input by one learned factor, `weight`, which starts at 1."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return x * initial.gain(scope, 1)[0]

@@ -24,7 +24,17 @@ class GLU(
     Layer[tuple[I], tuple[O], TupleGrads[LinearGrads[O, I], Gate, LinearGrads[O, I]]],
     Generic[I, O, Gate],
 ):
-    """`gate(Linear(x)) * Linear(x)`. With `gate=Swish(out_features)` it is SwiGLU."""
+    """Gated linear unit: `gate(gate_linear(x)) * signal_linear(x)` on the last axis.
+
+    Unlike PyTorch's `GLU`, it contains its two `Linear` layers. The parameters are those of
+    `gate_linear`, `gate` and `signal_linear`, in that order.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        gate: The activation, which must keep the shape. `Swish(out_features)` gives SwiGLU.
+        init: The weight initialization, as in `Linear`.
+    """
 
     in_features: I
     out_features: O

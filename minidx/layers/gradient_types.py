@@ -1,4 +1,4 @@
-"""Whether the gradient type in a user's base is that of what `forward` declares."""
+"""Checks the gradient type in the base of a user's layer against what its `forward` declares."""
 
 import dataclasses
 import typing

@@ -1,4 +1,4 @@
-"""How matrices and their biases start."""
+"""The initialization of weights and biases."""
 
 import math
 from typing import Literal, TypeAlias, TypeVar
@@ -13,7 +13,7 @@ N = TypeVar("N", bound=Size)
 BiasGrads: TypeAlias = ClassWrapper[ArrayGrads[tuple[N]], ClassBias]
 
 Init: TypeAlias = Literal["default", "glorot", "he", "zeros"]
-"""Each draws uniformly. "default" is PyTorch's; with the others, biases start at zero."""
+"""Weights are drawn uniformly. "default" is PyTorch's scheme; with the others, biases are zero."""
 
 
 def uniform(bound: float) -> Initial:

@@ -31,11 +31,11 @@ class Placed:
 
 @dataclass(frozen=True)
 class Mismatch:
-    """`layer` is given `shape`, but `needs` something else. `fix` names an argument that fits.
+    """`layer` is given `shape`, but `needs` something else. `fix` names an argument that would fit.
 
-    `source` set that shape, and `through` is the last layer that passed it on unchanged. A
-    container whose own members clash has no `shape`, and `needs` says it all. `member` leads to
-    `shape` in the tuple that `source` gives.
+    `source` is the layer that produced the shape, and `through` the last layer that passed it on
+    unchanged. If `source` gives a tuple, `member` is the path to `shape` in it. When a container's
+    own members disagree, `shape` is `None` and `needs` is the whole message.
     """
 
     layer: Placed
@@ -47,7 +47,7 @@ class Mismatch:
     member: tuple[int, ...] = ()
 
     def under(self, index: int | str) -> Self:
-        """The same mismatch, seen from the container in which its net is member `index`."""
+        """The same mismatch, with positions counted from the container that holds it at `index`."""
         return replace(
             self,
             layer=self.layer.under(index),
@@ -94,7 +94,7 @@ def clash(container: object, text: str) -> MismatchError:
 
 @contextmanager
 def rule_of(layer: object) -> Iterator[None]:
-    """Report what an op's shape rule refuses in the block as a mismatch of `layer`."""
+    """Report an op's `ShapeRuleError` in the block as a mismatch of `layer`."""
     try:
         yield
     except ShapeRuleError as error:
@@ -123,7 +123,7 @@ def given_member(k: int) -> Iterator[None]:
 
 
 def with_channels(layer: object, shape: PartialShape | None, field: str) -> PartialShape | None:
-    """`shape`, whose first axis must have the size that the layer's `field` says."""
+    """Return `shape`, after checking that its first axis has the size in the layer's `field`."""
     channels = getattr(layer, field)
     if shape is not None and (not shape or shape[0] not in (None, channels)):
         fix = channels_first(shape, channels) or (f"{field}={shape[0]}" if shape else None)

@@ -1,4 +1,4 @@
-"""Layers that normalise, standardise, drop or disturb values."""
+"""Normalization, standardization, dropout and noise."""
 
 import math
 from typing import Any, ClassVar, TypeAlias
@@ -25,7 +25,12 @@ def _affine(x: Tensor, scope: Scope) -> Tensor:
 
 
 class RMSNorm(Layer[tuple[N], tuple[N], ArrayGrads[tuple[N]]]):
-    """Divides the last axis by its root mean square, and multiplies by a learned gain."""
+    """Divides the last axis by its root mean square, and multiplies it by a learned `weight`.
+
+    Args:
+        normalized_shape: The size of the last axis: one number, not a tuple.
+        eps: Added to the mean square, for numerical stability.
+    """
 
     normalized_shape: N
     eps: NonNegative = 1e-6
@@ -35,7 +40,12 @@ class RMSNorm(Layer[tuple[N], tuple[N], ArrayGrads[tuple[N]]]):
 
 
 class LayerNorm(Layer[tuple[N], tuple[N], AffineGrads[N]]):
-    """Gives the last axis mean 0 and variance 1, then a learned gain and bias."""
+    """Normalizes the last axis to mean 0 and variance 1, with a learned `weight` and `bias`.
+
+    Args:
+        normalized_shape: The size of the last axis: one number, not a tuple.
+        eps: Added to the variance, for numerical stability.
+    """
 
     normalized_shape: N
     eps: NonNegative = 1e-5
@@ -46,7 +56,13 @@ class LayerNorm(Layer[tuple[N], tuple[N], AffineGrads[N]]):
 
 
 class DyT(Layer[tuple[N], tuple[N], TupleGrads[ScalarGrads, ArrayGrads[tuple[N]], BiasGrads[N]]]):
-    """Dynamic tanh: `tanh(alpha * x) * gain + bias`, with one learned alpha, from 0.5."""
+    """Dynamic tanh, a replacement for `LayerNorm`: `tanh(alpha * x) * weight + bias`.
+
+    `alpha` is one learned number, which starts at 0.5.
+
+    Args:
+        num_features: The size of the last axis, and of `weight` and `bias`.
+    """
 
     num_features: N
 
@@ -55,10 +71,17 @@ class DyT(Layer[tuple[N], tuple[N], TupleGrads[ScalarGrads, ArrayGrads[tuple[N]]
 
 
 class BatchNorm(Layer[AnyShape, AnyShape, AffineGrads[N]]):
-    """Normalises each channel, the first axis, over the batch and over any further axes.
+    """Batch normalization of each channel, over the batch and any further axes.
 
-    Inference uses the running statistics. So does a training batch with just one value a channel,
-    which has no variance; it leaves them as they are.
+    It stands for PyTorch's `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d`. The parameters are
+    `weight` and `bias`. Inference uses the statistics `running_mean` and `running_var`. A training
+    batch with only one value per channel has no variance, so it also uses those statistics, and
+    doesn't update them.
+
+    Args:
+        num_features: The number of channels, which is the size of the sample's first axis.
+        eps: Added to the variance, for numerical stability.
+        momentum: The weight of each new batch in the running statistics.
     """
 
     num_features: N
@@ -102,7 +125,11 @@ class BatchNorm(Layer[AnyShape, AnyShape, AffineGrads[N]]):
 
 
 class Dropout(SameShape[NoGrads]):
-    """In training, zeroes each value with probability `p` and scales the rest by 1 / (1 - p)."""
+    """Sets random values to 0 in training, and does nothing in inference.
+
+    Args:
+        p: The probability that a value is set to 0. The others are multiplied by `1 / (1 - p)`.
+    """
 
     p: Fraction = 0.5
 
@@ -114,7 +141,11 @@ class Dropout(SameShape[NoGrads]):
 
 
 class GaussianNoise(SameShape[NoGrads]):
-    """In training, adds normal noise with the standard deviation `std` to each value."""
+    """Adds Gaussian noise to each value in training, and does nothing in inference.
+
+    Args:
+        std: The standard deviation of the noise.
+    """
 
     std: NonNegative
 
@@ -123,10 +154,17 @@ class GaussianNoise(SameShape[NoGrads]):
 
 
 class Standardize(Layer[tuple[N], tuple[N], NoGrads]):
-    """Subtracts each column's mean and divides by its standard deviation, both taken once from the
-    first data that the model is trained on. A constant column is divided by 1.
+    """Standardizes each feature: `(x - mean) / std`.
 
-    With `robust` it takes the median and the interquartile range, which outliers don't move.
+    The mean and the standard deviation are computed once, from the first data that the model is
+    trained on, and are saved with the model. A constant feature is divided by 1. Calling the model
+    before the statistics are set raises `ConfigError`; `Model.update_statistics` sets them without
+    training.
+
+    Args:
+        num_features: The size of the last axis.
+        robust: Whether to use the median and the interquartile range, which outliers don't affect.
+            A feature whose interquartile range is 0 is divided by its standard deviation.
     """
 
     num_features: N
@@ -138,10 +176,17 @@ class Standardize(Layer[tuple[N], tuple[N], NoGrads]):
 
 
 class Unstandardize(Layer[tuple[N], tuple[N], NoGrads]):
-    """Ends an output, and maps standard units to the targets' own, by their means and standard
-    deviations. Given a tuple `(mean, std)`, it shifts the first and scales both.
+    """Converts a standardized output to the units of the targets: `x * std + mean`.
 
-    The loss is computed in standard units; outputs and targets are in the user's.
+    It must be the last layer of the net, or of one of its outputs. The targets' mean and standard
+    deviation are computed once, as in `Standardize`. You pass targets and get outputs in the
+    original units, but the loss is computed on standardized values.
+
+    Given the tuple `(mean, std)` that `GaussianNLL` takes, it scales both members and shifts the
+    first.
+
+    Args:
+        num_features: The size of the last axis.
     """
 
     num_features: N

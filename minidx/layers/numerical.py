@@ -1,4 +1,4 @@
-"""Embeddings of numbers, with which a net learns sharp steps as a tree does."""
+"""Embeddings of numerical features, which let a net learn sharp steps as a decision tree does."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated
@@ -20,11 +20,18 @@ _COLUMNS = Rule(
 
 
 class PiecewiseLinear(Layer[tuple[N], AnyShape, ArrayGrads[tuple[int, int, int]]]):
-    """Turns each feature, or each of `columns`, into `width` learned piecewise-linear functions of
-    it. They start at 0, so join them to the features: `Concat(Identity(), PiecewiseLinear(n))`.
+    """Embeds each numerical feature as `width` learned piecewise-linear functions of it.
 
-    The pieces are `bins` bins with equal numbers of rows, taken once from the first data that the
-    model is trained on. Beyond them the functions are flat.
+    The output's last axis has `width` values for each feature in turn. The functions start at 0, so
+    concatenate them with the features: `Concat(Identity(), PiecewiseLinear(n))`. The parameter is
+    `weight`, of shape `(features, width, bins)`.
+
+    Args:
+        num_features: The size of the input's last axis.
+        bins: The number of linear pieces. Their edges are quantiles, computed once from the first
+            data that the model is trained on. Outside that data's range the functions are constant.
+        width: The number of outputs for each feature.
+        columns: The indices of the features to embed. By default all are embedded.
     """
 
     num_features: N

@@ -1,4 +1,4 @@
-"""Pools. Channels come first."""
+"""Pooling layers. Channels come first."""
 
 from typing import Annotated, ClassVar, TypeAlias
 
@@ -49,31 +49,55 @@ class _AvgPool(_Pool, abstract=True):
 
 
 class MaxPool1d(_MaxPool):
-    """The largest value of each window along the length. `stride` defaults to the kernel."""
+    """Max pooling on samples of shape `(channels, length)`.
+
+    Args:
+        kernel_size: The size of each window.
+        stride: The step between windows. It defaults to `kernel_size`.
+        padding: The number of elements to add at each end, at most half of `kernel_size`. Padding
+            counts as minus infinity.
+    """
 
     _rank: ClassVar[int] = 1
 
 
 class MaxPool2d(_MaxPool):
-    """The largest value of each window of the image. `stride` defaults to the kernel."""
+    """Max pooling on samples of shape `(channels, height, width)`.
+
+    Args:
+        kernel_size: The size of each window: one number, or `(height, width)`. So are the stride
+            and the padding.
+        stride: The step between windows. It defaults to `kernel_size`.
+        padding: The number of elements to add on each side, at most half of `kernel_size`. Padding
+            counts as minus infinity.
+    """
 
     _rank: ClassVar[int] = 2
 
 
 class MaxPool3d(_MaxPool):
-    """The largest value of each window of the volume. `stride` defaults to the kernel."""
+    """Max pooling on samples of shape `(channels, depth, height, width)`.
+
+    The arguments are those of `MaxPool2d`, with three sizes in each tuple.
+    """
 
     _rank: ClassVar[int] = 3
 
 
 class AvgPool1d(_AvgPool):
-    """The mean of each window along the length. `stride` defaults to the kernel."""
+    """Average pooling on samples of shape `(channels, length)`.
+
+    The arguments are those of `MaxPool1d`, but padding counts as zeros in the mean.
+    """
 
     _rank: ClassVar[int] = 1
 
 
 class AvgPool2d(_AvgPool):
-    """The mean of each window of the image. `stride` defaults to the kernel."""
+    """Average pooling on samples of shape `(channels, height, width)`.
+
+    The arguments are those of `MaxPool2d`, but padding counts as zeros in the mean.
+    """
 
     _rank: ClassVar[int] = 2
 
@@ -91,7 +115,7 @@ class _AdaptiveAvgPool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=Tr
     output_size: Sizes
 
     def _window(self) -> Window:
-        """Only for its sizes."""
+        """Not a real window: its `kernel` is the checked output size of each axis."""
         return Window.of(self._rank, self.output_size, 1, 0)
 
     def _space_after(self, shape: PartialShape) -> Shape:
@@ -108,19 +132,27 @@ class _AdaptiveAvgPool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=Tr
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    """The means of `output_size` windows that cover the length."""
+    """Average pooling of `(channels, length)` to a given length, with PyTorch's windows.
+
+    Args:
+        output_size: The length of the output.
+    """
 
     _rank: ClassVar[int] = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    """The means of a grid of `output_size` windows that covers the image."""
+    """Average pooling of `(channels, height, width)` to a given size, with PyTorch's windows.
+
+    Args:
+        output_size: The size of the output: one number for both axes, or `(height, width)`.
+    """
 
     _rank: ClassVar[int] = 2
 
 
 class GlobalAvgPool(Layer[AnyShape, AnyShape, NoGrads]):
-    """The mean of each channel: from `(channels, ...)` to `(channels,)`."""
+    """Averages each channel over all other axes, from `(channels, ...)` to `(channels,)`."""
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape:
         if shape is not None and len(shape) < 2:
@@ -135,11 +167,17 @@ _Square: TypeAlias = ArrayGrads[tuple[int, int]]
 
 
 class LiftPool2d(Layer[AnyShape, AnyShape, TupleGrads[_Square, _Square, _Square, _Square]]):
-    """Halves an image's sides and keeps all of its information, in four times the channels.
+    """Invertible downsampling by a learned wavelet, in the lifting scheme.
 
-    Along the width and then the height, the odd and even pixels become d = odd - even @ P and
-    c = even + d @ U, joined as (c, d) on the channels. P and U are learned, and start as the Haar
-    wavelet's. They are `predict_width`, `update_width`, `predict_height` and `update_height`.
+    It maps `(channels, height, width)` to `(4 * channels, height / 2, width / 2)`, and loses no
+    information. Along the width and then the height, the even and odd pixels become
+    `d = odd - even @ P` and `c = even + d @ U`, which are concatenated as `(c, d)` on the channel
+    axis. `P` and `U` are learned, and start as the Haar wavelet. The parameters are
+    `predict_width`, `update_width`, `predict_height` and `update_height`.
+
+    Args:
+        height: The input's height, which must be even.
+        width: The input's width, which must be even.
     """
 
     height: Count

@@ -17,7 +17,7 @@ from minidx.shapes import AnyShape, NestedShape, PartialShape, is_tuple
 
 
 def steps_of(layer: AnyLayer, shape: PartialShape | None, field: str) -> int | None:
-    """The length of a sequence, which must have as many features as the layer's `field` says."""
+    """Return a sequence's length, after checking its features against the layer's `field`."""
     features = getattr(layer, field)
     if shape is None:
         return None
@@ -70,31 +70,49 @@ class _Recurrent(Layer[AnyShape, AnyShape, RecurrentGrads[I, O]], Generic[I, O],
 
 
 class RNN(_Recurrent[I, O]):
-    """Elman's recurrent net, with tanh. It gives every step's output, from a zero state.
+    """An Elman recurrent layer with tanh, on sequences of shape `(time, input_size)`.
 
-    Its parameters are `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`, for each of `num_layers`
-    and each direction in turn. The outputs of the two directions are joined.
+    The hidden state starts at zero. The output is the hidden state of every step, of shape
+    `(time, hidden_size)`; add `Last()` to keep only the final one. The parameters have PyTorch's
+    names: `weight_ih_l0`, `weight_hh_l0`, `bias_ih_l0` and `bias_hh_l0`, and so on for each
+    direction of each layer.
+
+    Args:
+        input_size: The number of features in each time step.
+        hidden_size: The size of the hidden state.
+        num_layers: The number of stacked layers.
+        bidirectional: Whether to also run backward in time. The two directions' outputs are
+            concatenated, which gives `2 * hidden_size` features.
     """
 
     _cell: ClassVar[Cell] = CELLS["RNN"]
 
 
 class GRU(_Recurrent[I, O]):
-    """A gated recurrent unit, with arguments and parameters as `RNN`'s."""
+    """A gated recurrent unit layer, on sequences of shape `(time, input_size)`.
+
+    The output is the hidden state of every step. The arguments and the parameters' names are those
+    of `RNN`. The formulas and the order of the gates are PyTorch's.
+    """
 
     _cell: ClassVar[Cell] = CELLS["GRU"]
 
 
 class LSTM(_Recurrent[I, O]):
-    """A long short-term memory, with arguments and parameters as `RNN`'s."""
+    """A long short-term memory layer, on sequences of shape `(time, input_size)`.
+
+    The output is the hidden state of every step, without the cell state. The arguments and the
+    parameters' names are those of `RNN`. The formulas and the order of the gates are PyTorch's.
+    """
 
     _cell: ClassVar[Cell] = CELLS["LSTM"]
 
 
 class Last(Layer[AnyShape, AnyShape, NoGrads]):
-    """The last step of `(time, ...)`. Given `(steps, length)`, the last of the first `length`.
+    """Takes the last time step of a sequence, from `(time, features)` to `(features,)`.
 
-    The length is a scalar of the net's input, from 1 to the number of steps.
+    For padded sequences, pass a tuple `(steps, length)` to get `steps[length - 1]`. The length is
+    an integer from 1 to the number of steps, and must come straight from the net's input.
     """
 
     _takes_tuples: ClassVar[bool] = True

@@ -49,9 +49,11 @@ Structure: TypeAlias = "Variable | tuple[Structure, ...]"
 
 @dataclass(frozen=True)
 class Moments:
-    """Statistics that hold the column means and standard deviations of `source`, or of the targets
-    if that is `None`. They are NaN until they are set. "robust" ones hold medians and interquartile
-    ranges, and "bins" the middle and the width of each column's quantile bins."""
+    """Statistics of each column of `source`, or of the targets if that is `None`. NaN until set.
+
+    By `estimate`, `mean` and `std` hold: "plain", the mean and the standard deviation; "robust",
+    the median and the interquartile range; "bins", the center and the width of each quantile bin.
+    """
 
     mean: Variable
     std: Variable
@@ -60,7 +62,7 @@ class Moments:
 
 
 class Traceable(Protocol):
-    """What models need of a layer. They can't name its class, whose `build` imports them."""
+    """What models need of a layer. They can't import `AnyLayer`, whose `build` imports them."""
 
     _gives: ClassVar[str]
 
@@ -72,9 +74,11 @@ class Traceable(Protocol):
 
 @dataclass(frozen=True)
 class Visit:
-    """One use of a layer. `name` is its prefix in the state dict, and `parameters` are those that
-    it declared itself. A leaf runs no inner layer. A layer with `units` takes values in standard
-    units, and gives them in those of the targets."""
+    """One use of a layer in a trace.
+
+    `name` is its prefix in the state dict. `parameters` are those that it declared itself. A leaf
+    runs no inner layer. A layer with `units` converts standardized values to the targets' units.
+    """
 
     name: str
     layer: Traceable
@@ -90,7 +94,7 @@ def describe(visit: Visit) -> str:
 
 
 def origins_of(visits: list[Visit]) -> dict[Tensor, Visit]:
-    """Inner layers are visited first, so the first visit that reaches a node made it."""
+    """The layer that made each node. Inner layers are visited first, so the first match wins."""
     origins: dict[Tensor, Visit] = {}
     for visit in visits:
         stack, seen = leaves(visit.output), set(leaves(visit.input))
@@ -104,7 +108,7 @@ def origins_of(visits: list[Visit]) -> dict[Tensor, Visit]:
 
 @dataclass(frozen=True)
 class Lookup:
-    """`rows` are those of a sparse `table` at `indices`. Row `padding` is never updated."""
+    """The `rows` of a sparse `table` at `indices`. Row `padding` is never updated."""
 
     table: Variable
     indices: Tensor
@@ -114,7 +118,7 @@ class Lookup:
 
 @dataclass
 class Trace:
-    """All that one pass over a net declared. Without `slots`, every variable lies at offset 0."""
+    """Everything that one pass over a net declared. Without `slots`, all offsets are 0."""
 
     slots: Mapping[str, Slot] | None = None
     is_bfloat16: bool = False
@@ -134,9 +138,11 @@ class Trace:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a layer's `forward` uses to declare its parameters and to run the layers inside it.
+    """Declares a layer's parameters and runs its inner layers. `forward` receives one.
 
-    `training` is true in the passes of `fit`, `step` and `loss_and_grads`, and on request.
+    Attributes:
+        training: Whether the net is in training mode. This is true in `fit`, `step` and
+            `loss_and_grads`, and when a model is called with `training=True`.
     """
 
     training: bool
@@ -154,11 +160,19 @@ class Scope:
     def parameter(
         self, name: str, shape: Shape, initial: Initial, grad_class: GradClass | None = None
     ) -> Tensor:
-        """Declare a learned array, which starts as a number or as `initial(rng, shape)`.
+        """Declare a learned parameter, and return it as a tensor.
 
-        Its class follows from its rank, unless `grad_class` is `BIAS` or `ACTIVATION`. A layer's
-        gradients hold its parameters and inner layers in the order of declaration: as a tuple or,
-        if there is just one, bare.
+        A layer's gradients hold its parameters and inner layers in the order of declaration.
+        Several form a tuple, and a single one is not wrapped in a tuple.
+
+        Args:
+            name: Its name in the state dict, after the layer's prefix. Declare each name once; to
+                share a parameter, use the tensor twice.
+            shape: Its shape.
+            initial: A number to fill it with, or a function `initial(rng, shape)` that takes a
+                NumPy `Generator` and returns the initial array.
+            grad_class: `GradClass.BIAS` or `GradClass.ACTIVATION`. By default the class is
+                `CONNECTIVE` for two or more axes, and otherwise `OTHER`.
         """
         return self._as_read(self._parameter(name, shape, initial, grad_class).tensor)
 
@@ -183,7 +197,7 @@ class Scope:
         return ops.stop_gradient(weights) if self._frozen else weights
 
     def _rows(self, table: Variable, indices: Tensor, padding: int | None) -> Tensor:
-        """The rows of a matrix at checked indices. A step updates only these of a sparse one."""
+        """Look up rows at checked indices. A training step updates only these in a sparse table."""
         if not (table.is_sparse and self.training):
             return table_rows(self._as_read(table.tensor), indices)
         self._trace.lookups.append(
@@ -192,7 +206,15 @@ class Scope:
         return self._as_read(rows)
 
     def statistic(self, name: str, shape: Shape, initial: float) -> Tensor:
-        """Declare an array that is saved with the model and changed by `update`, not learned."""
+        """Declare an array that is saved with the model but not learned, like a PyTorch buffer.
+
+        Change it with `update`.
+
+        Args:
+            name: Its name in the state dict, after the layer's prefix.
+            shape: Its shape.
+            initial: The number to fill it with.
+        """
         variable = self._declare(STATISTICS, name, shape, initial)
         # A shared layer's later calls go on from what its earlier ones left.
         updated = self._trace.updates.get(variable.place)
@@ -201,7 +223,13 @@ class Scope:
         return tensor
 
     def update(self, statistic: Tensor, value: Tensor) -> None:
-        """Give a statistic a new value after each training step."""
+        """Set the value that a statistic takes after each training step.
+
+        Args:
+            statistic: A tensor that `statistic` returned.
+            value: A tensor of the same shape that is not batched. Reduce over the batch first, for
+                example with `ops.batch_mean`.
+        """
         if (place := self._trace.statistics.get(statistic)) is None:
             raise ConfigError("update takes a tensor that scope.statistic returned")
         if value.batched or value.shape != statistic.shape:
@@ -210,14 +238,22 @@ class Scope:
             self._trace.updates[place] = value
 
     def uniform(self, shape: Shape) -> Tensor:
-        """Random numbers from 0 up to 1, new for each row and step. For training mode only."""
+        """Return uniform random numbers in [0, 1), drawn anew for each row and each step.
+
+        Raises:
+            ConfigError: In inference mode. Check `scope.training` first.
+        """
         if not self.training:
             raise ConfigError("inference has no random numbers; test scope.training first")
         self._trace.noise_streams += 1
         return noise.uniform(shape, (clock("seed"), clock("tick")), self._trace.noise_streams)
 
     def normal(self, shape: Shape) -> Tensor:
-        """Standard normal random numbers, new for each row and step. For training mode only."""
+        """Return standard normal random numbers, drawn anew for each row and each step.
+
+        Raises:
+            ConfigError: In inference mode. Check `scope.training` first.
+        """
         # Box and Muller's transform.
         radius = ops.sqrt(-2 * ops.log(1 - self.uniform(shape)))
         return radius * ops.cos(2 * math.pi * self.uniform(shape))
@@ -227,9 +263,14 @@ class Scope:
     @overload
     def layer(self, name: str, layer: Traceable, x: Value) -> Any: ...
     def layer(self, name: str, layer: Traceable, x: Value) -> Any:
-        """Run an inner layer. The names of its parameters get the prefix `name`, if not empty.
+        """Run an inner layer, and return its output.
 
-        A later call with the same name and an equal layer shares its parameters and statistics.
+        A later call with the same name and an equal layer shares the parameters and statistics.
+
+        Args:
+            name: The prefix of the inner layer's names in the state dict, or "" for none.
+            layer: The inner layer.
+            x: Its input: a tensor, or a tuple of them.
         """
         path, trace = self._prefix + name, self._trace
         if isinstance(layer, type) or not hasattr(layer, "_trace"):

@@ -14,7 +14,7 @@ from minidx.shapes import AnyShape, PartialShape, Shape, is_known
 
 
 class Flatten(Layer[AnyShape, AnyShape, NoGrads]):
-    """The whole sample as one axis, in row-major order."""
+    """Flattens each sample to one axis, in row-major order."""
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape:
         return (math.prod(shape) if is_known(shape) else None,)
@@ -24,7 +24,11 @@ class Flatten(Layer[AnyShape, AnyShape, NoGrads]):
 
 
 class Reshape(Layer[AnyShape, AnyShape, NoGrads]):
-    """The whole sample in the shape `dims`. As a first layer it takes them flat."""
+    """Reshapes each sample, in row-major order. As a first layer it takes a flat vector.
+
+    Args:
+        *dims: The new sizes, without the batch axis. -1 is not allowed.
+    """
 
     dims: Annotated[Shape, DIMS]
 
@@ -48,7 +52,7 @@ class Reshape(Layer[AnyShape, AnyShape, NoGrads]):
 
 
 class Transpose(Layer[AnyShape, AnyShape, NoGrads]):
-    """Swaps the last two axes: between `(time, features)` and `(channels, time)`."""
+    """Swaps the last two axes, such as from `(time, features)` to `(channels, time)`."""
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape | None:
         if shape is not None and len(shape) < 2:

@@ -33,7 +33,7 @@ else:
 
 @dataclass(frozen=True)
 class Polynomial:
-    """A sum of `terms`, each a product of named variables with a whole factor, in one order."""
+    """A sum of `terms` in a canonical order. Each is a product of variables and an integer."""
 
     terms: tuple[tuple[tuple[str, ...], int], ...]
 
@@ -63,11 +63,11 @@ class Polynomial:
 
     @cached_property
     def name(self) -> str | None:
-        """The variable, if this is just one."""
+        """The variable's name, if this polynomial is a single variable."""
         return next((name for name in self.variables if self == Polynomial.of(name)), None)
 
     def at(self, values: Mapping[str, Any]) -> Any:
-        """`None` if a variable has no value."""
+        """The value for these variables, or `None` if one of them has no value."""
         if self.name:
             return values.get(self.name)
         if any(values.get(name) is None for name in self.variables):
@@ -75,7 +75,7 @@ class Polynomial:
         return sum(factor * math.prod(values[n] for n in names) for names, factor in self.terms)
 
     def solved(self, size: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The value of its one variable outside `values` that makes this `size`, or none."""
+        """Solve `self == size` for the one variable not in `values`. Empty if impossible."""
         if size is None or len(unknown := self.variables - values.keys()) != 1:
             return {}
         (name,) = unknown
@@ -89,7 +89,7 @@ class Polynomial:
 
 
 def matched(pattern: NestedShape | None, shape: NestedShape | None, values: dict[str, Any]) -> None:
-    """Add to `values` what the last axes of `shape` say of the variables in `pattern`."""
+    """Add to `values` the variables of `pattern` that the last axes of `shape` determine."""
     if pattern is None or shape is None or is_tuple(pattern) != is_tuple(shape):
         return
     for wanted, given in zip(reversed(pattern), reversed(shape), strict=False):
@@ -100,7 +100,7 @@ def matched(pattern: NestedShape | None, shape: NestedShape | None, values: dict
 
 
 def filled(pattern: NestedShape | None, values: Mapping[str, Any]) -> NestedShape | None:
-    """`pattern` with the value of each polynomial in it, or `None` where that is open."""
+    """`pattern` with each polynomial replaced by its value, or by `None` if that is unknown."""
     if pattern is None:
         return None
     return tuple(

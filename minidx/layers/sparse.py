@@ -1,4 +1,4 @@
-"""Layers that take indices, and those that game evaluators use around them."""
+"""Layers that take indices, and the layers that NNUE nets use with them."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated, Generic, TypeVar
@@ -23,9 +23,17 @@ K = TypeVar("K", bound=Size)
 
 
 class SparseLinear(Layer[tuple[K], tuple[O], LinearGrads[O, I]], Generic[I, O, K]):
-    """`Linear` on the dense form of up to `nnz` active indices, padded with -1.
+    """A `Linear` layer on a sparse binary vector, given as the indices of its active features.
 
-    The indices are the net's input, or a slice of it. One that is listed twice counts twice.
+    The input has shape `(..., nnz)`, and is padded with -1. An index that is listed twice counts
+    twice. The indices must come straight from the net's input, or from a slice of it. The
+    parameters are those of `Linear`.
+
+    Args:
+        in_features: The size of the sparse vector. Indices run from 0 to `in_features - 1`.
+        out_features: The size of the output's last axis.
+        nnz: The most active features in one vector, which is the size of the input's last axis.
+        init: The weight initialization, as in `Linear`.
     """
 
     in_features: I
@@ -43,10 +51,17 @@ _ROW = Rule("a whole number, or None", lambda row: row is None or is_whole(row))
 
 
 class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O]):
-    """Looks up a learned vector for each index, on a further last axis.
+    """Looks up a learned vector for each integer index, and adds a last axis for the vectors.
 
-    The indices are the net's input, or a part of it. Row `padding_idx` starts as zeros and has no
-    gradient. With `sparse=True` a step updates only the rows that its batch names.
+    The indices must come straight from the net's input, or from a part of it. The parameter is
+    `weight`, of shape `(num_embeddings, embedding_dim)`, which starts as standard normal values.
+
+    Args:
+        num_embeddings: The number of rows in the table. Indices run from 0 to `num_embeddings - 1`.
+        embedding_dim: The size of each vector.
+        padding_idx: A row that starts as zeros and gets no gradient.
+        sparse: Whether a training step updates only the rows that its batch uses. Optimizers with
+            `momentum`, and `Ranger`, then raise `ConfigError`.
     """
 
     num_embeddings: I
@@ -84,7 +99,7 @@ class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O
 
 
 class PairwiseMul(Layer[AnyShape, AnyShape, NoGrads]):
-    """The first half of the last axis times its second half."""
+    """Multiplies the first half of the last axis by the second half, which halves its size."""
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape | None:
         with rule_of(self):
@@ -95,7 +110,12 @@ class PairwiseMul(Layer[AnyShape, AnyShape, NoGrads]):
 
 
 class Slice(Layer[AnyShape, AnyShape, NoGrads]):
-    """Elements `start` up to, but not including, `stop` of the last axis."""
+    """Takes `x[..., start:stop]`.
+
+    Args:
+        start: The first index on the last axis. It can't be negative.
+        stop: One more than the last index. It must be greater than `start`.
+    """
 
     start: Whole
     stop: Count

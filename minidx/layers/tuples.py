@@ -19,7 +19,7 @@ from minidx.shapes import AnyShape, NestedShape, common_shape, is_tuple
 
 _Shapes: TypeAlias = Sequence[NestedShape | None]
 _Refusal: TypeAlias = Callable[[int], ShapeError]
-"""Gives the error for the member, by its number, that doesn't fit those before it."""
+"""Makes the error for member `k`, which doesn't fit the members before it."""
 
 
 def members_of(layer: AnyLayer, shape: NestedShape, count: int | None = None) -> _Shapes:
@@ -45,7 +45,7 @@ def like_members(layer: AnyLayer, shape: NestedShape) -> NestedShape | None:
 
 
 def joined_shape(shapes: _Shapes, refusal: _Refusal) -> NestedShape | None:
-    """Of arrays that are joined on their last axis."""
+    """The shape of these arrays, concatenated on their last axis."""
     for k, shape in enumerate(shapes):
         if shape == () or is_tuple(shape):
             raise refusal(k)
@@ -57,7 +57,7 @@ def joined_shape(shapes: _Shapes, refusal: _Refusal) -> NestedShape | None:
 
 
 class Identity(SameShape[NoGrads]):
-    """Gives its input, an array or a tuple, as it is."""
+    """Returns its input unchanged, whether that is an array or a tuple."""
 
     _takes_tuples: ClassVar[bool] = True
 
@@ -72,14 +72,18 @@ class _OfTuple(Layer[AnyShape, AnyShape, NoGrads], abstract=True):
         return None if shape is None else self._shape_for(shape)
 
     def _shape_for(self, shape: NestedShape) -> NestedShape | None:
-        """Of like arrays, unless a subclass says otherwise."""
+        """By default the members are arrays of one shape, which the output also has."""
         if is_tuple(member := like_members(self, shape)):
             raise mismatch(self, shape, "takes a tuple of arrays")
         return member
 
 
 class Pick(_OfTuple):
-    """Member `k` of a tuple."""
+    """Returns one member of a tuple.
+
+    Args:
+        k: The member's index. A negative index counts from the end.
+    """
 
     k: Annotated[int, Rule("a whole number", is_whole)]
 
@@ -94,7 +98,10 @@ class Pick(_OfTuple):
 
 
 class Join(_OfTuple):
-    """The arrays of a tuple, joined on the last axis."""
+    """Concatenates the arrays of a tuple on the last axis.
+
+    To concatenate the outputs of several layers on one input, use `Concat`.
+    """
 
     def _shape_for(self, shape: NestedShape) -> NestedShape | None:
         needs = "takes arrays that differ only in a last axis (member {} doesn't fit)"
@@ -107,7 +114,7 @@ class Join(_OfTuple):
 
 
 class Stack(_OfTuple):
-    """The arrays of a tuple, which have one shape, on a new first axis."""
+    """Stacks the arrays of a tuple, which must have the same shape, on a new first axis."""
 
     def _shape_for(self, shape: NestedShape) -> NestedShape | None:
         member = super()._shape_for(shape)
@@ -118,23 +125,27 @@ class Stack(_OfTuple):
 
 
 class Add(_OfTuple):
-    """The sum of the arrays of a tuple, which have one shape."""
+    """Adds the arrays of a tuple, which must have the same shape."""
 
     def forward(self, x: tuple[Tensor, ...], scope: Scope) -> Tensor:
         return functools.reduce(operator.add, x)
 
 
 class Multiply(_OfTuple):
-    """The product of the arrays of a tuple, which have one shape."""
+    """Multiplies the arrays of a tuple elementwise. They must have the same shape."""
 
     def forward(self, x: tuple[Tensor, ...], scope: Scope) -> Tensor:
         return functools.reduce(operator.mul, x)
 
 
 class Select(_OfTuple):
-    """From `(values, index)`, the `index`th of the `n` equal parts of the vector `values`.
+    """Selects one of `n` equal parts of a vector for each row, as NNUE output buckets do.
 
-    The index is a scalar of the net's input, from 0 to `n - 1`.
+    The input is a tuple `(values, index)`. The index is an integer from 0 to `n - 1`, and must come
+    straight from the net's input.
+
+    Args:
+        n: The number of parts. It must divide the length of `values`.
     """
 
     n: Count

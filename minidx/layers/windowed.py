@@ -1,4 +1,4 @@
-"""What convolutions and pools share. Channels come first."""
+"""What convolution and pooling layers share. Channels come first."""
 
 from typing import Annotated, ClassVar, TypeAlias
 

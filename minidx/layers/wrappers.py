@@ -28,7 +28,11 @@ class _Wrapper(Layer[In, Out, G], abstract=True):
 
 
 class Residual(_Wrapper[In, Out, G]):
-    """`x + inner(x)`. The inner layer must keep the shape."""
+    """A residual (skip) connection: `x + inner(x)`.
+
+    Args:
+        inner: A layer whose output has the shape of its input.
+    """
 
     def _check(self) -> None:
         self.output_shape(None)
@@ -56,14 +60,28 @@ class Residual(_Wrapper[In, Out, G]):
 
 
 class Frozen(_Wrapper[In, Out, G]):
-    """Runs `inner` in inference mode always, with zero gradients, no update and no decay."""
+    """Excludes a layer from training.
+
+    Its parameters get zero gradients, no updates and no weight decay. It always runs in inference
+    mode, so dropout is off and batch statistics don't change. Gradients still flow through it to
+    earlier layers.
+
+    Args:
+        inner: The layer to freeze.
+    """
 
     def forward(self, x: Any, scope: Scope) -> Output:
         return replace(scope, training=False, _frozen=True).layer("", self.inner, x)
 
 
 class LRScale(_Wrapper[In, Out, G]):
-    """Multiplies the optimizer's final update of `inner` by `factor`; l1 and l2 are left alone."""
+    """Gives a layer its own learning rate, as a multiple of the optimizer's.
+
+    Args:
+        inner: The layer.
+        factor: Multiplies the optimizer's final update of the layer's parameters. The `l1` and `l2`
+            penalties of `TrainParams` are not scaled.
+    """
 
     factor: NonNegative
 
@@ -72,8 +90,15 @@ class LRScale(_Wrapper[In, Out, G]):
 
 
 class FakeQuantize(_Wrapper[In, Out, G]):
-    """Runs `inner` with its parameters rounded to multiples of 1 / `scale`, as `export_raw` will
-    round them. Gradients pass through the rounding, and the stored parameters stay unrounded."""
+    """Quantization-aware training: runs a layer with its parameters rounded.
+
+    The rounding is that of `export_raw`. Gradients pass straight through it, and the stored
+    parameters stay unrounded.
+
+    Args:
+        inner: The layer.
+        scale: Parameters are rounded to multiples of `1 / scale`.
+    """
 
     scale: Positive
 

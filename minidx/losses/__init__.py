@@ -1,4 +1,4 @@
-"""Losses. Each gives one value a row; the trainer takes their (weighted) mean."""
+"""Losses. Each computes one value per row, and training minimizes their (weighted) mean."""
 
 from minidx.losses.base import Loss, loss_function
 from minidx.losses.classification import BCE, BCEWithLogits, CrossEntropy, Focal, Hinge, KLDiv

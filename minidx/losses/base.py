@@ -1,4 +1,4 @@
-"""What a loss is: a formula for one row, and a statement of the targets that it takes."""
+"""`Loss`, the base of all losses: a formula for one row, and the targets that it accepts."""
 
 import functools
 import sys
@@ -42,7 +42,11 @@ def _stated(shape: NestedShape, classes: Any) -> Targets:
 
 
 class Loss(Config, abstract=True):
-    """The base of losses. Subclass it for a loss with options, or see `loss_function`."""
+    """The base class of losses.
+
+    To write a loss with options, subclass this class, declare the options as annotated fields, and
+    define `forward`. For a loss without options, `loss_function` is shorter.
+    """
 
     # The warning for each kind of last layer (see `AnyLayer._gives`) that is a known mistake.
     _mistaken_endings: ClassVar[Mapping[str, str]] = {}
@@ -55,25 +59,31 @@ class Loss(Config, abstract=True):
             cls._takes_tuples = not is_built_in(cls)
 
     def forward(self, output: Any, target: Any) -> Tensor:
-        """The loss of one row. A result with axes is averaged over them.
+        """Compute the loss of one row with `minidx.ops`. Every loss must define this method.
 
-        `output` and `target` are tensors, or tuples of them.
+        Args:
+            output: The net's output for one sample: a tensor, or a tuple of them.
+            target: That sample's target: a tensor, or a tuple of them.
+
+        Returns:
+            A batched tensor. If it has axes, the row's loss is the mean over them.
         """
         raise ConfigError(f"{type(self).__name__} must define forward(self, output, target)")
 
     def target_shape(self, output_shape: NestedShape) -> NestedShape:
-        """The shape of one row's target; by default the output's."""
+        """Return the shape of one row's target. By default it is `output_shape`."""
         return output_shape
 
     def target_classes(self, output_shape: NestedShape) -> int | tuple[Any, ...] | None:
-        """The number of classes, if targets are integer labels from 0; by default they are not.
+        """Return the number of classes if the targets are integer labels, and otherwise `None`.
 
-        For a tuple of targets, give a tuple with a number or `None` for each.
+        Override it to have labels checked: they must run from 0 to one less than this number. For a
+        tuple of targets, return a tuple with a number or `None` for each.
         """
         return None
 
     def _targets(self, output_shape: NestedShape) -> Targets:
-        """Every form that the loss takes. The shape of the user's array picks one."""
+        """Every form of target that the loss accepts. The shape of the user's array picks one."""
         if is_tuple(output_shape) and not self._takes_tuples:
             raise ShapeError(
                 f"{self!r} takes one array, but the output is a tuple of shape {output_shape}; "
@@ -104,11 +114,11 @@ class Loss(Config, abstract=True):
         return None
 
     def _squares(self) -> list[float] | None:
-        """If the loss is a weighted sum of each array's mean squared error, those weights."""
+        """If the loss is a weighted sum of each array's mean squared error, the weights."""
         return None
 
     def _mistakes(self, output: Any, endings: Callable[[Value], list[str]]) -> list[str]:
-        """Warnings for this output. `endings` says what the layers that end in a value give."""
+        """Warnings about the net's last layers. `endings` gives their `_gives` for a value."""
         return [text for kind, text in self._mistaken_endings.items() if kind in endings(output)]
 
 
@@ -124,9 +134,14 @@ def loss_function(*, target_shape: NestedShape) -> Callable[[_Function], Loss]: 
 def loss_function(
     function: _Function | None = None, /, *, target_shape: NestedShape | None = None
 ) -> Loss | Callable[[_Function], Loss]:
-    """Decorate `function(output, target)` to make it a loss, named in JSON as the function is.
+    """Turn a function `(output, target) -> Tensor` into a `Loss`.
 
-    Give `target_shape` if a row's target is not shaped like its output.
+    Use it as `@loss_function` or as `@loss_function(target_shape=(2,))`. JSON stores only the
+    function's name, so for a loss with options subclass `Loss` instead of using a closure.
+
+    Args:
+        function: Computes the loss of one row with `minidx.ops`, as `Loss.forward` does.
+        target_shape: The shape of one row's target, if it differs from the output's.
     """
     optional(VALUE_SHAPE).check("target_shape", target_shape)
     make = functools.partial(_as_loss, cast(NestedShape | None, plain(target_shape)))

@@ -31,7 +31,7 @@ class _Weighted(Loss, abstract=True):
         return leaves(super()._targets(output_shape))[0][0].shape
 
     def _weights(self, name: str, output: Tensor, axis: int = -1) -> Tensor | float:
-        """The option `name`, which holds one number, or one for each place on `axis`."""
+        """The option `name`, which is one number, or one for each index of `axis`."""
         values = getattr(self, name)
         if not isinstance(values, tuple):
             return 1.0 if values is None else float(values)
@@ -49,9 +49,14 @@ class _Binary(_Weighted, abstract=True):
 
 
 class BCE(_Binary):
-    """Binary cross-entropy on probabilities. `weight` scales each output's term.
+    """Binary cross-entropy on probabilities, for a net that ends in `Sigmoid`.
 
-    As in PyTorch, logarithms stop at -100 and the gradient's denominator at 1e-12.
+    Targets are from 0 to 1, and have the output's shape. As in PyTorch, each logarithm is at least
+    -100, and the gradient's denominator is at least 1e-12. `BCEWithLogits` is numerically more
+    stable.
+
+    Args:
+        weight: A factor for the loss: one number, or one for each output on the last axis.
     """
 
     _mistaken_endings: ClassVar[Mapping[str, str]] = {
@@ -71,7 +76,14 @@ class BCE(_Binary):
 
 
 class BCEWithLogits(_Binary):
-    """`BCE` of the sigmoid of the output, computed stably. `pos_weight` scales positive targets."""
+    """Binary cross-entropy on logits. It applies the sigmoid itself, in a numerically stable way.
+
+    The net must not end in `Sigmoid`. Targets are from 0 to 1, and have the output's shape.
+
+    Args:
+        weight: A factor for the loss: one number, or one for each output on the last axis.
+        pos_weight: A further factor for positive targets, in the same form.
+    """
 
     _: KW_ONLY
     pos_weight: _Weights = None
@@ -89,7 +101,11 @@ class BCEWithLogits(_Binary):
 
 
 class Hinge(Loss):
-    """max(0, 1 - output) for a target of 1, and max(0, 1 + output) for one of 0, on raw scores."""
+    """The hinge loss of a binary classifier, on raw scores.
+
+    Targets are 0 or 1, not -1 or 1. The loss is `max(0, 1 - output)` for a target of 1, and
+    `max(0, 1 + output)` for a target of 0.
+    """
 
     def _targets(self, output_shape: Shape) -> list[Target]:
         return [Target("probabilities", leaves(super()._targets(output_shape))[0][0].shape)]
@@ -130,7 +146,7 @@ class _OfLogits(_Weighted, abstract=True):
         return ops.one_hot(target, output.shape[0]) if target.is_index else target
 
     def _term(self, share: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
-        """For each class, a factor and a cost, from its share of the target and its prediction."""
+        """Each class's factor and cost, from its target probability and its prediction."""
         raise NotImplementedError
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
@@ -146,11 +162,15 @@ class _OfLogits(_Weighted, abstract=True):
 
 
 class CrossEntropy(_OfLogits):
-    """Cross-entropy on logits, so the net must not end in `Softmax`.
+    """Cross-entropy on logits, for classification.
 
-    Targets are integer labels or distributions. Classes lie on the sample's first axis, as in
-    PyTorch, and `weight` has one number for each. `label_smoothing` spreads that share of each
-    target evenly over the classes.
+    It applies softmax itself, so the net must not end in `Softmax`. The classes are on the sample's
+    first axis, as in PyTorch. Targets are integer labels, or probability distributions with the
+    output's shape.
+
+    Args:
+        weight: Class weights, with one number for each class.
+        label_smoothing: The fraction of each target that is spread evenly over all classes.
     """
 
     label_smoothing: Fraction = new_option(default=0.0)
@@ -162,8 +182,15 @@ class CrossEntropy(_OfLogits):
 
 
 class Focal(_OfLogits):
-    """`CrossEntropy` with each class's term times (1 - p) ** gamma, so that the rows which the net
-    already gets right count less."""
+    """Focal loss: cross-entropy in which rows that the net already classifies well count less.
+
+    Each class's term is multiplied by `(1 - p) ** gamma`, where `p` is its predicted probability.
+    Logits and targets are as in `CrossEntropy`.
+
+    Args:
+        gamma: The focusing exponent. 0 gives `CrossEntropy`.
+        weight: Class weights, with one number for each class.
+    """
 
     gamma: NonNegative = 2.0
     _: KW_ONLY
@@ -175,8 +202,14 @@ class Focal(_OfLogits):
 
 
 class KLDiv(_OfLogits):
-    """The Kullback-Leibler divergence, Σ t · log(t / p), between the targets and the softmax of the
-    output. It takes logits and targets as `CrossEntropy` does."""
+    """The Kullback-Leibler divergence `sum(t * log(t / p))`, as used for distillation.
+
+    `t` is the target distribution, and `p` is the softmax of the output. Logits and targets are as
+    in `CrossEntropy`. Unlike with PyTorch's `KLDivLoss`, the net needs no final log-softmax.
+
+    Args:
+        weight: Class weights, with one number for each class.
+    """
 
     _: KW_ONLY
     weight: _Weights = None

@@ -18,8 +18,15 @@ _WEIGHTS = Rule(
 
 
 class MultiLoss(Loss):
-    """The weighted sum of `losses`, of which loss `k` compares member `k` of the output with member
-    `k` of the targets. By default every weight is 1."""
+    """A weighted sum of losses, for a net whose output is a tuple.
+
+    The targets are a tuple too. Loss `k` compares member `k` of the output with member `k` of the
+    targets.
+
+    Args:
+        *losses: Two or more losses, one for each member of the output.
+        weights: A factor for each loss. By default all are 1.
+    """
 
     losses: tuple[Loss, ...]
     weights: Annotated[tuple[float, ...] | None, _WEIGHTS] = None

@@ -29,7 +29,12 @@ class L1(Loss):
 
 
 class Huber(Loss):
-    """Half the squared error up to `delta`, and linear beyond it."""
+    """The Huber loss, which is quadratic for small errors and linear for large ones.
+
+    Args:
+        delta: The absolute error up to which the loss is `error² / 2`. Beyond it, the loss is
+            `delta * (abs(error) - delta / 2)`.
+    """
 
     delta: Positive = 1.0
 
@@ -40,7 +45,11 @@ class Huber(Loss):
 
 
 class Quantile(Loss):
-    """The pinball loss, which is least where the output is the targets' quantile `q`."""
+    """The quantile (pinball) loss, which trains the net to predict a quantile of the target.
+
+    Args:
+        q: The quantile, from 0 to 1. 0.5 is the median.
+    """
 
     q: Fraction
 
@@ -49,7 +58,7 @@ class Quantile(Loss):
 
 
 class CosineDistance(Loss):
-    """1 less the cosine of the angle between output and target, along the last axis."""
+    """1 minus the cosine similarity of the output and the target, along the last axis."""
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         # The 1e-12 is that of PyTorch's CosineEmbeddingLoss; it keeps a zero vector finite.
@@ -57,9 +66,13 @@ class CosineDistance(Loss):
 
 
 class GaussianNLL(Loss):
-    """The negative log-likelihood of the target under an output `(mean, std)`, less its constant:
-    log(std) + ((target - mean) / std)² / 2. `std` counts as at least 1e-3, and usually comes from
-    `Softplus`."""
+    """The Gaussian negative log-likelihood, for a net that predicts its own uncertainty.
+
+    The output is a tuple `(mean, std)` of two arrays with the target's shape. Unlike in PyTorch,
+    the second is the standard deviation, not the variance. It usually comes from `Softplus`, and
+    values below 1e-3 count as 1e-3. The loss is `log(std) + ((target - mean) / std)² / 2`, without
+    the constant term.
+    """
 
     _takes_tuples: ClassVar[bool] = True
 

@@ -1,8 +1,8 @@
 """Functions on symbolic tensors, for writing layers, losses and optimizers.
 
-Shapes are those of one sample, and are checked as tensors are combined. Axes count within the
-sample; only `batch_sum`, `batch_mean`, `batch_size` and `splat` see the batch. Every function has
-a derivative and runs on every back end.
+Shapes are those of one sample, and are checked as tensors are combined. Axis numbers don't count
+the batch axis; only `batch_sum`, `batch_mean`, `batch_size` and `splat` work across the batch.
+Every function is differentiable and runs on every back end.
 """
 
 from minidx.compiler.graph.tensor import Tensor

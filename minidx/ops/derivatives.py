@@ -1,4 +1,4 @@
-"""Derivatives as ordinary tensors. They are taken row by row, and nest to any order."""
+"""Derivatives as ordinary tensors. They are computed per row, and can be nested to any order."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def _check(name: str, y: object, x: object) -> None:
 def _for_each_element(
     shape: Shape, linear: Callable[[Tensor], Sequence[Tensor]], *, last: bool
 ) -> list[Tensor]:
-    """`linear` of each unit array of `shape`, stacked on new first or `last` axes of that shape."""
+    """`linear` of each one-hot array of `shape`, stacked on new first (or `last`) axes."""
     count, places = math.prod(shape), graph.position(shape)
     if count > _MOST_UNROLLED:
         unit = Tensor(opset.Argument(-1), (), shape, False)
@@ -62,7 +62,7 @@ def _like(y: Tensor, derivative: Tensor) -> Tensor:
 
 
 def jacobians(y: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
-    """For each of `sources`, all in reverse mode."""
+    """The Jacobian of `y` with respect to each of `sources`, all in reverse mode."""
 
     def pulled_back(seed: Tensor) -> list[Tensor]:
         found = backward([(y, seed)], sources, per_row=True)
@@ -72,7 +72,17 @@ def jacobians(y: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
 
 
 def jacobian(y: Tensor, x: Tensor) -> Tensor:
-    """The derivative of each element of `y` by each of `x`, of shape `(*y.shape, *x.shape)`."""
+    """The Jacobian of `y` with respect to `x`, for each row.
+
+    The result can be differentiated again, and used in a loss.
+
+    Args:
+        y: A tensor computed from `x`.
+        x: The tensor itself, not a slice of it taken afterwards.
+
+    Returns:
+        A tensor of shape `(*y.shape, *x.shape)`.
+    """
     _check("jacobian", y, x)
     # Forward mode takes a pass for each input, and reverse mode one for each output. Forward mode
     # gets the close cases, since nested derivatives share more of its work.
@@ -84,7 +94,18 @@ def jacobian(y: Tensor, x: Tensor) -> Tensor:
 
 
 def grad(y: Tensor, x: Tensor) -> Tensor:
-    """The gradient of a `y` of one element, shaped as `x`."""
+    """The gradient of a scalar `y` with respect to `x`, for each row.
+
+    The result can be differentiated again, and used in a loss.
+
+    Args:
+        y: A tensor of one element, computed from `x`. For a larger one, use `jacobian`.
+        x: The tensor itself, not a slice of it taken afterwards: write `grad(y, p)[0]`, and not
+            `grad(y, p[0])`.
+
+    Returns:
+        A tensor with the shape of `x`.
+    """
     _check("grad", y, x)
     if math.prod(y.shape) != 1:
         raise ShapeError(
@@ -95,6 +116,15 @@ def grad(y: Tensor, x: Tensor) -> Tensor:
 
 
 def jvp(y: Tensor, x: Tensor, v: Tensor) -> Tensor:
-    """The derivative of `y` as `x` moves in the direction `v`, shaped as `y`."""
+    """The Jacobian-vector product: the derivative of `y` as `x` moves in the direction `v`.
+
+    Args:
+        y: A tensor computed from `x`.
+        x: The tensor itself, not a slice of it taken afterwards.
+        v: The direction, which is broadcast to the shape of `x`.
+
+    Returns:
+        A tensor with the shape of `y`.
+    """
     _check("jvp", y, x)
     return _like(y, forward([y], {x: broadcast_to(graph.as_float(v), x.shape)})[0])

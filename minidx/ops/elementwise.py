@@ -1,4 +1,4 @@
-"""Constants, and functions of each element."""
+"""Constants and elementwise functions."""
 
 import math
 
@@ -11,7 +11,7 @@ from minidx.errors import ConfigError, ShapeError
 
 
 def constant(values: ArrayLike) -> Tensor:
-    """A fixed number or array, shared by all rows."""
+    """A tensor with a fixed number or array, shared by all rows of the batch."""
     try:
         array = np.asarray(values).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError) as error:
@@ -24,17 +24,17 @@ def constant(values: ArrayLike) -> Tensor:
 
 
 def stop_gradient(x: Tensor) -> Tensor:
-    """`x`, treated as a constant by the backward pass."""
+    """`x` unchanged, but with no gradient flowing through it, like PyTorch's `detach`."""
     return apply("detach", x)
 
 
 def exp(x: Operand) -> Tensor:
-    """e to the power of `x`."""
+    """The exponential function."""
     return apply("exp", x)
 
 
 def expm1(x: Operand) -> Tensor:
-    """exp(x) - 1, accurate near 0."""
+    """`exp(x) - 1`, accurate for `x` near 0."""
     return apply("expm1", x)
 
 
@@ -44,7 +44,7 @@ def log(x: Operand) -> Tensor:
 
 
 def log1p(x: Operand) -> Tensor:
-    """log(1 + x), accurate near 0."""
+    """`log(1 + x)`, accurate for `x` near 0."""
     return apply("log1p", x)
 
 
@@ -94,7 +94,7 @@ def acosh(x: Operand) -> Tensor:
 
 
 def sigmoid(x: Operand) -> Tensor:
-    """1 / (1 + exp(-x))."""
+    """The logistic sigmoid: `1 / (1 + exp(-x))`."""
     return apply("sigmoid", x)
 
 
@@ -104,63 +104,67 @@ def erf(x: Operand) -> Tensor:
 
 
 def relu(x: Operand) -> Tensor:
-    """max(x, 0), with gradient 0 at 0."""
+    """`max(x, 0)`. The gradient at 0 is 0."""
     return apply("relu", x)
 
 
 def softplus(x: Tensor) -> Tensor:
-    """log(1 + exp(x)), finite for every finite `x`."""
+    """`log(1 + exp(x))`, finite for every finite `x`."""
     # One test picks both branches, so the gradient at exactly 0 is 0.5, as it should be.
     positive = x > 0
     return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
 
 
 def sign(x: Tensor) -> Tensor:
-    """-1, 0 or 1."""
+    """The sign of `x`: -1, 0 or 1. The gradient is 0."""
     return (x > 0) - (x < 0)
 
 
 def round(x: Operand, decimals: int = 0) -> Tensor:
-    """`x` rounded to so many decimals, with ties to even. Its gradient is 0."""
+    """`x` rounded to `decimals` decimal places, with ties to even. The gradient is 0."""
     scale = 10.0**decimals
     return apply("round", graph.as_float(x) * scale) / scale
 
 
 def floor(x: Operand) -> Tensor:
-    """The largest whole number that is not above `x`. Its gradient is 0."""
+    """`x` rounded down to an integer. The gradient is 0."""
     nearest = round(x)
     return nearest - (nearest > x)
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
-    """1 where `a` equals `b`, else 0. Python's `==` compares the tensors themselves."""
+    """1 where `a` equals `b`, and 0 elsewhere. Python's `==` doesn't compare a tensor's values."""
     return apply("equal", a, b)
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
-    """`a` where `condition` is nonzero, else `b`."""
+    """`a` where `condition` is nonzero, and `b` elsewhere.
+
+    Both branches are computed, and the gradient can be NaN if the unused one is not finite. Write
+    `log(where(x > 0, x, 1))`, and not `where(x > 0, log(x), 0)`.
+    """
     if not isinstance(condition, Tensor):
         raise ConfigError(f"the condition is {condition!r}, not a tensor; for `==` use ops.equal")
     return apply("where", condition, a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
-    """The larger of the two. In a tie the gradient goes to `a`."""
+    """The elementwise maximum of `a` and `b`. In a tie the gradient goes to `a`."""
     return apply("maximum", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
-    """The smaller of the two. In a tie the gradient goes to `a`."""
+    """The elementwise minimum of `a` and `b`. In a tie the gradient goes to `a`."""
     return -maximum(-a, -b)
 
 
 def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
-    """`x` limited to `low`..`high`. The gradient passes at the bounds themselves."""
+    """`x` clipped to the range from `low` to `high`. The gradient is 1 at the bounds themselves."""
     return where(x < low, low, where(x > high, high, x))
 
 
 def abs_pow(x: Tensor, exponent: float) -> Tensor:
-    """|x| to a fixed power. Its gradient at 0 is 0."""
+    """`abs(x) ** exponent`, for a fixed exponent. The gradient at 0 is 0."""
     return abs(x) ** exponent
 
 

@@ -1,4 +1,4 @@
-"""Picking elements by their indices, and padding."""
+"""Selecting elements by index, and padding."""
 
 import itertools
 from typing import Literal
@@ -20,7 +20,7 @@ _MOST_RUNS = 64
 
 
 def _masked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """For a vector of indices. It passes over the whole axis for each of them."""
+    """`take` for a vector of indices, by one-hot masks. It reads the whole axis for each index."""
     size, later = x.shape[axis], len(x.shape) - axis - 1
     is_named = one_hot(where(indices < 0, indices + size, indices), size)
     spread = x[*[slice(None)] * axis, None]
@@ -39,9 +39,14 @@ def _fixed(x: Tensor, indices: list[int], axis: int) -> Tensor:
 
 
 def take(x: Tensor, indices: Tensor | ArrayLike, axis: int | None = None) -> Tensor:
-    """The elements at `indices` along `axis`, or of the flattened `x`, as in `numpy.take`.
+    """The elements of `x` at `indices`, as in `numpy.take`.
 
-    `indices` are fixed whole numbers, or a tensor. A value of a tensor that is no index gives 0.
+    Args:
+        x: The tensor to take from.
+        indices: Fixed integers, or a tensor. Negative ones count from the end. A fixed index that
+            is out of range raises `ShapeError`. In a tensor, a value that is not a valid index
+            gives 0.
+        axis: The axis to index. By default `x` is flattened first.
     """
     x, (axis,) = (reshape(x, (-1,)), [0]) if axis is None else (x, checked_axes(x, axis))
     if isinstance(indices, Tensor):
@@ -62,7 +67,11 @@ def pad(
 ) -> Tensor:
     """`x` with elements added before and after each axis, as in `numpy.pad`.
 
-    `pad_width` is a number, a pair `(before, after)`, or such a pair for each axis.
+    Args:
+        x: The tensor to pad.
+        pad_width: A number, a pair `(before, after)`, or one such pair for each axis.
+        mode: How to fill the padding, as in NumPy.
+        constant_values: The fill value in the mode "constant".
     """
     one_of("constant", "edge", "reflect", "symmetric", "wrap").check("pad: mode", mode)
     try:

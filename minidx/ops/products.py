@@ -20,15 +20,19 @@ def pairwise_mul_shape(shape: PartialShape) -> PartialShape:
 
 
 def pairwise_mul(x: Tensor) -> Tensor:
-    """The first half of the last axis times the second half."""
+    """The first half of the last axis times the second half. The axis must have an even size."""
     half = pairwise_mul_shape(x.shape)[-1]
     return x[..., :half] * x[..., half:]
 
 
 def einsum(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
-    """A sum of products of two tensors, such as `einsum("qd,kd->qk", queries, keys)`.
+    """Einstein summation of two tensors, such as `einsum("qd,kd->qk", queries, keys)`.
 
-    Each letter is in at least two of the three terms, and at most once in each.
+    Args:
+        subscripts: A letter for each axis of the sample, with an explicit `->` and no `...`. Each
+            letter must appear in at least two of the three terms, and at most once in each.
+        a: The first operand.
+        b: The second operand.
     """
     found = re.fullmatch(r"([a-zA-Z]*),([a-zA-Z]*)->([a-zA-Z]*)", subscripts.replace(" ", ""))
     terms = found.groups() if found else ()
@@ -45,7 +49,7 @@ def einsum(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """The last axis of `x`, of size `i`, times a `weight` of shape `(o, i)`."""
+    """`weight @ x` on the last axis, from shapes `(..., i)` and `(o, i)` to `(..., o)`."""
     if not x.shape or len(weight.shape) != 2:
         raise ShapeError(f"linear needs shapes (..., i) and (o, i), not {x.shape}, {weight.shape}")
     return linear_along(x, weight, -1)
@@ -58,13 +62,16 @@ def linear_along(x: Tensor, weight: Tensor, axis: int) -> Tensor:
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:
-    """A new last axis of size `classes`, with 1 at each label. Any other value gives zeros."""
+    """The one-hot encoding of `labels`, on a new last axis of size `classes`.
+
+    A value that is not an integer from 0 to `classes - 1` gives all zeros.
+    """
     COUNT.check("one_hot: classes", classes)
     return equal(graph.reshape(labels, (*labels.shape, 1)), graph.position((classes,)))
 
 
 def checked_indices(x: Tensor, limit: int, lowest: int = 0) -> Tensor:
-    """`x`, which must be part of the net's input. Data is refused unless it is in this range."""
+    """Mark `x`, a part of the net's input, as indices. Data outside the range raises DataError."""
     return Tensor(opset.Indices(limit, lowest), (x,), x.shape, True, is_index=True)
 
 
@@ -75,12 +82,24 @@ def _indices(x: Tensor, limit: int) -> Tensor:
 
 
 def sparse_to_dense(indices: Tensor, size: int) -> Tensor:
-    """From the net's input `(..., nnz)`, padded with -1, the count of each of `size` indices."""
+    """The dense form of a list of indices: the number of times that each index occurs.
+
+    Args:
+        indices: Integers of shape `(..., nnz)`, padded with -1. They must come straight from the
+            net's input.
+        size: The size of the result's last axis. Indices run from 0 to `size - 1`.
+    """
     return sum(one_hot(_indices(indices, size), size), -2)
 
 
 def sparse_linear(indices: Tensor, weight: Tensor) -> Tensor:
-    """`linear(sparse_to_dense(indices, i), weight)`, at the cost of the active indices alone."""
+    """`linear(sparse_to_dense(indices, i), weight)`, without computing the dense form.
+
+    Args:
+        indices: Integers of shape `(..., nnz)`, padded with -1. They must come straight from the
+            net's input.
+        weight: A matrix of shape `(o, i)` that all rows share, such as a parameter.
+    """
     if len(weight.shape) != 2 or weight.batched:
         raise ShapeError(f"sparse_linear needs an unbatched weight (o, i), not {weight}")
     outputs, limit = weight.shape

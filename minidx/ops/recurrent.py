@@ -48,7 +48,7 @@ def _lstm(
 
 
 class Cell(NamedTuple):
-    """`step(weights, state, x)`, for weights of `gates` blocks and `states` state vectors."""
+    """A `step(weights, state, x)`, with its numbers of gates and of state vectors."""
 
     step: Callable[[CellWeights, Any, Tensor], tuple[Any, Tensor]]
     gates: int

@@ -12,27 +12,32 @@ from minidx.ops.shaping import Axes, checked_axes
 
 
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum along axes of the sample; by default all of them."""
+    """The sum along one or more axes of the sample; by default, all of them."""
     axes = sorted(checked_axes(x, axis))
     total = graph.sum_axes(x, axes)
     return graph.keep_axes(total, x.shape, axes) if keepdims else total
 
 
 def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The mean along axes of the sample; by default all of them."""
+    """The mean along one or more axes of the sample; by default, all of them."""
     return sum(x, axis, keepdims=keepdims) / math.prod(x.shape[a] for a in checked_axes(x, axis))
 
 
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The largest element along axes of the sample. In a tie the gradient goes to the first."""
+    """The maximum along one or more axes of the sample; by default, all of them.
+
+    In a tie the gradient goes to the first element.
+    """
     axes = sorted(checked_axes(x, axis))
     largest = graph.max_axes(x, axes) if axes else x
     return graph.keep_axes(largest, x.shape, axes) if keepdims else largest
 
 
 def shrinkage(*tensors: Tensor, axis: int | None = None) -> Tensor:
-    """A factor after which their squares can be summed without overflow: 1 for all but huge values.
-    Use it where the result doesn't depend on the scale, since it has no gradient."""
+    """A factor that keeps the tensors' sum of squares from overflowing: 1 unless they are huge.
+
+    It has no gradient, so use it only where the result doesn't depend on the scale.
+    """
     sizes = (sum(abs(x) * 2.0**-32, axis, keepdims=axis is not None) for x in tensors)
     return stop_gradient(1 / maximum(functools.reduce(operator.add, sizes, graph.constant(0)), 1))
 
@@ -49,32 +54,32 @@ def _below_maximum(x: Tensor, axis: int) -> Tensor:
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    """exp(x), scaled to sum to 1 along `axis`."""
+    """`exp(x) / sum(exp(x))` along `axis`, computed without overflow."""
     powers = exp(_below_maximum(x, axis))
     return powers / sum(powers, axis, keepdims=True)
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
-    """log(softmax(x)), finite for every finite `x`."""
+    """`log(softmax(x))` along `axis`, finite for every finite `x`."""
     shifted = _below_maximum(x, axis)
     return shifted - log(sum(exp(shifted), axis, keepdims=True))
 
 
 def batch_size() -> Tensor:
-    """The number of rows in the batch."""
+    """The number of rows in the batch, as a scalar tensor."""
     return Tensor(opset.RowCount(), (), (), False)
 
 
 def splat(x: Tensor) -> Tensor:
-    """`x` repeated for every row of the batch."""
+    """`x` as a batched tensor: a shared value, such as a parameter, is repeated for every row."""
     return graph.broadcast(x, x.shape, batched=True)
 
 
 def batch_sum(x: Tensor) -> Tensor:
-    """The sum over the rows of the batch."""
+    """The sum over the rows of the batch. The result has the shape of `x`, and is not batched."""
     return graph.sum_axes(splat(x), (), over_batch=True)
 
 
 def batch_mean(x: Tensor) -> Tensor:
-    """The mean over the rows of the batch."""
+    """The mean over the rows of the batch. The result has the shape of `x`, and is not batched."""
     return batch_sum(x) / batch_size()

@@ -62,12 +62,21 @@ def scan(
     *,
     reverse: bool = False,
 ) -> tuple[State, Outputs]:
-    """Run `state, y = step(state, x)` for each `x` along the first axis of `xs`, and give
-    `(last state, ys)`. Each of the three may be a tuple. `reverse` runs from the last `x` to the
-    first, and leaves each `y` at the place of its `x`.
+    """Loop over the first axis of `xs` while carrying a state, like `jax.lax.scan`.
 
-    `step` is traced once, so random numbers that it draws are the same at every step. A scan inside
-    another's step is unrolled.
+    The loop is compiled as a loop, except that a scan inside another scan's step is unrolled.
+
+    Args:
+        step: A function `(state, x) -> (new_state, y)`, which must keep the state's shape. It is
+            traced once, so random numbers that it draws are the same in every step.
+        state: The initial state: a tensor, or a tuple of them.
+        xs: A tensor, or a tuple of tensors, whose first axis is the steps.
+        reverse: Whether to run from the last step to the first. Each `y` still has the index of its
+            `x`.
+
+    Returns:
+        The final state, and the `y` of all steps, stacked on a new first axis. If `y` is a tuple,
+            each member is stacked.
     """
     first, steps = _checked("the state", state), _checked("xs", xs)
     if len(lengths := {x.shape[:1] for x in leaves(steps)}) > 1 or () in lengths:

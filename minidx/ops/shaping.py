@@ -21,7 +21,7 @@ def checked_axes(x: Tensor, axis: Axes) -> list[int]:
 
 
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
-    """`x` repeated to fill `shape`, by NumPy's rules."""
+    """`x` broadcast to `shape`, by NumPy's rules."""
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     fits = len(x.shape) <= len(shape) and all(have in (1, want) for have, want in pairs)
     if not fits or min(shape, default=1) < 1:
@@ -30,7 +30,7 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    """The same elements in another shape. One size may be -1."""
+    """`x` in another shape, in row-major order. One size may be -1, which is then inferred."""
     size = math.prod(x.shape)
     if list(shape).count(-1) == 1 and (rest := -math.prod(shape)) > 0 and size % rest == 0:
         shape = tuple(size // rest if n == -1 else n for n in shape)
@@ -40,7 +40,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
 
 
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    """`x` with its axes in the order `axes`; by default reversed."""
+    """`x` with its axes permuted into the order `axes`. By default the axes are reversed."""
     order = checked_axes(x, axes) if axes is not None else checked_axes(x, None)[::-1]
     if len(order) != len(x.shape):
         raise ShapeError(f"transpose needs every axis of shape {x.shape} once, not {axes}")
@@ -48,7 +48,7 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def concat(tensors: Sequence[Tensor], axis: int = -1) -> Tensor:
-    """The tensors joined along `axis`."""
+    """The tensors concatenated along `axis`. Unlike in NumPy, the default is the last axis."""
     if not tensors:
         raise ConfigError("concat needs at least one tensor")
     (axis,) = checked_axes(tensors[0], axis)
@@ -58,7 +58,7 @@ def concat(tensors: Sequence[Tensor], axis: int = -1) -> Tensor:
 
 
 def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Tensors of one shape, joined along a new `axis`."""
+    """Tensors of the same shape, stacked along a new `axis`."""
     if len(shapes := {x.shape for x in tensors}) != 1:
         raise ShapeError(f"stack needs one or more tensors of one shape, not {sorted(shapes)}")
     return graph.stack(list(tensors), *checked_axes(tensors[0][None], axis))

@@ -1,4 +1,4 @@
-"""Convolutions and pools, and the shape rule of their windows."""
+"""Convolution and pooling, and the geometry of their windows."""
 
 import math
 from collections.abc import Sequence
@@ -20,8 +20,10 @@ Padding: TypeAlias = Sizes | Literal["same", "causal"]
 
 
 class Window(NamedTuple):
-    """The geometry of a convolution or a pool, with a size for each axis after the channels.
-    `before` and `after` are the padding."""
+    """The geometry of a convolution or pooling, with a size for each axis after the channels.
+
+    `before` and `after` are the padding.
+    """
 
     kernel: Shape
     stride: Shape
@@ -60,7 +62,7 @@ class Window(NamedTuple):
 
     @property
     def reach(self) -> Shape:
-        """How many places a window spans."""
+        """The span of a window on each axis, including the gaps of its dilation."""
         return tuple((n - 1) * gap + 1 for n, gap in zip(self.kernel, self.dilation, strict=True))
 
     def counts(self, shape: PartialShape) -> PartialShape:
@@ -79,7 +81,7 @@ class Window(NamedTuple):
         return tuple(counts)
 
     def mapping(self, leading: int = 1) -> opset.IndexMap:
-        """From `(*leading axes, *windows, *kernel)` into a padded array."""
+        """Maps an index `(*leading axes, *windows, *kernel)` to one in the padded array."""
         steps = (
             *enumerate((1,) * leading),
             *enumerate(self.stride, leading),
@@ -99,7 +101,7 @@ class Window(NamedTuple):
 
 
 def _letters(rank: int, groups: int) -> tuple[str, str, str]:
-    """For the groups, the places and the kernel."""
+    """The einsum letters of the group axis, the spatial axes and the kernel's axes."""
     return "J" * (groups > 1), graph.letters(2 * rank)[:rank], graph.letters(2 * rank)[rank:]
 
 
@@ -119,8 +121,18 @@ def conv(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """PyTorch's convolution of `(cin, *space)` with a `weight` of shape
-    `(cout, cin / groups, *kernel)`. "causal" padding is all before the first place."""
+    """Convolution over any number of spatial axes, as in PyTorch, without a bias.
+
+    Args:
+        x: The input, of shape `(in_channels, *space)`.
+        weight: The filters, of shape `(out_channels, in_channels / groups, *kernel)`.
+        stride: The step between windows: one number, or one for each spatial axis. So are the
+            padding and the dilation.
+        padding: The number of zeros to add on each side. "same" keeps the size, and needs a stride
+            of 1. "causal" pads only the start of each axis.
+        dilation: The step between the kernel's elements.
+        groups: The number of channel groups that are convolved separately.
+    """
     rank, filters = len(x.shape) - 1, _in_groups(weight, groups)
     window = Window.of(rank, weight.shape[2:], stride, padding, dilation)
     windows = window.view(x, 0.0, groups)
@@ -131,7 +143,7 @@ def conv(
 
 
 def conv_transpose(x: Tensor, weight: Tensor, window: Window, shape: Shape, groups: int) -> Tensor:
-    """The transpose of the convolution that takes `shape` and gives that of `x`."""
+    """The transpose of the convolution from `shape` to `x.shape`."""
     group, space, kernel = _letters(len(x.shape) - 1, groups)
     terms = (group + "I" + space, group + "IO" + kernel, group + "O" + space + kernel)
     patches = graph.contract(_in_groups(x, groups), _in_groups(weight, groups), *terms)
@@ -142,7 +154,10 @@ def conv_transpose(x: Tensor, weight: Tensor, window: Window, shape: Shape, grou
 
 
 def max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Tensor:
-    """The largest element of each window over `(channels, *space)`."""
+    """Max pooling of `x`, of shape `(channels, *space)`. Padding counts as minus infinity.
+
+    `kernel`, `stride` and `padding` are each one number, or one for each spatial axis.
+    """
     return max(
         Window.of(len(x.shape) - 1, kernel, stride, padding).view(x, -math.inf),
         range(1 - len(x.shape), 0),
@@ -150,7 +165,10 @@ def max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Ten
 
 
 def avg_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Tensor:
-    """The mean of each window over `(channels, *space)`. Padding counts as zeros."""
+    """Average pooling of `x`, of shape `(channels, *space)`. Padding counts as zeros.
+
+    `kernel`, `stride` and `padding` are each one number, or one for each spatial axis.
+    """
     return mean(
         Window.of(len(x.shape) - 1, kernel, stride, padding).view(x, 0.0),
         range(1 - len(x.shape), 0),

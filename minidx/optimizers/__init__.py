@@ -1,1 +1,1 @@
-"""Optimizers: immutable rules in ops. Their state lives in the trainer."""
+"""Optimizers: immutable update rules written in `minidx.ops`. The trainer holds their state."""

@@ -1,4 +1,4 @@
-"""What an optimizer is: a rule that turns a gradient and named state into a change."""
+"""`Optimizer`, the base of all optimizers: a rule that turns gradients and state into updates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,13 @@ Limit: TypeAlias = Annotated[float | None, optional(POSITIVE)]
 
 @dataclass(frozen=True)
 class Weight:
-    """One parameter array in one step: its `value`, its `grad`, its `grad_class` and its state."""
+    """One parameter array and its optimizer state, as `Optimizer.change` receives it.
+
+    Attributes:
+        value: The parameter before this step's update.
+        grad: The gradient of the batch's loss with respect to the parameter.
+        grad_class: The parameter's role, which tells whether to regularize it.
+    """
 
     value: Tensor
     grad: Tensor
@@ -32,11 +38,15 @@ class Weight:
     _is_sparse: bool = False
 
     def state(self, name: str) -> Tensor:
-        """The state `name` as the last step left it. It has the weight's shape, and starts at 0."""
+        """Return the optimizer state `name`, as the previous step left it.
+
+        A state has the parameter's shape, starts at 0, and is saved in checkpoints. Its name must
+        be a Python identifier.
+        """
         return stored(self._state_place(name))
 
     def keep(self, name: str, value: Tensor) -> Tensor:
-        """Make `value` the state `name` for the next step, and return it."""
+        """Store `value` as the state `name` for the next step, and return `value`."""
         self._writes[self._state_place(name)] = self._fitted(value, f"the state {name!r}")
         return value
 
@@ -53,37 +63,58 @@ class Weight:
 
 @dataclass(frozen=True)
 class Step:
-    """What all weights share in one step: its number `t`, from 0, and the batch's `loss`."""
+    """The values that all parameters share in one training step.
+
+    Attributes:
+        t: The step number, counted from 0.
+        loss: The batch's loss.
+    """
 
     t: Tensor
     loss: Tensor
 
     def value_of(self, rate: float | Schedule) -> Tensor:
-        """A number, or a schedule's value now."""
+        """Return a number as a tensor, or a schedule's value at this step."""
         return value_at(rate, self.t)
 
     def learning_rate(self, lr: float | Schedule, soft_start: int = 0) -> Tensor:
-        """`value_of(lr)`, ramped up over `soft_start` steps and lowered after each plateau."""
+        """Return this step's learning rate, including warm-up and any reductions by `Plateau`.
+
+        Args:
+            lr: A number or a schedule.
+            soft_start: The number of linear warm-up steps.
+        """
         rate = self.value_of(lr) * clock("rate_scale")
         return rate * ops.minimum(1, (self.t + 1) / soft_start) if soft_start else rate
 
 
 class Optimizer(Config, abstract=True):
-    """The base of optimizers. To write one, declare its options as fields and define `change`."""
+    """The base class of optimizers.
+
+    An optimizer is immutable, and the `Trainer` holds its state. To write one, subclass this class,
+    declare the options as annotated fields, and define `change`.
+    """
 
     # Whether the step is proportional to the loss, so that a negative loss would send it uphill.
     _scales_with_loss: ClassVar[bool] = False
 
     def change(self, weight: Weight, step: Step) -> Tensor:
-        """What to add to one weight, written in `minidx.ops`."""
+        """Return the update to add to one parameter, computed with `minidx.ops`.
+
+        For plain gradient descent it is `-step.learning_rate(self.lr) * weight.grad`.
+        """
         raise ConfigError(f"{type(self).__name__} must define change(self, weight, step)")
 
     def changes(self, weights: Sequence[Weight], step: Step) -> list[Tensor]:
-        """The change of every weight. Override this for a rule that looks at the whole net."""
+        """Return the update of each parameter, in the order of `weights`.
+
+        By default it calls `change` for each. Override it for a rule that needs all gradients at
+        once, such as clipping by their total norm.
+        """
         return [self.change(weight, step) for weight in weights]
 
     def _settled(self, new: Tensor, weight: Weight, step: Step) -> Tensor:
-        """What is stored, given the weight after its change. This is out of `LRScale`'s reach."""
+        """The value to store, given the updated weight. `LRScale` doesn't scale what this adds."""
         return new
 
     def _rate(self, step: Step) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The family of the Rust crate minidx, whose step grows with the loss."""
+"""The optimizers of the Rust crate minidx, whose step is proportional to the loss."""
 
 import math
 from collections.abc import Sequence
@@ -23,10 +23,19 @@ from minidx.optimizers.schedules import Rate
 
 
 class TrainParams(Optimizer):
-    """Steps by `-loss * lr * gradient`, with l1 and l2 penalties on `CONNECTIVE` parameters.
+    """Loss-scaled gradient descent, as in the Rust crate minidx: it adds `-loss * lr * gradient`.
 
-    `soft_start` ramps the rate up over that many steps; `grad_clip` limits each element of the
-    gradient, and `weight_clip` each parameter after the update.
+    The steps shrink as the loss falls. A negative loss raises `ConfigError`. The methods `momentum`
+    and `rmsprop` derive the other loss-scaled optimizers.
+
+    Args:
+        lr: The learning rate: a number or a schedule.
+        l1: The L1 penalty: a number or a schedule. Each step subtracts `l1 * sign(w)` from each
+            `CONNECTIVE` parameter `w`, whatever the learning rate.
+        l2: The L2 penalty, which subtracts `2 * l2 * w` in the same way.
+        soft_start: The number of steps over which the learning rate warms up linearly.
+        grad_clip: Clips each element of the gradient to ± this value.
+        weight_clip: Clips each parameter to ± this value after the update.
     """
 
     lr: Rate
@@ -40,13 +49,19 @@ class TrainParams(Optimizer):
     _scales_with_loss: ClassVar[bool] = True
 
     def momentum(self, coefficient: float, similarity_penalty: float | None = None) -> "Momentum":
-        """These settings with momentum."""
+        """Return an optimizer with these settings and momentum. See `Momentum`."""
         return Momentum(self, coefficient, similarity_penalty)
 
     def rmsprop(
         self, beta: float, momentum: float = 0, similarity_penalty: float | None = None
     ) -> "RMSMomentum":
-        """These settings with RMSProp's scaling, and optionally momentum."""
+        """Return an optimizer with these settings and RMSProp scaling. See `RMSMomentum`.
+
+        Args:
+            beta: The decay rate of the moving average of squared gradients.
+            momentum: The momentum coefficient.
+            similarity_penalty: As in `Momentum`.
+        """
         return RMSMomentum(self, momentum, similarity_penalty, beta=beta)
 
     def _descent(self, grad: Tensor, step: Step, boost: Tensor | float = 1) -> Tensor:
@@ -64,9 +79,16 @@ class TrainParams(Optimizer):
 
 
 class Momentum(Optimizer):
-    """What `TrainParams.momentum` returns.
+    """Loss-scaled gradient descent with momentum. Create it with `TrainParams.momentum`.
 
-    With a `similarity_penalty`, the step is scaled by the angle between velocity and gradient.
+    For the usual SGD with momentum, use `SGD`.
+
+    Args:
+        params: The learning rate and the other settings.
+        coefficient: The fraction of the velocity that each step keeps, in [0, 1).
+        similarity_penalty: If set, the gradient's contribution is multiplied by
+            `log2(2 * (cos + 1) + similarity_penalty) + 0.25`, where `cos` is the cosine similarity
+            of the velocity and the gradient over the whole net.
     """
 
     params: TrainParams
@@ -107,7 +129,14 @@ class Momentum(Optimizer):
 
 
 class RMSMomentum(Momentum):
-    """What `TrainParams.rmsprop` returns: `Momentum` on gradients divided by their running RMS."""
+    """Loss-scaled RMSProp with momentum. Create it with `TrainParams.rmsprop`.
+
+    It applies `Momentum` to gradients divided by their running root mean square. For the usual
+    RMSProp, use `RMSProp`. Arguments that are not listed here are those of `Momentum`.
+
+    Args:
+        beta: The decay rate of the moving average of squared gradients, in [0, 1).
+    """
 
     _: KW_ONLY
     beta: BelowOne

@@ -1,4 +1,4 @@
-"""Rates that change with the step."""
+"""Learning-rate schedules."""
 
 import itertools
 import math
@@ -12,10 +12,15 @@ from minidx.ops import Tensor
 
 
 class Schedule(Config, abstract=True):
-    """The base of schedules."""
+    """The base class of learning-rate schedules.
+
+    Pass a schedule as an optimizer's `lr`, `l1` or `l2`. Schedules count training steps (batches),
+    not epochs. To write one, subclass this class, declare the options as annotated fields, and
+    define `at`.
+    """
 
     def at(self, t: Tensor) -> Tensor:
-        """The value at step `t`, counted from 0, written in `minidx.ops`."""
+        """Return the value at step `t`, counted from 0, computed with `minidx.ops`."""
         raise ConfigError(f"{type(self).__name__} must define at(self, t)")
 
 
@@ -24,7 +29,7 @@ _RATE = Rule(
     lambda value: isinstance(value, Schedule) or NON_NEGATIVE.accepts(value),
 )
 Rate: TypeAlias = Annotated[float | Schedule, _RATE]
-"""The type of an optimizer's field that takes a number or a schedule."""
+"""The annotation for an optimizer's field that takes a number of 0 or more, or a `Schedule`."""
 
 
 def value_at(rate: float | Schedule, t: Tensor) -> Tensor:
@@ -32,7 +37,12 @@ def value_at(rate: float | Schedule, t: Tensor) -> Tensor:
 
 
 class LinearDecay(Schedule):
-    """max(start - decay * t, decay)."""
+    """Linear decay: `max(start - decay * t, decay)` at step `t`.
+
+    Args:
+        start: The value at step 0.
+        decay: The decrease in each step. It is also the lowest value.
+    """
 
     start: NonNegative
     decay: NonNegative
@@ -42,7 +52,13 @@ class LinearDecay(Schedule):
 
 
 class CosineDecay(Schedule):
-    """Half a cosine wave from `start` to `end` over `steps` steps, and `end` after that."""
+    """Cosine annealing from `start` to `end`.
+
+    Args:
+        start: The value at step 0.
+        end: The value from step `steps` on.
+        steps: The length of the decay, in training steps (batches), not epochs.
+    """
 
     start: NonNegative
     end: NonNegative
@@ -54,7 +70,13 @@ class CosineDecay(Schedule):
 
 
 class StepDecay(Schedule):
-    """`start`, multiplied by `gamma` after each `every` steps."""
+    """Step decay: `start * gamma ** floor(t / every)` at step `t`.
+
+    Args:
+        start: The value at step 0.
+        gamma: The factor of each reduction.
+        every: The interval between reductions, in training steps (batches), not epochs.
+    """
 
     start: NonNegative
     gamma: Positive
@@ -65,7 +87,13 @@ class StepDecay(Schedule):
 
 
 class ExponentialDecay(Schedule):
-    """From `start` to `end` over `steps` steps, by the same factor in each; `end` after that."""
+    """Exponential decay from `start` to `end`, by the same factor in each step.
+
+    Args:
+        start: The value at step 0, which must be above 0.
+        end: The value from step `steps` on, which must be above 0.
+        steps: The length of the decay, in training steps (batches), not epochs.
+    """
 
     start: Positive
     end: Positive
@@ -76,8 +104,15 @@ class ExponentialDecay(Schedule):
 
 
 class Piecewise(Schedule):
-    """Runs each `(steps, rate)` in turn. A rate is a number or a schedule, which starts at its own
-    step 0. The last one goes on after its steps."""
+    """Runs several schedules or constant values one after another.
+
+    For example, `Piecewise((1000, 1e-2), (500, CosineDecay(1e-2, 0, 500)))` is constant for 1000
+    steps and then decays.
+
+    Args:
+        *pieces: Pairs of a number of steps and a value or schedule. Each schedule starts at its own
+            step 0. The last piece continues after its steps are over.
+    """
 
     steps: tuple[int, ...]
     rates: tuple[Rate, ...]
@@ -105,8 +140,13 @@ class Piecewise(Schedule):
 
 
 class CosineCycles(Schedule):
-    """Rises from 0 to `peak` and falls back, again and again. The first cycle takes `steps` steps,
-    and each later one twice as many as the last, so that k cycles end at (2^k - 1) * `steps`."""
+    """A cyclical learning rate, which rises from 0 to `peak` and falls back in each cycle.
+
+    Args:
+        peak: The highest value.
+        steps: The length of the first cycle, in training steps. Each later cycle is twice as long
+            as the one before, so cycle `k` ends at step `(2 ** k - 1) * steps`.
+    """
 
     peak: NonNegative
     steps: Count

@@ -35,8 +35,7 @@ _Betas: TypeAlias = Annotated[tuple[float, float], _BETAS]
 
 
 class _Standard(Optimizer, abstract=True):
-    """In order: `clip_norm` over the whole net, `grad_clip` by element, weight decay, the rule,
-    and `weight_clip` on the result."""
+    """Applies, in order: `clip_norm`, `grad_clip`, weight decay, `change` and `weight_clip`."""
 
     lr: Rate = 1e-3
     _: KW_ONLY
@@ -81,12 +80,21 @@ def _with_momentum(weight: Weight, momentum: float, value: Tensor) -> Tensor:
 
 
 def _unbias(beta: float, step: Step) -> Tensor | float:
-    """1 / (1 - beta ** (t + 1)), which undoes a moving average's start at zero."""
+    """The bias correction of a moving average that starts at zero: 1 / (1 - beta ** (t + 1))."""
     return -1 / ops.expm1((step.t + 1) * math.log(beta)) if beta else 1
 
 
 class SGD(_Standard):
-    """Stochastic gradient descent, with optional (Nesterov) momentum."""
+    """Stochastic gradient descent with optional momentum, as in PyTorch.
+
+    The keywords for weight decay, warm-up and clipping are those of `Adam`.
+
+    Args:
+        lr: The learning rate: a number or a schedule.
+        momentum: The momentum coefficient, in [0, 1).
+        nesterov: Whether to use Nesterov momentum. It needs `momentum` above 0, and no dampening.
+        dampening: After the first step, gradients enter the momentum times `1 - dampening`.
+    """
 
     momentum: BelowOne = 0.0
     _: KW_ONLY
@@ -117,13 +125,30 @@ class _Adaptive(_Standard, abstract=True):
 
 
 class Adam(_Adaptive):
-    """Adam. Its `weight_decay` is added to the gradient; `AdamW`'s is not. With `amsgrad` it
-    divides by the largest second moment so far."""
+    """The Adam optimizer, as in PyTorch.
+
+    Each step applies, in order: `clip_norm`, `grad_clip`, weight decay, the update and
+    `weight_clip`.
+
+    Args:
+        lr: The learning rate: a number or a schedule.
+        betas: The decay rates of the moving averages of the gradient and of its square.
+        eps: Added to the denominator, for numerical stability.
+        weight_decay: An L2 penalty, which adds `weight_decay * w` to the gradient of each parameter
+            `w`. For decoupled weight decay, use `AdamW`.
+        decay_classes: The classes of parameters that get weight decay. Unlike in PyTorch, the
+            default leaves out biases and normalization weights.
+        soft_start: The number of steps over which the learning rate warms up linearly.
+        grad_clip: Clips each element of the gradient to ± this value.
+        clip_norm: Scales the whole net's gradient down to at most this Euclidean norm.
+        weight_clip: Clips each parameter to ± this value after the update.
+        amsgrad: Whether to use AMSGrad, which divides by the largest second moment so far.
+    """
 
     amsgrad: bool = new_option(default=False)
 
     def _adds_eps_first(self, weight: Weight) -> bool:
-        """Before the bias correction, as in PyTorch's `SparseAdam`."""
+        """Whether `eps` is added before the bias correction, as in PyTorch's `SparseAdam`."""
         return weight._is_sparse
 
     def change(self, weight: Weight, step: Step) -> Tensor:
@@ -141,7 +166,14 @@ class Adam(_Adaptive):
 
 
 class AdamW(Adam):
-    """Adam with decoupled decay: each step also shrinks weights by `lr * weight_decay`."""
+    """Adam with decoupled weight decay, as in PyTorch.
+
+    Arguments that are not listed here are those of `Adam`.
+
+    Args:
+        weight_decay: Each step subtracts `lr * weight_decay * w` from each parameter `w` in
+            `decay_classes`.
+    """
 
     _: KW_ONLY
     weight_decay: NonNegative = 1e-2
@@ -151,7 +183,14 @@ class AdamW(Adam):
 
 
 class AdaBelief(Adam):
-    """Adam on the variance of the gradient around its mean, with optax's arithmetic."""
+    """The AdaBelief optimizer, as in optax.
+
+    It is Adam with the variance of the gradient around its moving average in place of the second
+    moment. Arguments that are not listed here are those of `Adam`.
+
+    Args:
+        eps_root: Added to the variance in each step, for numerical stability.
+    """
 
     eps: NonNegative = 1e-16
     eps_root: NonNegative = 1e-16
@@ -162,8 +201,11 @@ class AdaBelief(Adam):
 
 
 class RAdam(_Adaptive):
-    """Rectified Adam. It needs no warm-up: until the second moment has enough steps behind it, it
-    takes plain steps with momentum."""
+    """Rectified Adam, as in PyTorch, which needs no warm-up.
+
+    It takes plain momentum steps until its estimate of the second moment is reliable. The arguments
+    are those of `Adam`, without `amsgrad`.
+    """
 
     def change(self, weight: Weight, step: Step) -> Tensor:
         square = self._second_moment(weight, mean := self._first_moment(weight))
@@ -179,8 +221,14 @@ class RAdam(_Adaptive):
 
 
 class Ranger(RAdam):
-    """`RAdam` with look-ahead: after every `k` steps, the weights keep only the share `alpha` of
-    the way that those steps took them."""
+    """The Ranger optimizer: `RAdam` with Lookahead.
+
+    It can't train a sparse `Embedding`. Arguments that are not listed here are those of `RAdam`.
+
+    Args:
+        k: The number of steps between Lookahead updates.
+        alpha: The fraction of the last `k` steps' total change that each Lookahead update keeps.
+    """
 
     _: KW_ONLY
     k: Count = 6
@@ -199,7 +247,16 @@ class Ranger(RAdam):
 
 
 class Adagrad(_Standard):
-    """Divides each gradient by the root of the sum of its squares so far."""
+    """Adagrad, as in PyTorch: divides each gradient by the root of its sum of squares so far.
+
+    The keywords for weight decay, warm-up and clipping are those of `Adam`.
+
+    Args:
+        lr: The learning rate: a number or a schedule.
+        lr_decay: Divides the learning rate of step `t` by `1 + t * lr_decay`.
+        initial_accumulator_value: The initial sum of squares.
+        eps: Added to the denominator, for numerical stability.
+    """
 
     lr: Rate = 1e-2
     _: KW_ONLY
@@ -214,7 +271,17 @@ class Adagrad(_Standard):
 
 
 class RMSProp(_Standard):
-    """Divides each gradient by its running root mean square."""
+    """RMSProp, as in PyTorch: divides each gradient by its running root mean square.
+
+    The keywords for weight decay, warm-up and clipping are those of `Adam`.
+
+    Args:
+        lr: The learning rate: a number or a schedule.
+        alpha: The decay rate of the moving average of squared gradients.
+        eps: Added to the denominator, for numerical stability.
+        momentum: The momentum coefficient, in [0, 1).
+        centered: Whether to divide by the gradient's running standard deviation instead.
+    """
 
     lr: Rate = 1e-2
     alpha: BelowOne = 0.99
