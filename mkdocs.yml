@@ -49,6 +49,7 @@ nav:
       - tables.md
       - physics.md
       - sequences.md
+      - control.md
       - game-evaluators.md
       - recipes.md
   - Concepts:
