@@ -5,6 +5,8 @@ the batch. The sorted entries are first summed in pieces of one length: a featur
 row then takes little longer than a rare one.
 """
 
+import math
+
 from minidx.compiler.backends.cuda.axes import Axes
 from minidx.compiler.backends.cuda.sorting import emit_sort
 from minidx.compiler.backends.cuda.writer import THREADS, KernelWriter, Launch, NewWriter
@@ -39,17 +41,27 @@ def _put(w: KernelWriter, nest: Sparse) -> Launch:
     return w.launch(grid)
 
 
+def _compact_indices(w: KernelWriter, nest: Sparse, target: Buffer) -> Launch:
+    grid = w.each_point(Axes.of(nest.shape[:-1], rows=True))
+    w.line(f"{w.pointer(target, writes=True)}[point] = {w.element(nest.indices)};")
+    return w.launch(grid)
+
+
 class _Scatter:
     """The entries of feature `f` are those from `_starts[f]` up to `_starts[f + 1]`."""
 
     def __init__(self, new: NewWriter, nest: Sparse) -> None:
         self._nest, self._width, self._column = nest, nest.shape[-1], len(nest.shape) - 1
         self._features = (nest.table.buffer.size - self._width) // nest.pitch + 1
-        self._a_row = nest.indices.buffer.size
+        self._a_row = math.prod(nest.shape[:-1])
         self._starts = Buffer("temporary", self._features + 1, False, is_index=True)
         self._pieces = Buffer("temporary", ceil_div(self._a_row * self._width, _PIECE), True)
-        sort, self._keys, self._origins = emit_sort(new, nest.indices.buffer, self._features)
-        self.launches = [*sort, self._find(new()), self._add_pieces(new()), self._add_all(new())]
+        indices, self.launches = nest.indices.buffer, list[Launch]()
+        if indices.size != self._a_row:  # a slice of a buffer, but the sort reads a whole one
+            indices = Buffer("temporary", self._a_row, True, is_index=True)
+            self.launches.append(_compact_indices(new(), nest, indices))
+        sort, self._keys, self._origins = emit_sort(new, indices, self._features)
+        self.launches += [*sort, self._find(new()), self._add_pieces(new()), self._add_all(new())]
 
     def _find(self, w: KernelWriter) -> Launch:
         grid = w.each_point(Axes.of((self._features + 1,)))

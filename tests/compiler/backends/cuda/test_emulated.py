@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import minidx as mx
+from minidx import ops
 from tests.compiler.backends.cuda import emulator
 from tests.compiler.backends.cuda.nets import EVERY_KIND
 from tests.layer_table import ready_model, rows_for
@@ -19,6 +20,19 @@ def test_results_are_right_in_whatever_order_threads_run(name, machine):
     assert_same_behaviour(forwards, run("numpy"), "float32")
     machine.backwards = True
     np.testing.assert_equal(run("cuda"), forwards)
+
+
+class SlicedIndices(mx.AnyLayer):
+    def forward(self, x, scope):
+        table = scope.parameter("table", (4, 11), lambda rng, shape: rng.normal(size=shape))
+        return ops.sparse_linear(x[1:3], table)
+
+
+def test_a_scatter_reads_only_its_slice_of_the_indices(machine):
+    def run(backend):
+        return behaviour(mx.Input(4, 3) >> SlicedIndices(), OPTIMIZERS[0], (5,), backend=backend)
+
+    assert_same_behaviour(run("cuda"), run("numpy"), "float32")
 
 
 def test_other_batch_sizes_and_rates_compile_nothing(machine):
