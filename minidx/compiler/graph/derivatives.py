@@ -131,11 +131,8 @@ def _closed(
     for node, steps in body.varying.items():
         varying = [x for x in node.inputs if x in body.varying]
         is_view = isinstance(node.op, opset.View | opset.Reshape)
-        is_part = (
-            is_view
-            and bool(varying[0].inputs)
-            and math.prod(node.shape) < math.prod(varying[0].shape)
-        )
+        size = math.prod(node.shape)
+        is_part = is_view and any(x.inputs and size < math.prod(x.shape) for x in varying)
         if is_part or not (is_view or node.is_index or (node.op in _CHEAP and len(varying) < 2)):
             given[node] = loop.slice(steps)
     new = rewritten([*updates, *outputs], lambda old, node: given.get(old, node))

@@ -41,6 +41,8 @@ def lift(node: Tensor, operands: Sequence[Tensor], count: int) -> Tensor:
         case opset.Contract(left, right, result):
             new = next(letter for letter in letters(52) if letter not in left + right)
             op = opset.Contract(new * has_axis[0] + left, new * has_axis[1] + right, new + result)
+        case opset.View() if not any(has_axis):
+            return _repeated(replace(node, inputs=tuple(operands)), count)
         case opset.View(mapping) | opset.Fold(mapping):
             steps = ((0, 1), *((axis + 1, step) for axis, step in mapping.steps))
             op = type(op)(opset.IndexMap((0, *mapping.starts), steps))

@@ -3,7 +3,7 @@
 import math
 
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import Tensor, contract, pad, view
+from minidx.compiler.graph.tensor import Tensor, contract, pad, sums_rows, view
 
 # The rewrite also multiplies the zeros around its input, so it is only for thin borders.
 _MOST_WORK = 1.35
@@ -44,4 +44,4 @@ def gathered(_: Tensor, node: Tensor) -> Tensor:
     mapping = opset.IndexMap(before, (*((axis, 1) for axis in range(len(shape))), *backwards))
     letters = "".join(tap for tap, _ in taps.values())
     windows = view(padded, mapping, (*shape, *(sizes[tap] for tap in letters)))
-    return contract(windows, b, op.left + letters, op.right, result)
+    return contract(windows, b, op.left + letters, op.right, result, over_batch=sums_rows(product))

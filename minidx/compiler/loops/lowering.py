@@ -149,10 +149,10 @@ class _Lowering:
                 corner = sum(at * stride for at, stride in zip(starts, target.strides, strict=True))
                 self._place(x, replace(target, offset=corner), fill)
             case opset.Concat(axis):
-                start = 0
+                offset = target.offset
                 for part in node.inputs:
-                    self._place(part, replace(target, offset=start * target.strides[axis]))
-                    start += part.shape[axis]
+                    self._place(part, replace(target, offset=offset))
+                    offset += part.shape[axis] * target.strides[axis]
             case _ if regroups(node):
                 self._place(x, replace(target, strides=dense_strides(x.shape)))
             case _:

@@ -5,6 +5,7 @@ import pytest
 
 import minidx as mx
 from minidx import ops
+from tests.random_nets import assert_same_behaviour, behaviour
 
 TWO, THREE = np.int64(2), np.int64(3)
 
@@ -45,6 +46,56 @@ def test_outputs(name, backend):
     for rows in (1, 5):
         x = np.random.default_rng(rows).normal(size=(rows, 6))
         np.testing.assert_allclose(model(x), FORMULAS[name][1](x), atol=1e-6)
+
+
+def _shift_register(state, x, _):
+    new = ops.concat([state[1:] * 0.5, x[:1]])
+    return new, new * x
+
+
+def _slice_of_a_shared_part(state, x, shared):
+    return state + x, ops.concat([state, shared])[4:] * state[1:]
+
+
+STEPS = {"shift register": _shift_register, "slice of a shared part": _slice_of_a_shared_part}
+
+
+class Scanned(mx.AnyLayer):
+    step: str
+    unrolled: bool
+
+    def forward(self, x, scope):
+        step = STEPS[self.step]
+        x = x * scope.parameter("scale", (3,), lambda rng, shape: rng.normal(size=shape))
+        state, shared, ys = x[0], ops.tanh(x[1]), []
+        if not self.unrolled:
+            return ops.scan(lambda state, row: step(state, row, shared), state, x)[1]
+        for row in x:
+            state, y = step(state, row, shared)
+            ys.append(y)
+        return ops.stack(ys)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_concat_in_a_scan_matches_the_unrolled_loop(step, backend):
+    def run(unrolled, backend):
+        net = mx.Input(4, 3) >> Scanned(step, unrolled)
+        return behaviour(net, mx.SGD(0.01), (5,), backend=backend)
+
+    assert_same_behaviour(run(False, backend), run(True, "numpy"), "float32")
+
+
+class LearnedSignal(mx.AnyLayer):
+    def forward(self, x, scope):
+        signal = scope.parameter("signal", (2, 40), lambda rng, shape: rng.normal(size=shape))
+        return ops.conv(signal, x)
+
+
+def test_the_gradient_of_a_convolved_parameter_sums_over_the_batch(backend):
+    def run(backend):
+        return behaviour(mx.Input(2, 2, 3) >> LearnedSignal(), mx.SGD(0.01), (5,), backend=backend)
+
+    assert_same_behaviour(run(backend), run("numpy"), "float32")
 
 
 def test_floats_are_never_taken_for_indices():
