@@ -1,7 +1,10 @@
-"""A physics-informed net for Burgers' equation, judged against the exact solution.
+"""A physics-informed net for Burgers' equation, compared with the exact solution.
 
-u_t + u u_x = (0.01 / π) u_xx for x from -1 to 1 and t from 0 to 1, with u(x, 0) = -sin(πx) and zero
-ends. The net sees no solution, only the equation. Give the number of final steps as an argument.
+    python examples/burgers.py [SSBROYDEN_STEPS]
+
+The equation is u_t + u u_x = (0.01 / π) u_xx, for x from -1 to 1 and t from 0 to 1. The initial
+condition is u(x, 0) = -sin(πx), and u is 0 at both boundaries. The net trains on the equation alone
+and never sees the solution. Needs the "solvers" and "plot" extras.
 """
 
 import sys
@@ -20,7 +23,7 @@ Net = Callable[[mx.Tensor], mx.Tensor]
 
 
 def solution(net: Net, point: mx.Tensor) -> mx.Tensor:
-    """This form meets the start and the ends exactly, whatever the net gives."""
+    """This form satisfies the initial and boundary conditions exactly, for any net."""
     x, t = point
     return -ops.sin(np.pi * x) + t * (1 - x * x) * net(point)[0]
 
@@ -32,7 +35,7 @@ def residual(solution: Net, point: mx.Tensor) -> mx.Tensor:
 
 
 def cole_hopf(x: np.ndarray, t: np.ndarray) -> np.ndarray:
-    """The exact solution is a ratio of two integrals, here by Gauss-Hermite quadrature."""
+    """The exact solution is a ratio of two integrals, computed by Gauss-Hermite quadrature."""
     nodes, weights = np.polynomial.hermite.hermgauss(150)
     angle = np.pi * (x[..., None] - np.sqrt(4 * VISCOSITY * t)[..., None] * nodes)
     heat = weights * np.exp(-np.cos(angle) / (2 * np.pi * VISCOSITY))
@@ -46,7 +49,7 @@ equation, rng = u.derive(residual), np.random.default_rng(0)
 
 
 def collocation(count: int) -> mx.Term:
-    """The equation at random points, half of which follow the shock."""
+    """The residual at random collocation points. Half are drawn where the solution is steep."""
     candidates = rng.uniform([-1, 0], [1, 1], (50_000, 2))
     steepness = abs(u.jacobian(candidates)[:, 0])
     chances = steepness + steepness.mean()

@@ -1,6 +1,6 @@
-"""A layer, a loss and an optimizer of your own. Each is a forward formula in `minidx.ops`.
+"""A custom layer, loss and optimizer, each written as a formula in `minidx.ops`.
 
-Gradients, machine code, JSON and type checking come with them.
+minidx provides their gradients, machine code, JSON serialization and type checking.
 """
 
 from typing import TypeVar
@@ -32,7 +32,7 @@ def log_cosh(output: mx.Tensor, target: mx.Tensor) -> mx.Tensor:
 
 
 class Lion(mx.Optimizer):
-    """Steps by the sign of a blend of the gradient and its moving average."""
+    """Updates by the sign of a weighted average of the gradient and its moving average."""
 
     lr: mx.Rate
     beta1: float = 0.9

@@ -1,4 +1,4 @@
-"""One net, trained on data that stays in shards on Dask workers. It equals one-process training.
+"""Data-parallel training on Dask workers, with the same result as training in one process.
 
     python examples/data_parallel.py
     python examples/data_parallel.py tcp://127.0.0.1:8786
@@ -29,7 +29,7 @@ class Shard(NamedTuple):
 
 
 def shard_sums(model: mx.Model[Any, Any, G], loss: mx.Loss, shard: Shard) -> tuple[int, float, G]:
-    """Runs on a worker. Sums, and not means, since shards differ in size."""
+    """Runs on a worker. Returns sums rather than means, because shards differ in size."""
     rows = len(shard.x)
     mean, grads = model.loss_and_grads(shard.x, shard.y, loss)
     grads.scale(rows)
@@ -37,7 +37,7 @@ def shard_sums(model: mx.Model[Any, Any, G], loss: mx.Loss, shard: Shard) -> tup
 
 
 def step(client: Client, trainer: mx.Trainer[Any, Any, G], shards: list[Future[Shard]]) -> float:
-    """One update from all the shards. Only weights and gradients travel."""
+    """Make one update from all the shards. Only weights and gradients cross the network."""
     model = trainer.model
     tasks = [client.submit(shard_sums, model, trainer.loss, shard, pure=False) for shard in shards]
     rows, loss, grads = 0, 0.0, model.params.zeros_like()
@@ -57,7 +57,7 @@ def main() -> None:
     x, y = load_digits(return_X_y=True)
     x = x / 16
     parts = [Shard(x[rows], y[rows]) for rows in np.array_split(np.arange(len(x)), SHARDS)]
-    # In float64, so that the comparison at the end isn't blurred by the order of the sums.
+    # Use float64, so that the order of summation barely affects the comparison at the end.
     spread, alone = (
         mx.Trainer(NET.build(seed=0, dtype="float64"), mx.CrossEntropy(), mx.Adam(0.03))
         for _ in range(2)

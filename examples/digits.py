@@ -15,7 +15,7 @@ path = sys.argv[1] if len(sys.argv) > 1 else "digits.safetensors"
 pixels, labels = load_digits(return_X_y=True)
 x, x_test, y, y_test = train_test_split(pixels / 16, labels, random_state=0, stratify=labels)
 
-# Change a size on one side only, and mypy rejects the line.
+# If the sizes of two neighboring layers don't match, mypy rejects this line.
 net = mx.Linear(64, 128) >> mx.ReLU() >> mx.Dropout(0.2) >> mx.Linear(128, 10)
 model = net.build(seed=0)
 print(model.summary())

@@ -1,4 +1,4 @@
-"""A guitar pedal's diode clipper: simulated, learned by an LSTM, and run in C. Needs `cc`."""
+"""Train an LSTM to imitate a guitar pedal's diode clipper, and run it in C. Needs `cc`."""
 
 import shutil
 import subprocess
@@ -40,14 +40,14 @@ rng = np.random.default_rng(0)
 
 
 def chords(count: int, length: int) -> np.ndarray:
-    """Each row is five tones, from a whisper to some volts."""
+    """Each row is a sum of five tones, with an amplitude from almost 0 to a few volts."""
     pitch, phase = 80 * 50 ** rng.random((count, 5, 1)), rng.uniform(0, 2 * np.pi, (count, 5, 1))
     tones = np.sin(2 * np.pi * pitch * np.arange(length) / RATE + phase)
     return np.asarray(rng.random((count, 1)) * tones.sum(1))
 
 
 def circuit(volts: np.ndarray) -> np.ndarray:
-    """2.2 kΩ into 10 nF and two diodes: backward Euler steps, each solved by Newton's method."""
+    """Simulate 2.2 kΩ into 10 nF and two diodes, by backward Euler with Newton's method."""
     ohms, farads, saturation, thermal = 2200, 10e-9, 2.52e-9, 0.0453
     leak, outputs = 1 / (ohms * farads * RATE), [np.zeros(len(volts))]
     for given in volts.T:
@@ -66,7 +66,7 @@ model = (mx.Input(LENGTH, 1) >> mx.LSTM(1, 16) >> mx.Linear(16, 1)).build(seed=0
 trainer = mx.Trainer(model, mx.MSE(), mx.Adam(mx.CosineDecay(0.02, 0.0, steps=960)))
 trainer.fit(dry[..., None], circuit(dry)[..., None], epochs=30, batch_size=16)
 
-# Sixteen new chords in a row, which is 32 times as long as what the net was trained on.
+# The test signal is 16 chords in a row, 32 times as long as a training sequence.
 song = chords(16, 2 * LENGTH).ravel()
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)

@@ -1,6 +1,6 @@
-"""A surrogate with error bars: an ensemble of nets that each give a mean and a standard deviation.
+"""A surrogate with error bars: an ensemble whose nets predict a mean and a standard deviation.
 
-The members train side by side on threads, and become one model and one C function. Needs `cc`.
+The nets train in parallel threads. The ensemble is then exported as one C function. Needs `cc`.
 """
 
 import shutil
@@ -25,7 +25,7 @@ int main(void) {
         float mean = 0, variance = 0;
         range_forward(launch, means, stds);
         for (int k = 0; k < members; k++) mean += means[k] / members;
-        /* The noise that the members expect, and how much they disagree. */
+        /* Total variance: the noise that the members predict, plus their disagreement. */
         for (int k = 0; k < members; k++)
             variance += (stds[k] * stds[k] + (means[k] - mean) * (means[k] - mean)) / members;
         printf("%f %f\n", mean, sqrtf(variance));
@@ -39,7 +39,7 @@ rng = np.random.default_rng(0)
 
 
 def shots(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Speeds and angles, and the ranges in metres. Gusts spread the longer flights more."""
+    """Launch speeds and angles, and ranges in metres. Wind makes the longer flights noisier."""
     launch = rng.uniform([10, 0.2], [60, 1.3], (count, 2))
     speed, angle = launch.T
     seconds = 2 * speed * np.sin(angle) / 9.81

@@ -1,6 +1,6 @@
 """Train a net, export it as C in float and in int8, then compile both and run them. Needs `cc`.
 
-The net stands in for firmware that turns a thermistor's two raw readings into a temperature.
+The net replaces firmware that converts a thermistor's two raw readings into a temperature.
 """
 
 import shutil
@@ -34,7 +34,7 @@ int main(void) {
 
 compiler = shutil.which("cc") or sys.exit("this example needs a C compiler on the path as `cc`")
 
-# Millivolts across the thermistor of a divider, and the supply in volts.
+# The inputs are the millivolts across a thermistor in a voltage divider, and the supply in volts.
 x = np.random.default_rng(0).uniform([400, 3.0], [2400, 3.6], (2000, 2))
 resistance = x[:, 0] / (1000 * x[:, 1] - x[:, 0])
 celsius = 1 / (1 / 298.15 + np.log(resistance) / 3950) - 273.15

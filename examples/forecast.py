@@ -1,6 +1,7 @@
-"""A GRU forecasts a day of hourly load from the week before, and beats "the same as last week".
+"""Forecast a day of hourly load from the week before it, with a GRU.
 
-The load is made here: a daily and a weekly rhythm, weather that drifts, and noise.
+The baseline is the seasonal-naive forecast, which repeats last week. The load is synthetic: daily
+and weekly cycles, drifting weather, and noise. Needs the "plot" extra.
 """
 
 import numpy as np
@@ -17,13 +18,13 @@ weather = np.convolve(rng.normal(size=len(hours)), 0.99 ** np.arange(500))[: len
 rhythm = np.sin(np.pi * hours / DAY) ** 2 * np.where(hours % WEEK < 5 * DAY, 30, 12)
 load = 60 + rhythm + 0.7 * weather + rng.normal(0, 1.5, len(hours))
 
-# Each window is a week and the day after it. Those for testing start after the others have ended.
+# Each window is a week and the day after it. The test windows come after the training windows.
 windows = sliding_window_view(load, WEEK + DAY)
 training, test = windows[: 48 * WEEK], windows[49 * WEEK + DAY :]
 
 net = mx.Sequential(
     mx.Standardize(WEEK),
-    mx.Reshape(7, DAY),  # a step for each day
+    mx.Reshape(7, DAY),  # one time step for each day
     mx.GRU(DAY, 48),
     mx.Last(),
     mx.Linear(48, DAY),

@@ -1,8 +1,8 @@
 """Learn a second task without forgetting the first, by reconciling their gradients.
 
 A net that knows the digits 0 to 4 is taught 5 to 9. The two tasks pull its weights in opposite
-directions, so training on the new one alone erases the old. A few remembered rows show when the
-gradients conflict, and give a direction that is downhill for both.
+directions, so training on the new one alone erases the old. A few rows kept from the first task
+show when the gradients conflict, and give a direction that lowers both losses.
 """
 
 import copy
@@ -20,7 +20,7 @@ STEPS, BATCH_SIZE, REMEMBERED = 400, 32, 100
 
 
 def reconcile(new: G, old: G) -> bool:
-    """If the two conflict, turn `new` to lie halfway between them. Gives whether they did."""
+    """If the gradients conflict, point `new` halfway between them and return True."""
     cosine = new.cosine_similarity(old)
     if cosine is None or cosine >= 0:
         return False
@@ -59,7 +59,7 @@ report("second task alone", forgetful.model)
 report("reconciled", model)
 print(f"the gradients conflicted in {conflicts} of {STEPS} steps")
 
-# Gradients mirror the net, so each layer's can be compared on its own.
+# Gradients have the same structure as the net, so you can compare them layer by layer.
 _, new = model.loss_and_grads(x[new_rows], y[new_rows], loss)
 _, old = model.loss_and_grads(x[old_rows], y[old_rows], loss)
 print(f"cosine in the first layer: {new[0].cosine_similarity(old[0]):.2f}")

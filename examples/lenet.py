@@ -1,4 +1,4 @@
-"""LeNet on MNIST or, without it, a smaller convolutional net on scikit-learn's 8 by 8 digits."""
+"""Train LeNet on MNIST. Without a folder, train a smaller net on scikit-learn's 8x8 digits."""
 
 import argparse
 import math
@@ -41,7 +41,7 @@ SMALL = (
 
 
 def mnist(folder: Path, part: str) -> Images:
-    """The images and labels of the `part` "train" or "t10k", from plain or gzipped files."""
+    """Read images and labels from plain or gzipped files. `part` is "train" or "t10k"."""
     arrays = []
     for name in (f"{part}-images", f"{part}-labels"):
         files = sorted(path for path in folder.glob(f"{name}*") if path.is_file())
@@ -65,7 +65,7 @@ def bundled_digits() -> tuple[Images, Images]:
 def run(net: mx.AnyLayer, train: Images, test: Images, lr: float, epochs: int) -> None:
     model = net.build(seed=0)
     print(model.summary())
-    # At a constant rate the last few batches move the accuracy by some tenths of a percent.
+    # Without decay, the last few batches would shift the accuracy by a few tenths of a percent.
     rate = mx.CosineDecay(lr, 0, steps=epochs * math.ceil(len(train[0]) / BATCH_SIZE))
     trainer = mx.Trainer(model, mx.CrossEntropy(), mx.Adam(rate))
     trainer.fit(*train, epochs=epochs, batch_size=BATCH_SIZE, progress=True)

@@ -10,7 +10,7 @@ ONE_HOT = np.eye(10)
 net = mx.Linear(20, 35) >> mx.Sigmoid() >> mx.Linear(35, 10) >> mx.Softmax()
 model = net.build(seed=0)
 
-# This family's step grows with the loss, so it slows down by itself as the net learns.
+# `TrainParams` optimizers scale each step by the loss, so the steps shrink as the net learns.
 optimizer = mx.TrainParams(2e-2).rmsprop(0.8, momentum=0.85)
 x, sums = mx.problems.modular_addition(STEPS * BATCH_SIZE, seed=0)
 mx.Trainer(model, mx.BCE(), optimizer).fit(x, ONE_HOT[sums], batch_size=BATCH_SIZE)

@@ -1,7 +1,7 @@
 /* Evaluates chess positions with the quantised.bin of nnue.py, in integers only.
  *
- * It starts from the first position of a game, reads moves as two squares (a1 is 0, h8 is 63), and
- * prints the centipawns for the side to move after each. The host must be little-endian. */
+ * It begins at the starting position and reads moves as pairs of squares (a1 is 0, h8 is 63). After
+ * each move it prints the score in centipawns for the side to move. The host must be little-endian. */
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -18,7 +18,7 @@ static char board[] = "RNBQKBNRPPPPPPPP................................ppppppppr
 static int16_t accumulators[2][HIDDEN]; /* White's view, and Black's */
 static int piece_count;
 
-/* Adds the piece on `square` to both views, or with a sign of -1 takes it out. */
+/* Adds the piece on `square` to both accumulators, or removes it if `sign` is -1. */
 static void update(int square, int sign) {
     if (board[square] == '.') return;
     const int piece = (int)(strchr(PIECES, board[square]) - PIECES);

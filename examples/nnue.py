@@ -1,10 +1,12 @@
-"""Trains a chess evaluator, (768 → N) x 2 → 1 with output buckets, and writes `quantised.bin`.
+"""Train a chess NNUE, (768 → N) x 2 → 1 with output buckets, and write `quantised.bin`.
 
     python examples/nnue.py [POSITIONS]
 
-POSITIONS has lines of `FEN | score | result`, as the trainer bullet reads them: centipawns, and 1,
-0.5 or 0, both from White's side. Without it, positions come from random play and are scored by
-material. At the end `nnue.c` plays games with the file, in integers. That needs `cc`.
+POSITIONS is a file with lines of `FEN | score | result`, the text format of the trainer bullet. The
+score is in centipawns and the result is 1, 0.5 or 0, both from White's point of view. Without the
+file, the script plays random games and scores their positions by material.
+
+At the end, `nnue.c` evaluates some games with the exported integers. That needs a C compiler, `cc`.
 """
 
 import itertools
@@ -40,7 +42,7 @@ Position = tuple[str, bool]
 
 
 def inputs(positions: Sequence[Position]) -> tuple[np.ndarray, np.ndarray]:
-    """The features as the side to move and the other side see them, padded with -1; the bucket."""
+    """Each position's features (side to move first, padded with -1) and its output bucket."""
     boards, is_black = zip(*positions, strict=True)
     letters = np.frombuffer("".join(boards).encode(), np.uint8).reshape(-1, 64)
     pieces = np.array([PIECES.find(chr(code)) for code in range(128)])[letters]
@@ -53,7 +55,7 @@ def inputs(positions: Sequence[Position]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read(path: Path) -> Iterator[tuple[Position, float]]:
-    """Each position, with the chance that the side to move wins."""
+    """Yield each position with the probability that the side to move wins."""
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if line.isspace():
@@ -76,8 +78,10 @@ def chunks(path: Path) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], np.ndarr
 
 
 def random_game(rng: random.Random) -> Iterator[tuple[int, int, Position]]:
-    """Each move's two squares, and the position after it. To keep this short, any piece may go to
-    any square that holds neither a king nor a piece of its own side."""
+    """Yield each move's two squares and the position after it.
+
+    To keep this short, any piece may move to any square without a king or a piece of its own side.
+    """
     board = list("RNBQKBNR" + "P" * 8 + "." * 32 + "p" * 8 + "rnbqkbnr")
     for is_black in [False, True] * 80:
         own = PIECES[6:] if is_black else PIECES[:6]
@@ -111,7 +115,7 @@ if len(sys.argv) == 1:
 with path.open("rb") as lines:
     steps = EPOCHS * math.ceil(sum(1 for _ in lines) / BATCH_SIZE)
 
-# The net trains on rounded weights, so that it loses nothing in the file.
+# Quantization-aware training: the net uses rounded weights, so the export costs no accuracy.
 evaluator = mx.Sequential(
     mx.Input(2, 32),
     mx.FakeQuantize(mx.SparseLinear(768, HIDDEN, 32), QA),

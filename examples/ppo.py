@@ -1,4 +1,4 @@
-"""Proximal policy optimisation on CartPole, with one trunk and two heads."""
+"""Proximal policy optimization (PPO) on CartPole, with actor and critic heads."""
 
 import numpy as np
 
@@ -11,12 +11,12 @@ rng = np.random.default_rng(0)
 
 
 def new_states(count: int) -> np.ndarray:
-    """Each row is a cart's position and speed, and its pole's angle and angular speed."""
+    """Each row is a cart's position and velocity, and its pole's angle and angular velocity."""
     return rng.uniform(-0.05, 0.05, (count, 4))
 
 
 def pushed(states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The states after 20 ms of 10 N to the left (0) or right (1), and which poles have fallen."""
+    """Push left (0) or right (1) with 10 N for 20 ms. Returns the states and which poles fell."""
     _, speed, angle, spin = states.T
     force = (20.0 * actions - 10 + 0.05 * spin**2 * np.sin(angle)) / 1.1
     turning = (9.8 * np.sin(angle) - force * np.cos(angle)) / (2 / 3 - np.cos(angle) ** 2 / 22)
@@ -26,7 +26,7 @@ def pushed(states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 class ClippedSurrogate(mx.Loss):
-    """The targets are the action taken, its log-probability then, and its advantage."""
+    """The targets are the action taken, its old log-probability, and its advantage."""
 
     def target_shape(self, output_shape: mx.AnyShape) -> mx.AnyShape:
         return (), (), ()
@@ -56,8 +56,9 @@ for done in range(rounds):
         states = np.where(fallen[:, None], new_states(CARTS), after)
     seen, actions, log_ps, values, falls = map(np.array, zip(*steps, strict=True))
 
-    # Generalised advantage estimation. The reward is scaled so that values lie from 0 to 1.
-    # It falls towards the track's ends, which lie too far ahead to keep a cart from drifting.
+    # Generalized advantage estimation. The reward is scaled to keep the values between 0 and 1.
+    # It shrinks away from the center, because the failure at the end of the track comes too late
+    # to teach a cart not to drift.
     rewards = (1 - DISCOUNT) * (1 - abs(seen[..., 0]) / 2.4)
     advantages, advantage, ahead = np.zeros_like(values), np.zeros(CARTS), agent(states)[1][:, 0]
     for t in reversed(range(HORIZON)):
@@ -75,4 +76,4 @@ for _ in range(LONGEST):
     states, fallen = pushed(states, agent(states)[0].argmax(1))
     standing &= ~fallen
 print(f"mean episode length: {total / 100:.1f} of {LONGEST} steps")
-assert total / 100 >= 475, "CartPole counts as solved from 475"
+assert total / 100 >= 475, "CartPole is solved at a mean episode length of 475"

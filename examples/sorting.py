@@ -15,7 +15,7 @@ net = mx.Sequential(
     encoder,
     encoder,
     mx.Linear(WIDTH, 10),
-    mx.Transpose(),  # CrossEntropy takes the classes first
+    mx.Transpose(),  # CrossEntropy expects the class axis first
 )
 model = net.build(seed=0)
 

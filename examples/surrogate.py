@@ -1,7 +1,7 @@
-"""A surrogate that learns from values and gradients together, and is then minimised by SciPy.
+"""Fit a surrogate to a simulator's values and gradients, and then minimize it with SciPy.
 
-A simulator with an adjoint gives a gradient for about the price of a value. Here the simulator is
-Branin's function, whose least value is 5 / (4π).
+A simulator with an adjoint computes a gradient for about the cost of a value. Here the simulator is
+the Branin function, whose minimum is 5 / (4π). Needs the "solvers" extra.
 """
 
 from collections.abc import Callable
@@ -50,4 +50,4 @@ best = minimize(
 )
 print(f"the best of the {len(runs)} runs gave {values.min():.4f}")
 print(f"at the surrogate's minimum the simulator gives {simulate(best.x)[0]:.4f}")
-print(f"the least possible is {5 / (4 * np.pi):.4f}")
+print(f"the true minimum is {5 / (4 * np.pi):.4f}")

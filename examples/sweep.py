@@ -1,4 +1,4 @@
-"""A cross-validated search on the digits, on this machine's cores or on a Dask cluster.
+"""A cross-validated grid search on the digits, on this machine's cores or on a Dask cluster.
 
     python examples/sweep.py
     python examples/sweep.py tcp://127.0.0.1:8786
@@ -15,7 +15,7 @@ from sklearn.model_selection import GridSearchCV, train_test_split
 
 from minidx.sklearn import MLPClassifier
 
-# Only the sizes reach the machine code, so these twelve settings are two programs.
+# Only the layer sizes affect the machine code, so these twelve settings compile two programs.
 GRID: dict[str, list[object]] = {
     "hidden_layer_sizes": [(32,), (64, 32)],
     "learning_rate_init": [3e-3, 1e-2],
@@ -30,7 +30,7 @@ def main() -> None:
 
     x, y = load_digits(return_X_y=True)
     x_train, x_test, y_train, y_test = train_test_split(x / 16, y, random_state=0, stratify=y)
-    # The search fills the cores with fits, so each fit keeps to one thread.
+    # The search runs one fit on each core, so each fit uses one thread.
     classifier = MLPClassifier(batch_size=64, early_stopping=True, random_state=0, threads=1)
     search = GridSearchCV(classifier, GRID, cv=3, n_jobs=-1, error_score="raise")
 

@@ -1,4 +1,4 @@
-"""Annotating your own code: a generic block, a layer of your own, and a typed model.
+"""Type annotations for your own code: a generic block, a custom layer and a typed model.
 
 Run `mypy examples/typed.py`, then change a size and run it again.
 """
@@ -19,7 +19,7 @@ WIDTH: Final = 16
 
 
 class Valve(mx.Layer[tuple[N], tuple[N], mx.ArrayGrads[tuple[N]]]):
-    """Lets a learned share of each feature through. The base says all that mypy needs."""
+    """Scales each feature by a learned gate. The base class gives mypy the shapes."""
 
     features: N
 

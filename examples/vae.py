@@ -13,7 +13,7 @@ LATENT = 6
 
 
 class Sample(mx.Layer[tuple[tuple[N], tuple[N]], tuple[N], mx.NoGrads], Generic[N]):
-    """From `(mean, std)`, a draw in training, and otherwise the mean."""
+    """Takes `(mean, std)`. Returns a random sample in training, and the mean at inference."""
 
     features: N
 
@@ -28,7 +28,7 @@ def negative_elbo(
 ) -> mx.Tensor:
     logits, (mean, std) = output
     divergence = 0.5 * (mean**2 + std**2 - 1) - ops.log(std)
-    # Ink comes in 17 shades, so a pixel is worth more than one coin's toss.
+    # A pixel has 17 gray levels, about four bits, so the reconstruction term has a weight of 4.
     return 4 * ops.sum(mx.BCEWithLogits().forward(logits, pixels)) + ops.sum(divergence)
 
 
