@@ -1,4 +1,7 @@
-"""Pictures of a run and of a model. Each is a pyplot figure: show it, or call its `savefig`."""
+"""Plots of training runs and of models. They need the "plot" extra.
+
+Each function but `animation` returns a pyplot figure. Show it, or call its `savefig`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -87,7 +90,14 @@ def _of_record(record: Record) -> list[_Curves]:
 
 
 def curves(run: History | Record) -> Figure:
-    """The losses and the metric by epoch; for a record, also the rate and gradients by step."""
+    """Plot the learning curves of a training run.
+
+    Args:
+        run: The `History` from `Trainer.fit`, or the `Record` from `minidx.read_record`. Both give
+            the losses and the validation metric by epoch. A record adds what it has by step: the
+            loss, the learning rate, the gradient norms and the cosine similarity of successive
+            gradients.
+    """
     best = None
     if isinstance(run, History):
         panels = _by_epoch(range(1, len(run.loss) + 1), vars(run))
@@ -105,7 +115,13 @@ def curves(run: History | Record) -> Figure:
 
 
 def confusion_matrix(counts: ArrayLike, labels: Sequence[object] | None = None) -> Figure:
-    """Draw what `minidx.metrics.confusion_matrix` counted. A shade is a share of its row."""
+    """Plot a confusion matrix. Each cell is shaded by its fraction of its row.
+
+    Args:
+        counts: A square matrix with one row for each true class and one column for each predicted
+            class, as `minidx.metrics.confusion_matrix` returns.
+        labels: The names of the classes. By default they are numbered from 0.
+    """
     matrix = as_numbers("counts", counts)
     if matrix.ndim != 2 or len(matrix) != matrix.shape[1] or not matrix.size:
         raise ShapeError(f"counts has shape {matrix.shape}, but a confusion matrix is square")
@@ -186,17 +202,34 @@ def _named(model: Model[Any, Any, Any], values: Gradients | None = None) -> dict
 
 
 def weights(model: Model[In, Out, G]) -> Figure:
-    """A heat map of each parameter array, by layer. Rows are outputs; red is positive."""
+    """Plot a heat map of each of a model's parameter arrays, grouped by layer.
+
+    Each row of a heat map belongs to one output. Red is positive, and blue is negative.
+    """
     return _heat_maps("Weights", [_named(model)])[0]
 
 
 def gradients(model: Model[In, Out, G], grads: G) -> Figure:
-    """As `weights`, for gradients such as those of `model.loss_and_grads`."""
+    """Plot a heat map of each gradient array, laid out as in `weights`.
+
+    Args:
+        model: The model that the gradients belong to.
+        grads: The gradients, such as those from `model.loss_and_grads`.
+    """
     return _heat_maps("Gradients", [_named(model, grads)])[0]
 
 
 def animation(record: Record, *, fps: float = 8) -> FuncAnimation:
-    """A record's snapshots as moving heat maps. Call its `save("weights.gif")` or `to_jshtml()`."""
+    """Animate the heat maps of a model's weights over a training run.
+
+    Args:
+        record: The `Record` from `minidx.read_record`. The run must have saved weight snapshots,
+            with `Recording(weights_every=...)`.
+        fps: Frames per second. Each snapshot is one frame.
+
+    Returns:
+        A Matplotlib animation. Call its `save("weights.gif")`, or `to_jshtml()` in a notebook.
+    """
     POSITIVE.check("fps", fps)
     if not isinstance(record, Record):
         raise ConfigError(f"animation takes the Record from read_record, not {record!r}")

@@ -1,4 +1,4 @@
-"""The commands. Results go to standard output, and remarks to standard error."""
+"""The commands. Results go to standard output, and other messages to standard error."""
 
 import dataclasses
 import io
@@ -34,7 +34,7 @@ from minidx.tables.schema import run_config_schema
 from minidx.tables.wording import counted, to_stderr
 
 app = typer.Typer(
-    help="Train a small neural net on a table, from one JSON config.",
+    help="Train a small neural net on a table. Start with init, then train, then predict.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -71,28 +71,48 @@ def _before_any_command(
 def init(
     table: options.TablePath,
     target: Annotated[str, Option(metavar="COLUMN", help="The column to predict.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="CONFIG", help="The file to write.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="CONFIG", help="The JSON file to write.")
+    ],
     number: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="Read it as numbers. Repeatable.")
+        list[str] | None,
+        Option(
+            metavar="COLUMN",
+            help="Read this column as numbers. For the target, this means regression. Repeatable.",
+        ),
     ] = None,
     category: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="Read it as categories. Repeatable.")
+        list[str] | None,
+        Option(
+            metavar="COLUMN",
+            help="Read this column as categories. For the target, this means classification. "
+            "Repeatable.",
+        ),
     ] = None,
     ignore: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="Leave it out. Repeatable.")
+        list[str] | None, Option(metavar="COLUMN", help="Leave this column out. Repeatable.")
     ] = None,
-    small: Annotated[bool, Option("--small", help="One small net, for a device.")] = False,
+    small: Annotated[
+        bool, Option("--small", help="Use one small net instead of an ensemble of five.")
+    ] = False,
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
     not_missing: Annotated[
         list[str] | None,
-        Option(metavar="WORD", help="Keep it, such as NA, as a category. Repeatable."),
+        Option(
+            metavar="WORD",
+            help="Read this word, such as NA, as a category and not as a missing value. "
+            "Repeatable.",
+        ),
     ] = None,
     dates: options.Dates = None,
 ) -> None:
-    """Write a run config for a table, and say what was decided."""
+    """Inspect a table, and write a run config for it.
+
+    Prints how each column will be used. An existing config is kept as CONFIG.old.
+    """
     options.check_outputs([output], [table])
     remarks: list[str] = []
     config = tables.suggest(
@@ -118,11 +138,11 @@ def init(
 @app.command()
 def check(
     config: Annotated[
-        Path, Argument(metavar="FILE", help="A run config, a net's JSON or a model.")
+        Path, Argument(metavar="FILE", help="A run config, a net's JSON or a model file.")
     ],
-    python: Annotated[bool, Option("--python", help="Print it as typed Python.")] = False,
+    python: Annotated[bool, Option("--python", help="Print the net as Python source.")] = False,
 ) -> None:
-    """Print the summary of a run config, a net or a model, or each error."""
+    """Validate and summarize a run config, a net or a model."""
     if is_model_file(config):
         model = mx.load(config, backend="numpy")
         print(python_source({"net": model.net}) if python else printing.described(model))
@@ -160,18 +180,29 @@ def schema() -> None:
 @app.command()
 def train(
     config: options.ConfigPath,
-    data: Annotated[Path, Option(metavar="TABLE", help="The table to learn from.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The file to write.")],
-    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint.")] = False,
+    data: Annotated[Path, Option(metavar="TABLE", help="The table to train on.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="MODEL", help="The .safetensors file to write.")
+    ],
+    resume: Annotated[bool, Option("--resume", help="Continue from the checkpoint.")] = False,
     checkpoint: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Keep the checkpoint here, even after the run has ended."),
+        Option(
+            metavar="FILE",
+            help="Write the checkpoint here and keep it. By default it is MODEL.checkpoint, which"
+            " is removed when training ends.",
+        ),
     ] = None,
     record: Annotated[
-        Path | None, Option(metavar="FILE", help="Record the run as JSON Lines, for plot.")
+        Path | None,
+        Option(metavar="FILE", help="Append a JSON Lines log of the run, for `minidx plot`."),
     ] = None,
     progress: Annotated[
-        bool | None, Option("--progress/--no-progress", help="By default, at a terminal only.")
+        bool | None,
+        Option(
+            "--progress/--no-progress",
+            help="Show a progress bar. By default it is shown only in a terminal.",
+        ),
     ] = None,
     backend: options.Backend = "auto",
     separator: options.Separator = None,
@@ -218,10 +249,15 @@ def predict(
     model: options.ModelPath,
     table: options.TablePath,
     keep: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="Copy it to the output. Repeatable.")
+        list[str] | None,
+        Option(metavar="COLUMN", help="Copy this column to the output. Repeatable."),
     ] = None,
     interval: Annotated[
-        float | None, Option(metavar="SHARE", help="Add ends that hold this share of true numbers.")
+        float | None,
+        Option(
+            metavar="COVERAGE",
+            help="Add prediction intervals with this coverage, such as 0.9. For regression only.",
+        ),
     ] = None,
     backend: options.Backend = "auto",
     separator: options.Separator = None,
@@ -230,7 +266,7 @@ def predict(
     missing: options.Missing = None,
     dates: options.Dates = None,
 ) -> None:
-    """Print CSV with a prediction for each row of a table."""
+    """Predict each row of a table, and print the results as CSV."""
     form = options.table_format(TableFormat(), separator, decimal, encoding, missing, dates)
     loaded, remarks = mx.load(model, backend=backend), list[str]()
     # Spooled, so that a fault in the last row leaves no half of an answer.
@@ -248,7 +284,7 @@ def evaluate(
     model: options.ModelPath,
     table: options.TablePath,
     importance: Annotated[
-        bool, Option("--importance", help="Also say how much each column matters.")
+        bool, Option("--importance", help="Also print each column's permutation importance.")
     ] = False,
     backend: options.Backend = "auto",
     separator: options.Separator = None,
@@ -257,7 +293,7 @@ def evaluate(
     missing: options.Missing = None,
     dates: options.Dates = None,
 ) -> None:
-    """Score a model on a table that has the answers."""
+    """Score a model on a table that includes the target column."""
     form = options.table_format(TableFormat(), separator, decimal, encoding, missing, dates)
     loaded = mx.load(model, backend=backend)
     found = tables.evaluate(loaded, table, importance=importance, format=form)
@@ -266,13 +302,21 @@ def evaluate(
 
 @app.command()
 def plot(
-    record: Annotated[Path, Argument(metavar="RECORD", help="What train --record wrote.")],
+    record: Annotated[
+        Path, Argument(metavar="RECORD", help="The file from `minidx train --record`.")
+    ],
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", help=".png, .svg or .pdf; by default RECORD.png."),
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The .png, .svg or .pdf file to write. By default it is RECORD with the suffix "
+            ".png.",
+        ),
     ] = None,
 ) -> None:
-    """Draw the curves of a recorded run."""
+    """Plot the learning curves of a recorded run."""
     found = mx.read_record(record)
     output = output or record.with_suffix(".png")
     options.check_outputs([output], [record])
@@ -289,15 +333,19 @@ def plot(
 @app.command()
 def export(
     model: options.ModelPath,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .h or .onnx file.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The .h or .onnx file to write.")
+    ],
     name: Annotated[
-        str | None, Option(metavar="PREFIX", help="Of every C name; by default net.")
+        str | None,
+        Option(metavar="PREFIX", help="The prefix of every C identifier. By default it is net."),
     ] = None,
     integers: Annotated[
-        Literal["int8", "int16"] | None, Option(help="C with integer weights. Needs --data.")
+        Literal["int8", "int16"] | None,
+        Option(help="Quantize the C header to integers. Needs --data."),
     ] = None,
     data: Annotated[
-        Path | None, Option(metavar="TABLE", help="Typical rows, to calibrate --integers on.")
+        Path | None, Option(metavar="TABLE", help="Typical rows, for calibrating --integers.")
     ] = None,
     separator: options.Separator = None,
     decimal: options.Decimal = None,

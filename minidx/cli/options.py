@@ -11,31 +11,46 @@ from typer import Argument, Option
 from minidx.errors import ConfigError
 from minidx.tables.reader import TableFormat
 
-ConfigPath: TypeAlias = Annotated[Path, Argument(metavar="CONFIG", help="A JSON file.")]
-ModelPath: TypeAlias = Annotated[Path, Argument(metavar="MODEL", help="A model file.")]
+ConfigPath: TypeAlias = Annotated[
+    Path, Argument(metavar="CONFIG", help="A run config, as `minidx init` writes.")
+]
+ModelPath: TypeAlias = Annotated[
+    Path, Argument(metavar="MODEL", help="A model file from `minidx train`.")
+]
 TablePath: TypeAlias = Annotated[
     Path,
-    Argument(metavar="TABLE", help="CSV or TSV, also gzipped; Parquet; .xlsx; or - for stdin."),
+    Argument(
+        metavar="TABLE",
+        help="A CSV or TSV file (plain or gzipped), a Parquet file, a spreadsheet, or - for "
+        "standard input.",
+    ),
 ]
-Backend: TypeAlias = Annotated[str, Option(metavar="NAME", help="auto, native, numpy or cuda.")]
+Backend: TypeAlias = Annotated[
+    str, Option(metavar="NAME", help="The back end: auto, native, numpy or cuda.")
+]
 
 Separator: TypeAlias = Annotated[
     str | None,
-    Option(metavar="CHAR", help="Between cells, if not a comma, semicolon, tab or bar."),
+    Option(metavar="CHAR", help="The cell separator. A comma, semicolon, tab or bar is detected."),
 ]
 Decimal: TypeAlias = Annotated[
     Literal[".", ","] | None,
-    Option(help="The decimal mark, where the numbers don't show it."),
+    Option(help="The decimal mark, if it can't be detected."),
 ]
 TextEncoding: TypeAlias = Annotated[
-    str | None, Option(metavar="NAME", help="Of the table, if not UTF-8: cp1252, utf-16, ...")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The table's text encoding, such as cp1252 or utf-16, if it is not UTF-8.",
+    ),
 ]
 Missing: TypeAlias = Annotated[
-    list[str] | None, Option(metavar="WORD", help="A further word for an empty cell. Repeatable.")
+    list[str] | None,
+    Option(metavar="WORD", help="Also read this word as a missing value. Repeatable."),
 ]
 Dates: TypeAlias = Annotated[
     Literal["dmy", "mdy", "ymd"] | None,
-    Option(help="The order of day, month and year, where the dates don't show it."),
+    Option(help="The order of day, month and year, if it can't be detected."),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Readers of data files."""
+"""Readers for data set files."""
 
 from minidx.data.idx import read_idx
 

@@ -19,9 +19,17 @@ _PIECE_BYTES = 1 << 22
 
 
 def read_idx(path: PathLike) -> Array:
-    """The array in an IDX file, plain or gzipped, with the file's shape and element type.
+    """Read an array from a file in the IDX format, which MNIST uses.
 
-    MNIST's images come as `(rows, 28, 28)` bytes: divide them by 255 before training.
+    Args:
+        path: The file, plain or gzipped.
+
+    Returns:
+        An array with the file's shape and dtype. MNIST's images are `uint8` of shape `(rows, 28,
+        28)`, so divide them by 255 before training.
+
+    Raises:
+        DataError: If the file can't be read, is not an IDX file or is damaged.
     """
     try:
         with open(path, "rb") as file:

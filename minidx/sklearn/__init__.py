@@ -1,4 +1,8 @@
-"""Estimators: two that replace `sklearn.neural_network`'s, and two for tables as they come."""
+"""scikit-learn estimators. They need the "sklearn" extra.
+
+`MLPClassifier` and `MLPRegressor` replace those of `sklearn.neural_network`. `TableClassifier` and
+`TableRegressor` take data frames with text, dates and missing values.
+"""
 
 from minidx.errors import needs_extra
 

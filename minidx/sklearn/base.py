@@ -62,13 +62,13 @@ class Perceptron(Records, BaseEstimator):
 
     @property
     def model_(self) -> AnyModel:
-        """The fitted `minidx.Model`, to save or export. `out_activation_` is not part of it."""
+        """The fitted `minidx.Model`, to save or export. It doesn't apply `out_activation_`."""
         check_is_fitted(self)
         return self._trainer.model
 
     @property
     def coefs_(self) -> list[Array]:
-        """Each layer's matrix, of shape `(inputs, outputs)`. Changing them changes the model."""
+        """Each layer's weight matrix, of shape `(inputs, outputs)`, as a writable view."""
         return weights.of_class(self.model_, GradClass.CONNECTIVE)
 
     @coefs_.setter
@@ -77,7 +77,7 @@ class Perceptron(Records, BaseEstimator):
 
     @property
     def intercepts_(self) -> list[Array]:
-        """Each layer's bias. Changing them changes the model."""
+        """Each layer's bias vector, as a writable view."""
         return weights.of_class(self.model_, GradClass.BIAS)
 
     @intercepts_.setter
@@ -85,7 +85,16 @@ class Perceptron(Records, BaseEstimator):
         weights.assign(self.intercepts_, values)
 
     def fit(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train until the stopping rule is met, or for `max_iter` epochs."""
+        """Train until the loss or the validation score stops improving, or for `max_iter` epochs.
+
+        Reaching `max_iter` gives a `ConvergenceWarning`. Invalid arguments or data raise a
+        `ValueError` and leave the estimator unchanged.
+
+        Args:
+            X: The samples, of shape `(rows, features)`: an array, a DataFrame or a sparse matrix.
+            y: The labels or the targets, with one entry or one row for each sample.
+            sample_weight: A weight of 0 or more for each row.
+        """
         with self._unchanged_on_error():
             policy = self._policy(X, y, sample_weight, is_partial=False)
         if self.solver == "lbfgs":

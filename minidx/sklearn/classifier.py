@@ -36,14 +36,25 @@ _ClassWeight: TypeAlias = Annotated[
 
 @dataclass(eq=False, repr=False)
 class MLPClassifier(ClassifierMixin, Perceptron):
-    """scikit-learn's `MLPClassifier`, trained as machine code.
+    """A drop-in replacement for `sklearn.neural_network.MLPClassifier`, compiled to machine code.
 
-    It takes the same arguments with the same meanings, and adds:
+    It has scikit-learn's arguments, defaults and fitted attributes, with the same meanings. Only
+    the additions are listed here.
 
-    - `dropout`: the share of each hidden layer's outputs that is dropped in training.
-    - `class_weight`: a dict from class to weight, or "balanced". It multiplies `sample_weight`.
-    - `net`: any minidx net that gives logits, in place of `hidden_layer_sizes` and `activation`.
-    - `dtype`, `backend` and `threads`, as in `net.build`.
+    Args:
+        dropout: The dropout probability after each hidden layer. It can't be combined with `net` or
+            with `solver="lbfgs"`.
+        net: A minidx net to use instead of `hidden_layer_sizes` and `activation`. It must output
+            one logit for each class, or a single logit for two classes, so it must not end in
+            `Softmax` or `Sigmoid`.
+        dtype: The precision of the model, as in `net.build`. It doesn't follow the data's dtype.
+            `solver="lbfgs"` always uses float64.
+        backend: "auto", "native", "numpy" or "cuda", as in `net.build`.
+        threads: The number of threads, as in `net.build`.
+        class_weight: A dict from class to weight, or "balanced". It multiplies `sample_weight`.
+
+    Attributes:
+        model_ (Model): The fitted model, to save or export. It outputs logits.
     """
 
     class_weight: _ClassWeight = field(default=None, kw_only=True)
@@ -56,7 +67,14 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         sample_weight: ArrayLike | None = None,
         classes: ArrayLike | None = None,
     ) -> Self:
-        """Train for one more epoch on these rows. The first call must list all the `classes`."""
+        """Train for one more epoch on these rows. It is not available with `solver="lbfgs"`.
+
+        Args:
+            X: The samples, of shape `(rows, features)`: an array, a DataFrame or a sparse matrix.
+            y: One label for each row, or a matrix of zeros and ones for a multilabel task.
+            sample_weight: A weight of 0 or more for each row.
+            classes: Every class that will ever appear in `y`. The first call needs it.
+        """
         with self._unchanged_on_error():
             if self.class_weight == "balanced":
                 raise ConfigError(
@@ -75,16 +93,16 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         return self
 
     def predict(self, X: Matrix) -> Array:
-        """The likeliest class of each row; for a multilabel task, a row of zeros and ones."""
+        """Predict each row's most probable class, or a row of 0s and 1s for a multilabel task."""
         chosen = self._decide(self._outputs(X))
         return chosen if self._is_multilabel else self.classes_[chosen]
 
     def predict_proba(self, X: Matrix) -> FloatArray:
-        """A column of probabilities for each member of `classes_`."""
+        """Predict probabilities of shape `(rows, classes)`, in the order of `classes_`."""
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: Matrix) -> FloatArray:
-        """The logarithm of `predict_proba`, which stays finite where that rounds to zero."""
+        """Predict log-probabilities. They stay finite where `predict_proba` underflows to 0."""
         outputs = self._outputs(X)
         return log_expit(outputs) if self._is_multilabel else log_softmax(self._logits(outputs), 1)
 

@@ -26,23 +26,42 @@ class _LossArgument:
 
 @dataclass(eq=False, repr=False)
 class MLPRegressor(RegressorMixin, Perceptron, _LossArgument):
-    """scikit-learn's `MLPRegressor`, trained as machine code.
+    """A drop-in replacement for `sklearn.neural_network.MLPRegressor`, compiled to machine code.
 
-    It takes the same arguments with the same meanings, and adds
-    `dropout`, `net`, `dtype`, `backend` and `threads`, as `MLPClassifier` does. A `net` gives one
-    output for each column of `y`.
+    It has scikit-learn's arguments, defaults and fitted attributes, with the same meanings. Only
+    the additions are listed here.
+
+    Args:
+        dropout: The dropout probability after each hidden layer. It can't be combined with `net` or
+            with `solver="lbfgs"`.
+        net: A minidx net to use instead of `hidden_layer_sizes` and `activation`. It must have one
+            output for each column of `y`.
+        dtype: The precision of the model, as in `net.build`. It doesn't follow the data's dtype.
+            `solver="lbfgs"` always uses float64.
+        backend: "auto", "native", "numpy" or "cuda", as in `net.build`.
+        threads: The number of threads, as in `net.build`.
+
+    Attributes:
+        model_ (Model): The fitted model, to save or export. With `loss="poisson"` it outputs the
+        logarithm of the prediction.
     """
 
     @available_if(Perceptron._has_partial_fit)
     def partial_fit(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train for one more epoch on these rows."""
+        """Train for one more epoch on these rows. It is not available with `solver="lbfgs"`.
+
+        Args:
+            X: The samples, of shape `(rows, features)`: an array, a DataFrame or a sparse matrix.
+            y: The targets, of shape `(rows,)` or `(rows, outputs)`.
+            sample_weight: A weight of 0 or more for each row.
+        """
         with self._unchanged_on_error():
             policy = self._policy(X, y, sample_weight, is_partial=True)
         policy.train(epochs=1)
         return self
 
     def predict(self, X: Matrix) -> FloatArray:
-        """A number a row, or a row of numbers if `y` had several columns."""
+        """Predict values of shape `(rows,)`, or `(rows, outputs)` if `y` had several columns."""
         predictions = self._linked(self._outputs(X))
         return predictions[:, 0] if self.n_outputs_ == 1 else predictions
 

@@ -115,18 +115,38 @@ class _TableEstimator(BaseEstimator):
 
 
 class TableClassifier(ClassifierMixin, _TableEstimator):
-    """What `minidx init` and `minidx train` do for labels. It needs no encoder, scaler or imputer.
+    """A classifier for data frames with numbers, text, dates and missing values.
 
-    `small` trains one small net. `epochs` and `members` replace the recipe's own choices. `verbose`
-    prints the decisions and shows a progress bar. After `fit`, `scores_` has the out-of-fold
-    scores, `config_` the run config, and `model_` the `minidx.Model`, whose labels are places in
-    `classes_`.
+    It runs `minidx.tables.suggest` and `minidx.tables.train`, so it needs no encoder, scaler or
+    imputer. Give a column the dtype `category` to have it one-hot encoded. `fit` warns when it
+    leaves out a column, such as an identifier or free text.
+
+    Args:
+        small: Whether to train one small net instead of an ensemble of larger ones.
+        epochs: The maximum number of epochs. `None` chooses it from the number of rows. The
+            learning-rate schedule is not rescaled to it.
+        members: The number of nets in the ensemble. `None` means 5, or 1 with `small`.
+        random_state: The seed for the split, the initial weights, shuffling and dropout.
+        backend: "auto", "native", "numpy" or "cuda".
+        verbose: Whether to print the decision on each column and show a progress bar.
+
+    Attributes:
+        classes_ (ndarray): The classes, sorted.
+        model_ (Model): The fitted model. Its labels are indices into `classes_`.
+        scores_ (dict[str, float]): The out-of-fold scores, as in `minidx.tables.Result`.
+        config_ (RunConfig): The run config that was trained.
     """
 
     _target_kind = "categories"
 
     def fit(self, X: object, y: ArrayLike) -> Self:
-        """Learn the labels `y` from a data frame or an array."""
+        """Train the classifier.
+
+        Args:
+            X: A pandas or Polars DataFrame, a dict of columns, or an array of shape `(rows,
+                features)`.
+            y: One label for each row, with two or more classes in all.
+        """
         check_classification_targets(labels := column_or_1d(y, warn=True))
         classes, places = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
@@ -136,32 +156,64 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
         return self
 
     def predict_proba(self, X: object) -> FloatArray:
-        """Each row's probability of each of `classes_`."""
+        """Predict probabilities of shape `(rows, classes)`, in the order of `classes_`."""
         shares = np.asarray(self._predictions(X).probabilities, float)
         return np.asarray(shares / shares.sum(1, keepdims=True))
 
     def predict(self, X: object) -> Array:
-        """Each row's most probable class."""
+        """Predict each row's most probable class."""
         places = self.predict_proba(X).argmax(1)
         return np.asarray(self.classes_[places])
 
 
 class TableRegressor(RegressorMixin, _TableEstimator):
-    """What `minidx init` and `minidx train` do for a number. Its arguments and attributes are those
-    of `TableClassifier`."""
+    """A regressor for data frames with numbers, text, dates and missing values.
+
+    It runs `minidx.tables.suggest` and `minidx.tables.train`, so it needs no encoder, scaler or
+    imputer. Give a column the dtype `category` to have it one-hot encoded. `fit` warns when it
+    leaves out a column, such as an identifier or free text.
+
+    Args:
+        small: Whether to train one small net instead of an ensemble of larger ones.
+        epochs: The maximum number of epochs. `None` chooses it from the number of rows. The
+            learning-rate schedule is not rescaled to it.
+        members: The number of nets in the ensemble. `None` means 5, or 1 with `small`.
+        random_state: The seed for the split, the initial weights, shuffling and dropout.
+        backend: "auto", "native", "numpy" or "cuda".
+        verbose: Whether to print the decision on each column and show a progress bar.
+
+    Attributes:
+        model_ (Model): The fitted model.
+        scores_ (dict[str, float]): The out-of-fold scores, as in `minidx.tables.Result`.
+        config_ (RunConfig): The run config that was trained.
+    """
 
     _target_kind = "numbers"
 
     def fit(self, X: object, y: ArrayLike) -> Self:
-        """Learn the numbers `y` from a data frame or an array."""
+        """Train the regressor.
+
+        Args:
+            X: A pandas or Polars DataFrame, a dict of columns, or an array of shape `(rows,
+                features)`.
+            y: One number for each row. Rows where it is NaN are skipped.
+        """
         self._fit(X, column_or_1d(y, warn=True))
         return self
 
     def predict(self, X: object) -> FloatArray:
-        """Each row's number."""
+        """Predict one number for each row."""
         return self._predictions(X).values
 
     def predict_interval(self, X: object, level: float = 0.9) -> FloatArray:
-        """For each row, the two ends between which the share `level` of true numbers lie."""
+        """Compute a prediction interval for each row, from the errors on the held-out rows.
+
+        Args:
+            X: The rows, with the same columns as in `fit`.
+            level: The coverage: the fraction of true values that should lie within their intervals.
+
+        Returns:
+            The lower and upper bounds, as an array of shape `(rows, 2)`.
+        """
         found = self._predictions(X, level)
         return np.column_stack([np.asarray(found.low), np.asarray(found.high)])

@@ -1,6 +1,7 @@
-"""From a table and a run config to a model, and on to predictions: the command line's steps.
+"""Train a model on a table, evaluate it and predict with it.
 
-Reading Parquet and spreadsheets needs the "tables" extra.
+These functions are the Python form of the `minidx` commands. Reading Parquet files and spreadsheets
+needs the "tables" extra.
 """
 
 from minidx.serialization.pickles import publish

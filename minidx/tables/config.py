@@ -38,12 +38,17 @@ _COLUMNS = Rule(
 
 
 class Column(Section):
-    """A column of the table, and the `size` places that it takes in the net's input or output.
+    """One column of a table, and how many of the net's inputs or outputs it becomes.
 
-    A number or a time takes one place, a date four and a datetime five. One place more than that
-    holds 1 where the cell is empty. A category column takes one place for each category. Categories
-    that differ only in letter case, letter width or a final full stop are the same, unless
-    `match_case` is set.
+    Args:
+        name: The column's name in the table's header.
+        kind: "number", "category", "date", "datetime" or "time". A target must be a "number" or a
+            "category".
+        size: The number of values that the column becomes. A number or a time needs 1, a date 4 and
+            a datetime 5. One more than that adds a missing-value flag, which is 1 where the cell is
+            empty. A category column is one-hot encoded, so its size is the number of categories.
+        match_case: Whether to keep apart categories that differ only in letter case, in character
+            width or by a final full stop. By default they are merged.
     """
 
     name: Annotated[str, _NAME]
@@ -61,14 +66,38 @@ class Column(Section):
 
 
 class RunConfig(Section):
-    """What to learn from a table, and how.
+    """Everything about a training run on a table, except the data.
 
-    `validation` is the share of the rows to hold out. After `plateau` epochs without a gain in
-    `monitor` on them the learning rate is halved, and after `early_stopping` such epochs the run
-    ends with the weights of its best epoch.
+    `suggest` makes a config from a table. A config is immutable, so change one with
+    `dataclasses.replace`.
 
-    With several `members`, so many nets train, each with another share held out, and the model is
-    their average.
+    Args:
+        columns: The input columns, in the order of the net's inputs.
+        target: The column to predict: a "number" for regression, or a "category" for
+            classification.
+        net: The net. Its input size must be the sum of the columns' sizes, and its output size must
+            be the target's size.
+        loss: `CrossEntropy` for classification, or a loss such as `MSE` for regression.
+        optimizer: The optimizer.
+        epochs: The maximum number of passes over the training rows.
+        batch_size: The number of rows in one update.
+        validation: The fraction of the rows to hold out as a validation set, stratified by label.
+            With 0, the scores are computed on the training rows, and `early_stopping` and `plateau`
+            monitor the training loss.
+        early_stopping: Stop after this many epochs without improvement in `monitor`, and restore
+            the weights of the best epoch. `None` turns early stopping off.
+        plateau: Halve the learning rate after this many epochs without improvement in `monitor`.
+            `None` turns that off.
+        monitor: The validation measure for `early_stopping` and `plateau`: "loss", or for
+            classification "accuracy" or "brier" (the Brier score).
+        seed: The seed for the split, the initial weights, shuffling and dropout.
+        table: How the table is written.
+        members: The number of nets to train, up to 100. Each holds out another fold of the rows,
+            and the model is their average.
+
+    Raises:
+        ConfigError: If a field is invalid, or if the columns, the net and the loss don't fit
+            together.
     """
 
     columns: Annotated[tuple[Column, ...], _COLUMNS]
@@ -149,12 +178,17 @@ class RunConfig(Section):
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Read a JSON file. A `ConfigError` has a line for each fault, with its JSON path."""
+        """Read a config from a JSON file.
+
+        Raises:
+            ConfigError: If the file can't be read or is invalid. The message has one line for each
+                error, with its JSON path.
+        """
         with config_file(path) as data:
             return from_data(data, cls)
 
     def save(self, path: PathLike) -> None:
-        """Write a JSON file that is easy to edit, with a line for each column and each layer."""
+        """Write the config as a JSON file, with one line for each column and each layer."""
         data = {
             name: to_data(getattr(self, name), defaults=False) for name in field_types(RunConfig)
         }

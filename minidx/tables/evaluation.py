@@ -24,11 +24,18 @@ _SHUFFLED_ROWS, _MOST_SHUFFLES = 20_000, 10
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`scores`, `baseline` and `uncertainty` are as in `Result`, on these `rows`.
+    """What `evaluate` returns: a model's scores on a table.
 
-    `confusion[i, j]` counts the rows with `labels[i]` that were predicted as `labels[j]`; for
-    numbers both are `None`. `importance`, if asked for, says how much the log loss or the RMSE
-    grows when a column is shuffled, largest first.
+    Args:
+        scores: The scores by name, with the same names as `Result.scores`.
+        baseline: The same scores for the best constant prediction on these rows.
+        uncertainty: The bootstrap standard error of each score.
+        rows: The number of rows that were scored.
+        labels: The model's labels, followed by any that only this table has. `None` for regression.
+        confusion: The confusion matrix. `confusion[i, j]` counts the rows with the true label
+            `labels[i]` that were predicted as `labels[j]`. `None` for regression.
+        importance: The permutation importance of each column, largest first: how much the log loss
+            or the RMSE grows when the column is shuffled. `None` unless it was requested.
     """
 
     scores: Mapping[str, float]
@@ -48,7 +55,23 @@ def evaluate(
     format: TableFormat = DEFAULT_FORMAT,
     report: Report = to_stderr,
 ) -> Evaluation:
-    """Score a model that `train` made on the rows of `table`, which has the target too."""
+    """Score a model on a table that includes the target column.
+
+    Rows without a target are skipped. Rows with a label that the model doesn't know count as wrong.
+
+    Args:
+        model: A model from `train`, or one loaded from its file.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, or
+            a dict of columns.
+        importance: Whether to also compute each column's permutation importance.
+        format: How the table is written, where that can't be detected.
+        report: A function that receives each message about the data as one line of text. The
+            default prints to standard error.
+
+    Raises:
+        DataError: If a column is absent or a cell can't be read.
+        ConfigError: If the model was not trained on a table.
+    """
     encoding = encoding_in(model)
     encoder, target = Encoder(encoding), encoding.target
     kinds = encoder.kinds | {target.name: kind_of(target)}

@@ -32,10 +32,15 @@ _NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?\s*")
 
 @dataclass(frozen=True)
 class Predictions:
-    """`values` has a number or a label for each row of the table, in order.
+    """What `predict` returns. Each array has one entry for each row of the table, in order.
 
-    For labels, `probabilities[row, k]` is that of `labels[k]`; for numbers both are `None`. `low`
-    and `high` are the ends of each number's interval, if one was asked for.
+    Args:
+        values: The predicted numbers, or the predicted labels as strings, of shape `(rows,)`.
+        labels: The labels that the model knows. `None` for regression.
+        probabilities: An array of shape `(rows, labels)`, whose column `k` is the probability of
+            `labels[k]`. `None` for regression.
+        low: The lower bounds of the prediction intervals. `None` unless `interval` was given.
+        high: The upper bounds of the prediction intervals. `None` unless `interval` was given.
     """
 
     values: Array
@@ -53,10 +58,25 @@ def predict(
     report: Report = to_stderr,
     interval: float | None = None,
 ) -> Predictions:
-    """Run a model that `train` made on every row of `table`, a path or a data frame.
+    """Predict the target for every row of a table.
 
-    `interval`, such as 0.9, is the share of true numbers that should lie from `low` to `high`.
-    `report` gets each remark.
+    Columns are matched by name, and extra columns are ignored. An empty number or date is filled
+    with the training median. An empty or unseen category is encoded as all zeros.
+
+    Args:
+        model: A model from `train`, or one loaded from its file.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, or
+            a dict of columns.
+        format: How the table is written, where that can't be detected.
+        report: A function that receives each message about the data as one line of text. The
+            default prints to standard error.
+        interval: The coverage of the prediction intervals, such as 0.9: the fraction of true values
+            that should lie between `low` and `high`. It needs a regression model that was trained
+            with `validation` above 0.
+
+    Raises:
+        DataError: If a column is absent or a cell can't be read.
+        ConfigError: If the model was not trained on a table, or has no prediction intervals.
     """
     labels, widths = encoding_in(model).labels, _half_widths(model, interval)
     outputs = [_outputs(model, piece, x) for piece, x in inputs(model, table, format, report)]

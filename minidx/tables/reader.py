@@ -62,10 +62,19 @@ WORDS = Rule(
 
 
 class TableFormat(Section):
-    """How a table is written, for what the file itself doesn't show.
+    """How a table is written. Set only what minidx can't detect from the table itself.
 
-    `separator`, `decimal` and `dates`, the order of day, month and year, are found from the file
-    unless they are given. `missing` lists the words that stand for an empty cell.
+    Pass it as `format=` to `suggest`, `predict` or `evaluate`. `train` uses `RunConfig.table`.
+
+    Args:
+        separator: The character between cells. `None` detects a comma, semicolon, tab or bar.
+        decimal: The decimal mark, "." or ",". `None` detects it from the numbers.
+        encoding: The text encoding, such as "cp1252" or "utf-16".
+        missing: The strings that mean a missing value, in any letter case. They replace the default
+            list. `predict` and `evaluate` add them to the list that the model was trained with. An
+            empty cell is always missing.
+        dates: The order of day, month and year: "dmy", "mdy" or "ymd". `None` detects it from the
+            dates.
     """
 
     separator: Annotated[str | None, optional(_SEPARATOR)] = None

@@ -23,11 +23,29 @@ def suggest(
     report: Report = to_stderr,
     small: bool = False,
 ) -> RunConfig:
-    """A config that learns the column `target` from the others. `report` gets each decision.
+    """Inspect a table, and propose a run config that predicts `target` from the other columns.
 
-    `numbers`, `categories` and `ignore` name columns that are not to be decided from their cells.
-    A target in `numbers` means regression, and one in `categories` classification. `small` gives
-    one small net, for a device, in place of several larger ones.
+    Each column's kind is inferred from its cells. Identifiers, free text and constant columns are
+    left out. Every decision is reported with its reason.
+
+    Args:
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, or
+            a dict of columns.
+        target: The name of the column to predict.
+        numbers: Names of columns to read as numbers, whatever they look like. List the target here
+            to force regression.
+        categories: Names of columns to read as categories. List the target here to force
+            classification. A DataFrame's categorical columns are categories by default.
+        ignore: Names of columns to leave out.
+        format: How the table is written, where that can't be detected. It is stored in the config.
+        report: A function that receives each decision as one line of text. The default prints to
+            standard error.
+        small: Whether to propose one small net, for an embedded device, instead of an ensemble of
+            five larger ones.
+
+    Raises:
+        DataError: If the table can't be read, a column mixes numbers with text, or no usable target
+            or input column is left.
     """
     instance_of(TableFormat).check("format", format)
     instance_of(str).check("target", target)

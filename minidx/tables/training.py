@@ -42,13 +42,20 @@ _ENOUGH_TO_CHOOSE = 50
 
 @dataclass(frozen=True)
 class Result:
-    """A trained model, which holds all that `predict` needs, and its scores.
+    """What `train` returns: the trained model and its scores.
 
-    `scores` are on the `rows` that were held out, each by a member that didn't train on it; if
-    `held_out` is false, on the training rows. They are "accuracy", "balanced accuracy", "log loss"
-    and, for two labels, "AUC"; or "R2", "RMSE" and "MAE" in the target's units. `baseline` has
-    those of a constant guess, and `uncertainty` their standard errors.
-    `history` is the first member's.
+    Args:
+        model: The trained model. It stores the column encoding, so `predict` and `evaluate` need no
+            config, even after `save` and `load`.
+        history: The training history of the first ensemble member.
+        scores: The scores by name. Each held-out row is scored by a net that didn't train on it.
+            Classification has "accuracy", "balanced accuracy", "log loss" and, for two labels,
+            "AUC". Regression has "R2", and "RMSE" and "MAE" in the target's units.
+        rows: The number of rows that were scored.
+        held_out: Whether those rows were held out. If false, the scores are on the training rows.
+        baseline: The same scores for a constant prediction: the target's mean, or the labels'
+            frequencies.
+        uncertainty: The bootstrap standard error of each score.
     """
 
     model: Model[Any, Any, Any]
@@ -71,11 +78,31 @@ def train(
     progress: bool | None = None,
     report: Report = to_stderr,
 ) -> Result:
-    """Train on `table`, a path or a data frame, as `config` says. `report` gets each remark.
+    """Train a model on a table, and score it on the held-out rows.
 
-    The file `checkpoint`, and one beside it for each further member, is written every minute, on
-    Ctrl-C and at the end; `resume` goes on from them, with the same config but for `epochs`, and
-    the same rows. `record` is a JSON Lines file of the first member's run.
+    The scaling, the categories and the fill values for empty cells are learned from the training
+    rows and stored in the model. Rows without a target are skipped. The table is held in memory.
+
+    Args:
+        config: The run config, from `suggest` or `RunConfig.load`.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, or
+            a dict of columns.
+        checkpoint: The path of a checkpoint file. It is written after an epoch once a minute, on
+            Ctrl-C and after the last epoch. The files of further ensemble members end in `.2`, `.3`
+            and so on.
+        resume: Whether to continue from `checkpoint`. The rows and the config must be the same as
+            before, except for `epochs`.
+        record: The path of a JSON Lines file to which the first member's run is appended.
+            `minidx.read_record` reads it.
+        backend: "auto", "native", "numpy" or "cuda".
+        progress: Whether to show a progress bar. `None` shows one in a terminal or a notebook.
+        report: A function that receives each message about the data as one line of text. The
+            default prints to standard error.
+
+    Raises:
+        DataError: If the table can't be read or doesn't fit the config.
+        ConfigError: If `resume` is set and there is no checkpoint.
+        CheckpointError: If the checkpoint belongs to another config or table.
     """
     instance_of(RunConfig).check("config", config)
     files = [] if checkpoint is None else checkpoint_files(checkpoint, config.members)
