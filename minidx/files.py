@@ -14,12 +14,12 @@ from minidx.errors import CheckpointError, MinidxError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 DRAFT = ".{}.partial"
-"""The name of a file that is being written. The gap starts with the start of its final name."""
+"""The name of the temporary file. `{}` is a prefix of the final name, and a random token."""
 
 
 @contextmanager
 def failing_to(action: str, kind: type[MinidxError] = CheckpointError) -> Iterator[None]:
-    """Report a refusal by the file system as an error of that `kind`."""
+    """Turn an `OSError` or a `MemoryError` in the block into an error of class `kind`."""
     try:
         yield
     except OSError as error:
@@ -55,7 +55,7 @@ def write_atomically(path: PathLike, content: bytes) -> None:
 
 
 def _replace(draft: Path, target: Path) -> None:
-    """Windows refuses while either file is open, as it briefly is in a virus scanner."""
+    """Retry, since on Windows this fails while a virus scanner has either file open."""
     for seconds in (0.01, 0.05, 0.2, 0.5):
         with suppress(PermissionError):
             draft.replace(target)

@@ -129,12 +129,12 @@ def confusion_matrix(counts: ArrayLike, labels: Sequence[object] | None = None) 
     names = [str(label) for label in (range(size) if labels is None else labels)]
     if len(names) != size:
         raise ShapeError(f"there are {len(names)} labels for {size} classes")
-    shares = matrix / np.where(totals := matrix.sum(1, keepdims=True), totals, 1)
+    fractions = matrix / np.where(totals := matrix.sum(1, keepdims=True), totals, 1)
     longest = max(map(len, names))
     side = min(3 + 0.3 * size, 10) + 0.06 * min(longest, 40)
     figure, (axes,) = _panels(1, 1, side + 1, side)
-    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    figure.colorbar(image, label="share of the actual class", shrink=0.8)
+    image = axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
+    figure.colorbar(image, label="fraction of the actual class", shrink=0.8)
     ticks = range(0, size, ceil_div(size, 2 * _MOST_CLASSES_WITH_TEXT))
     shown = [names[k] for k in ticks]
     # Labels are the user's text, in which $ starts no formula.
@@ -144,7 +144,7 @@ def confusion_matrix(counts: ArrayLike, labels: Sequence[object] | None = None) 
         plt.setp(axes.get_xticklabels(), rotation=45, ha="right", rotation_mode="anchor")
     if size <= _MOST_CLASSES_WITH_TEXT:
         for row, column in np.argwhere(matrix):
-            colour = "white" if shares[row, column] > 0.55 else "black"
+            colour = "white" if fractions[row, column] > 0.55 else "black"
             text = f"{matrix[row, column]:.7g}"
             axes.text(column, row, text, ha="center", va="center", color=colour, fontsize="small")
     right = f"{np.trace(matrix) / (matrix.sum() or 1):.1%} correct"

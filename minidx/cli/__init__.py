@@ -10,6 +10,7 @@ import typer
 
 from minidx.cli.commands import app, complain
 from minidx.errors import CheckpointError, MinidxError
+from minidx.tables.wording import Caller, called_from
 
 __all__ = ["main"]
 
@@ -18,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. An error is a line or two on standard error, with no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), called_from(Caller.COMMAND):
         warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
         sys.exit(_run(list(sys.argv[1:] if arguments is None else arguments)))
 
@@ -41,5 +42,5 @@ def _run(arguments: list[str]) -> int:
     except MemoryError:
         complain("out of memory; use a smaller net or fewer rows")
     except Exception as error:
-        complain(f"a fault in minidx itself, which the same step from Python traces: {error!r}")
+        complain(f"internal error in minidx: {error!r}; run it from Python for a traceback")
     return 1

@@ -114,7 +114,7 @@ def init(
     Prints how each column will be used. An existing config is kept as CONFIG.old.
     """
     options.check_outputs([output], [table])
-    remarks: list[str] = []
+    messages: list[str] = []
     config = tables.suggest(
         table,
         target,
@@ -124,15 +124,15 @@ def init(
         format=options.table_format(
             TableFormat(), separator, decimal, encoding, missing, dates, not_missing or ()
         ),
-        report=remarks.append,
+        report=messages.append,
         small=small,
     )
     if output.exists():
         names = (output.with_name(f"{output.name}.old{k or ''}") for k in itertools.count())
         shutil.copy2(output, kept := next(name for name in names if not name.exists()))
-        remarks.append(f"kept the earlier {output} as {kept}")
+        messages.append(f"kept the earlier {output} as {kept}")
     config.save(output)
-    print(*remarks, f"wrote {output}", sep="\n")
+    print(*messages, f"wrote {output}", sep="\n")
 
 
 @app.command()
@@ -215,7 +215,7 @@ def train(
     options.check_outputs([output], [config, data])
     if output.suffix.lower() in _EXPORTS:
         raise ConfigError(
-            f"train writes a .safetensors model; `minidx export` makes {output} of it"
+            f"train writes a .safetensors model; `minidx export` makes {output} from it"
         )
     saved = checkpoint or output.with_name(f"{output.name}.checkpoint")
     run = RunConfig.load(config)
@@ -234,7 +234,9 @@ def train(
         )
     except KeyboardInterrupt as interrupt:
         notes = getattr(interrupt, "__notes__", ())
-        to_stderr("interrupted" + "".join(f"; {note}, so --resume goes on" for note in notes))
+        to_stderr(
+            "interrupted" + "".join(f"; {note}, so --resume continues the run" for note in notes)
+        )
         raise typer.Exit(_INTERRUPTED) from None
     result.model.save(output)
     for path in checkpoints if checkpoint is None else ():
@@ -268,12 +270,12 @@ def predict(
 ) -> None:
     """Predict each row of a table, and print the results as CSV."""
     form = options.table_format(TableFormat(), separator, decimal, encoding, missing, dates)
-    loaded, remarks = mx.load(model, backend=backend), list[str]()
-    # Spooled, so that a fault in the last row leaves no half of an answer.
+    loaded, messages = mx.load(model, backend=backend), list[str]()
+    # Spooled, so that an error in the last row leaves no partial output.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as spool:
-        write_predictions(loaded, table, spool, keep or (), form, remarks.append, interval)
-        for remark in remarks:
-            to_stderr(remark)
+        write_predictions(loaded, table, spool, keep or (), form, messages.append, interval)
+        for message in messages:
+            to_stderr(message)
         spool.seek(0)
         shutil.copyfileobj(spool, sys.stdout)
     sys.stdout.flush()
@@ -359,7 +361,7 @@ def export(
     if suffix not in _EXPORTS:
         raise ConfigError(f"{output} must end in .h, for C, or in .onnx")
     if suffix != ".h" and (name or integers or data):
-        raise ConfigError("--name, --integers and --data are for C alone")
+        raise ConfigError("--name, --integers and --data are only for C headers")
     if (integers is None) != (data is None):
         raise ConfigError("--integers needs --data to calibrate on, and --data has no other use")
     loaded, calibration = mx.load(model, backend="numpy"), None

@@ -78,7 +78,7 @@ def table_format(
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """Refuse, before any work, a path that can't be written or that names another of the files."""
+    """Raise, before any work, if a path can't be written or would overwrite another of them."""
     taken = {path.resolve() for path in inputs if path}
     for path in filter(None, outputs):
         place = path.resolve()

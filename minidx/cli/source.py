@@ -1,4 +1,4 @@
-"""Descriptions as Python source, in the form that mypy checks."""
+"""Nets, losses and optimizers as Python source, in the form that mypy checks."""
 
 import enum
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _LONGEST_CHAIN = 200
 
 
 def python_source(values: Mapping[str, Config]) -> str:
-    """A module that binds each name to its description."""
+    """A module that binds each name to its value."""
     lines = ["import minidx as mx", ""]
     for name, value in values.items():
         if len(links := _links(value)) > 1:

@@ -51,7 +51,9 @@ def _parse(file: io.BufferedIOBase, path: PathLike) -> Array:
     values = f"shape {shape} of {dtype.name}"
     content = _read_exactly(file, math.prod(shape) * dtype.itemsize, path, values)
     if file.read(1):
-        raise DataError(f"{path} is damaged: it goes on after the {values} that it declares")
+        raise DataError(
+            f"{path} is damaged: it has extra bytes after the {values} that it declares"
+        )
     try:
         array = np.frombuffer(content, dtype).reshape(shape)
     except ValueError as error:

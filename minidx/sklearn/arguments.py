@@ -59,7 +59,7 @@ _Activation: TypeAlias = Literal["identity", "logistic", "tanh", "relu"]
 
 @dataclass(eq=False, repr=False)
 class Arguments:
-    """scikit-learn's, then minidx's own. As its protocol asks, they are checked only in `fit`."""
+    """scikit-learn's arguments, then minidx's. By its convention, only `fit` checks them."""
 
     hidden_layer_sizes: Annotated[int | Sequence[int], _WIDTHS] = (100,)
     activation: _Activation = "relu"
@@ -97,9 +97,9 @@ class Arguments:
         for argument, rule in _rules(type(self)).items():
             rule.check(f"{name}: {argument}", getattr(self, argument))
         if self.solver == "lbfgs" and self.dropout:
-            raise ConfigError(f'{name}: solver="lbfgs" needs a loss that repeats, so no dropout')
+            raise ConfigError(f'{name}: solver="lbfgs" needs a deterministic loss, so no dropout')
         if self.net is not None and self.dropout:
-            raise ConfigError(f"{name}: dropout doesn't reach into net=; put Dropout layers in it")
+            raise ConfigError(f"{name}: dropout doesn't apply to net=; put Dropout layers in it")
 
     def _net(self, features: int, outputs: int) -> AnyLayer:
         if self.net is not None:

@@ -198,17 +198,17 @@ class Perceptron(Records, BaseEstimator):
         return x, column_or_1d(targets, warn=True) if targets.shape[1:] == (1,) else targets
 
     def _seed(self, rng: np.random.RandomState) -> int:
-        """A plain net needs none and draws none, which keeps `rng` in step with scikit-learn's."""
+        """A plain net needs no seed. Drawing none keeps `rng` in step with scikit-learn's."""
         return int(rng.randint(2**31 - 1)) if self.dropout or self.net is not None else 0
 
     def _start(self, task: Task, rng: np.random.RandomState) -> AnyModel:
         net = self._net(self.n_features_in_, task.outputs)
-        # L-BFGS stops on changes that float32 can't show.
+        # L-BFGS stops on changes that are too small for float32.
         dtype = "float64" if self.solver == "lbfgs" else self.dtype
         model = net.build(self._seed(rng), dtype=dtype, backend=self.backend, threads=self.threads)
         if self.net is None:
             weights.draw(model, self.activation, rng)
-        _check_ending(model, task)
+        _check_last_layer(model, task)
         self.n_outputs_, self.out_activation_ = task.outputs, task.link
         self.n_layers_ = len(weights.of_class(model, GradClass.CONNECTIVE)) + 1
         self._clear_records()
@@ -245,7 +245,7 @@ class Perceptron(Records, BaseEstimator):
         return training, validation
 
 
-def _check_ending(model: AnyModel, task: Task) -> None:
+def _check_last_layer(model: AnyModel, task: Task) -> None:
     if is_tuple(model.input_shape):
         raise ShapeError(f"the net takes a tuple of shape {model.input_shape}, but X is one array")
     if model.output_shape != (task.outputs,):

@@ -85,7 +85,9 @@ class MLPClassifier(ClassifierMixin, Perceptron):
                 if classes is not None:
                     self._check_same_classes("classes", unique_labels(classes))
             elif classes is None:
-                raise ConfigError("the first call of partial_fit must list them all in classes=")
+                raise ConfigError(
+                    "the first call of partial_fit must list all the classes in classes="
+                )
             else:
                 self.classes_: Array = unique_labels(classes)
             policy = self._policy(X, y, sample_weight, is_partial=True)
@@ -112,7 +114,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         return tags
 
     def _logits(self, outputs: Array) -> Array:
-        """A column a class. A single output is the second class's lead over the first."""
+        """One column per class. A single output is the log-odds of the second class."""
         if self.n_outputs_ > 1:
             return outputs
         return np.hstack([np.zeros_like(outputs), outputs])[:, : len(self.classes_)]
@@ -133,13 +135,13 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         if kind not in ("binary", "multiclass", "multilabel-indicator"):
             # scikit-learn's checks look for the first three words.
             raise DataError(
-                f"Unknown label type: y is {kind}, but a classifier needs a label a row, or a "
-                "matrix of zeros and ones"
+                f"Unknown label type: y is {kind}, but a classifier needs one label per row, or "
+                "a matrix of zeros and ones"
             )
         if is_first:
             self._is_multilabel: bool = y.ndim == 2
         elif self._is_multilabel != (y.ndim == 2):
-            fitted = "a matrix of zeros and ones" if self._is_multilabel else "a label a row"
+            fitted = "a matrix of zeros and ones" if self._is_multilabel else "one label per row"
             raise DataError(f"y has shape {y.shape}, but the net was fitted on {fitted}")
         if self._is_multilabel or not is_partial:
             if is_first:
@@ -168,14 +170,15 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         if self.class_weight is None:
             return weight
         if self._is_multilabel:
-            raise ConfigError("class_weight needs one class a row; use sample_weight instead")
+            raise ConfigError("class_weight needs one class per row; use sample_weight instead")
         labels, factors = task.targets, np.ones(len(self.classes_))
         if isinstance(self.class_weight, Mapping):
             classes = self.classes_.tolist()
             absent = [label for label in self.class_weight if label not in classes]
             if absent and (unnamed := [c for c in classes if c not in self.class_weight]):
                 warnings.warn(
-                    f"class_weight names {absent}, which y lacks, but not {unnamed}, which it has",
+                    f"class_weight names {absent}, which y lacks, but gives no weight to "
+                    f"y's classes {unnamed}",
                     stacklevel=4,
                 )
             factors[:] = [self.class_weight.get(label, 1) for label in classes]

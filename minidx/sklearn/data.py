@@ -56,7 +56,7 @@ def checked_inputs(engine: Engine, x: Matrix) -> Rows:
 
 
 def checked_weights(sample_weight: object, rows: int) -> Array | None:
-    """A weight a row, from that or from one number for all."""
+    """One weight per row. A scalar is broadcast."""
     if sample_weight is None:
         return None
     weight = as_numbers("sample_weight", sample_weight)

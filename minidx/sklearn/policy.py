@@ -1,4 +1,4 @@
-"""scikit-learn's records, schedule of the rate and stopping rule, as a policy on the epoch loop."""
+"""scikit-learn's fitted attributes, learning-rate schedules and stopping rule, as a `Hook`."""
 
 import math
 import warnings
@@ -24,7 +24,7 @@ _RATE_DIVISOR, _LEAST_RATE = 5, 1e-6
 
 
 class Records(Arguments, ABC):
-    """As in scikit-learn, `n_iter_` counts one call's epochs, and the other records all calls'."""
+    """As in scikit-learn, `n_iter_` covers one call, and the other attributes all calls."""
 
     n_iter_: int
     t_: int
@@ -55,7 +55,7 @@ class Policy(Hook):
     rng: np.random.RandomState
 
     def train(self, epochs: int) -> bool:
-        """Gives whether the epochs ran out before the stopping rule was met."""
+        """Returns whether the epochs ran out before the stopping rule was met."""
         size = self.estimator.batch_size
         self._batches = Batches(
             self.run, self.training, _AUTO_BATCH_SIZE if size == "auto" else int(size)
@@ -97,7 +97,7 @@ class Policy(Hook):
         self._is_over = not self._goes_on()
 
     def _gain(self) -> float:
-        """Over the best epoch so far, which is brought up to date."""
+        """This epoch's improvement on the best so far. Also updates the best."""
         mlp = self.estimator
         if self.validation is None:
             least = math.inf if mlp.best_loss_ is None else mlp.best_loss_
@@ -113,7 +113,7 @@ class Policy(Hook):
         return score - best
 
     def _goes_on(self) -> bool:
-        """Set the next epoch's rate, or say that there is to be none."""
+        """Set the next epoch's learning rate, and return whether to run that epoch."""
         mlp, progress = self.estimator, self.run.progress
         schedule = mlp.learning_rate if mlp.solver == "sgd" else "constant"
         if schedule == "invscaling":
@@ -121,11 +121,11 @@ class Policy(Hook):
         if mlp._stalled_epochs <= mlp.n_iter_no_change:
             return True
         rate = mlp.learning_rate_init * progress.rate_scale
-        plateau = f"{mlp._stalled_epochs} epochs in a row gained less than tol={mlp.tol}"
+        plateau = f"{mlp._stalled_epochs} epochs in a row improved by less than tol={mlp.tol}"
         if schedule != "adaptive" or rate <= _LEAST_RATE:
             self._say(f"{plateau}; stopping")
             return False
-        self._say(f"{plateau}; the rate is now {rate / _RATE_DIVISOR:g}")
+        self._say(f"{plateau}; the learning rate is now {rate / _RATE_DIVISOR:g}")
         progress.rate_scale, mlp._stalled_epochs = progress.rate_scale / _RATE_DIVISOR, 0
         return True
 

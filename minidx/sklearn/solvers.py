@@ -48,7 +48,7 @@ class SummedBCE(BCEWithLogits, abstract=True):
 class Penalised(Objective):
     """Adds `alpha / 2` times the squared matrices, divided by the batch's size or total weight.
 
-    In an epoch's loss each batch counts by its rows, whatever they weigh.
+    The epoch's loss weights each batch by its number of rows, not by its sample weights.
     """
 
     alpha: float = 0.0
@@ -57,7 +57,7 @@ class Penalised(Objective):
         loss, total = super().mean(net)
         matrices = [v.tensor for v in trainable(net) if v.grad_class.should_regularize]
         if self.alpha and matrices:
-            # A batch that weighs nothing has no penalty either.
+            # A batch whose sample weights are all 0 has no penalty either.
             strength = ops.where(total > 0, self.alpha / 2 / ops.where(total > 0, total, 1), 0)
             loss = loss + strength * whole_net_dot(matrices, matrices)
         return loss, ops.batch_size()
@@ -71,7 +71,7 @@ class AdamSolver(Adam, abstract=True):
 
 
 class SGDSolver(Optimizer, abstract=True):
-    """The velocity holds the rate, so a change of rate reaches only later gradients."""
+    """The velocity includes the learning rate, so a new one affects only later gradients."""
 
     lr: float
     momentum: float

@@ -1,4 +1,4 @@
-"""The recipe of `minidx.tables` as estimators, on frames with text, dates and empty cells."""
+"""`minidx.tables` as estimators, on frames with text, dates and empty cells."""
 
 import dataclasses
 import warnings
@@ -17,6 +17,7 @@ from minidx.errors import DataError
 from minidx.shapes import Array, FloatArray
 from minidx.tables.cells import tidy
 from minidx.tables.files import frame_columns
+from minidx.tables.wording import Alert, Caller, called_from
 
 _TARGET = "<target>"
 
@@ -56,11 +57,11 @@ class _TableEstimator(BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         return tags
 
-    def _report(self, remark: str) -> None:
-        if remark.startswith("warning: "):
-            warnings.warn(remark.removeprefix("warning: "), stacklevel=2)
+    def _report(self, message: str) -> None:
+        if isinstance(message, Alert):
+            warnings.warn(message.strip().removeprefix("warning: "), stacklevel=2)
         elif self.verbose:
-            print(remark)
+            print(message)
 
     def _suggested(self, table: dict[str, Any]) -> tables.RunConfig:
         """The user chose these columns, so numbers are used even if they look like row numbers."""
@@ -73,18 +74,18 @@ class _TableEstimator(BaseEstimator):
             )
             return config, said
 
-        config, remarks = suggest([])
+        config, messages = suggest([])
         used = {column.name for column in config.columns} | {_TARGET}
         unused = {
             name: np.asarray(cells) for name, cells in table.items() if tidy(name) not in used
         }
         if numbers := [n for n, a in unused.items() if a.dtype.kind in "iuf" and np.ptp(a) > 0]:
-            config, remarks = suggest(numbers)
-        for remark in remarks:
-            is_loss = "left out" in remark and not remark.endswith(("same value", "empty"))
-            self._report(f"warning: {remark.strip()}" if is_loss else remark)
+            config, messages = suggest(numbers)
+        for message in messages:
+            self._report(message)
         return config
 
+    @called_from(Caller.ESTIMATOR)
     def _fit(self, X: object, targets: Array) -> None:
         columns, is_named = _columns(X)
         config = self._suggested(table := columns | {_TARGET: targets})
@@ -101,6 +102,7 @@ class _TableEstimator(BaseEstimator):
         if is_named:
             self.feature_names_in_ = np.array(self._names, object)
 
+    @called_from(Caller.ESTIMATOR)
     def _predictions(self, X: object, interval: float | None = None) -> tables.Predictions:
         check_is_fitted(self)
         columns, is_named = _columns(X)
@@ -148,22 +150,22 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
             y: One label for each row, with two or more classes in all.
         """
         check_classification_targets(labels := column_or_1d(y, warn=True))
-        classes, places = np.unique(labels, return_inverse=True)
+        classes, indices = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise DataError(f"y needs two or more classes, but has {len(classes)} class")
-        self._fit(X, places)
+        self._fit(X, indices)
         self.classes_ = classes
         return self
 
     def predict_proba(self, X: object) -> FloatArray:
         """Predict probabilities of shape `(rows, classes)`, in the order of `classes_`."""
-        shares = np.asarray(self._predictions(X).probabilities, float)
-        return np.asarray(shares / shares.sum(1, keepdims=True))
+        probs = np.asarray(self._predictions(X).probabilities, float)
+        return np.asarray(probs / probs.sum(1, keepdims=True))
 
     def predict(self, X: object) -> Array:
         """Predict each row's most probable class."""
-        places = self.predict_proba(X).argmax(1)
-        return np.asarray(self.classes_[places])
+        indices = self.predict_proba(X).argmax(1)
+        return np.asarray(self.classes_[indices])
 
 
 class TableRegressor(RegressorMixin, _TableEstimator):

@@ -41,7 +41,7 @@ def of_class(model: AnyModel, grad_class: GradClass) -> LiveArrays:
 
 
 def draw(model: AnyModel, activation: str, rng: np.random.RandomState) -> None:
-    """Glorot's uniform rule, for the biases too, with the draws in scikit-learn's order."""
+    """Glorot uniform initialization, for the biases too, drawn in scikit-learn's order."""
     matrices, biases = of_class(model, GradClass.CONNECTIVE), of_class(model, GradClass.BIAS)
     for matrix, bias in zip(matrices, biases, strict=True):
         bound = math.sqrt((2 if activation == "logistic" else 6) / sum(matrix.shape))

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from minidx.shapes import FloatArray
+from minidx.tables.wording import option
 
 MISSING = ("NA", "N/A", "#N/A", "NaN", "NULL", "?")
 """The usual words for an empty cell, in any letter case."""
 
-TRUTHS = {"true": "1", "false": "0"}
-"""A column of these is often saved as the other."""
+BOOLEANS = {"true": "1", "false": "0"}
+"""A column of booleans is often saved as digits, and the reverse."""
 
 # These can be the names of categories, so they mean "empty" only among numbers.
 _NO_NUMBER = frozenset(
@@ -34,7 +35,7 @@ _NO_NUMBER = frozenset(
 _PLAIN = re.compile(r"[0-9eE+\-. ]*")
 _INVISIBLE = re.compile("[\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}]")
 _CURRENCY = "[$€£¥₹₩₽₺₪]"
-_DRESSED = re.compile(
+_WITH_UNIT = re.compile(
     rf"(?P<open>\()?(?P<sign>[+-]?) ?(?P<before>{_CURRENCY})? ?(?P<inner>\()?"
     rf"(?P<digits>[-+]?[\d.,][\d.,' \u2019]*?)"
     rf"(?(inner)\)) ?(?P<after>{_CURRENCY}|%)?(?(open)\))"
@@ -43,7 +44,7 @@ _WHOLE_WITH_MARK = re.compile(r"(?:-(?=0[.,]))?(-?\d+)([.,])0+")
 
 
 def tidy(cell: str) -> str:
-    """A cell as it looks: no outer or doubled spaces, and one code for each accented letter."""
+    """The cell in Unicode NFC, without invisible characters or outer or doubled spaces."""
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", cell)).split())
 
 
@@ -58,7 +59,7 @@ def loose_key(name: str) -> str:
 
 
 def is_blank(cell: str, empty: Collection[str]) -> bool:
-    """Whether a cell of a column of numbers or dates holds none."""
+    """Whether a cell in a column of numbers or dates is a missing value."""
     return spelling(text := name_key(cell)) in empty or text in _NO_NUMBER
 
 
@@ -79,10 +80,10 @@ def empty_keys(missing: Iterable[str]) -> frozenset[str]:
     return frozenset(("", *(spelling(word).casefold() for word in missing)))
 
 
-def undressed(text: str) -> tuple[str, str]:
-    """A number without its currency, percent sign or accountant's minus, and its unit."""
+def without_unit(text: str) -> tuple[str, str]:
+    """Split a cell into its signed digits and its currency or percent sign. (5) and 5- are -5."""
     text = text.replace("\N{FULLWIDTH FULL STOP}", ".").replace("\N{MINUS SIGN}", "-")
-    if not (found := _DRESSED.fullmatch(f"-{text[:-1]}" if text[1:].endswith("-") else text)):
+    if not (found := _WITH_UNIT.fullmatch(f"-{text[:-1]}" if text[1:].endswith("-") else text)):
         return text, ""
     sign = "-" * bool(found["open"] or found["inner"]) + found["sign"]
     return sign + found["digits"], (found["before"] or "") + (found["after"] or "")
@@ -90,7 +91,7 @@ def undressed(text: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Notation:
-    """How numbers are written. Only beside a certain decimal mark may the other group digits."""
+    """How numbers are written. The other mark may group thousands only if `is_certain`."""
 
     decimal: str = "."
     is_certain: bool = False
@@ -101,9 +102,9 @@ class Notation:
         return re.compile(rf"[+-]?(?:(?:{whole})(?:{mark}\d*)?|{mark}\d+)(?:[eE][+-]?\d+)?")
 
     def read(self, cells: Sequence[str], empty: Collection[str]) -> tuple[FloatArray, list[int]]:
-        """The cells' numbers, NaN where there is none, and the places of those that hold words.
+        """The cells as numbers, with NaN where there is none, and the indices of the non-numbers.
 
-        A percentage is a share of 1. One among plain numbers, or a second currency, is a word.
+        12% is 0.12. A percentage among plain numbers, or a second currency, is a non-number.
         """
         if self.decimal == "." and _PLAIN.fullmatch("".join(cells)):
             try:
@@ -116,7 +117,7 @@ class Notation:
         for cell in dict.fromkeys(cells):
             if is_blank(cell, empty):
                 continue
-            text, unit = undressed(name_key(cell))
+            text, unit = without_unit(name_key(cell))
             if pattern.fullmatch(text):
                 number = float(text.translate(to_plain))
                 is_empty = spelling(repr(number)) in empty
@@ -135,24 +136,22 @@ class Notation:
         return values, [k for k, cell in enumerate(cells) if cell in words] if words else []
 
     def advice(self, cell: str) -> str | None:
-        """The option that makes a number of `cell`, if there is one."""
+        """How to have `cell` read as a number, if a decimal mark would do it."""
         if not self.read([cell], ())[1] and not may_be_grouped(cell, "."):
             return None
         marks = [mark for mark in ".," if not Notation(mark, True).read([cell], ())[1]]
-        options = {
-            ".": "pass --decimal . if numbers are written as 1,234.5",
-            ",": "pass --decimal , if numbers are written as 1.234,5",
-        }
-        return ", or ".join(options[mark] for mark in marks) or None
+        example = {".": "1,234.5", ",": "1.234,5"}
+        ways = (f"use {option('decimal', m)} if numbers are written as {example[m]}" for m in marks)
+        return ", or ".join(ways) or None
 
 
 def may_be_grouped(cell: str, mark: str) -> bool:
     """Whether `mark` could group thousands here, as well as be the decimal mark."""
-    return bool(re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", undressed(cell)[0]))
+    return bool(re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", without_unit(cell)[0]))
 
 
 def shows_decimal_mark(cells: Iterable[str], mark: str) -> bool:
-    """Whether some cell is a number with `mark` as the decimal mark, and none with the other."""
+    """Whether some cell is a number only if `mark` is the decimal mark."""
     own, other = (Notation(m, True)._pattern() for m in (mark, {".": ",", ",": "."}[mark]))
-    texts = (undressed(name_key(cell))[0] for cell in cells if "." in cell or "," in cell)
+    texts = (without_unit(name_key(cell))[0] for cell in cells if "." in cell or "," in cell)
     return any(own.fullmatch(t) and not other.fullmatch(t) and t[-1].isdigit() for t in texts)

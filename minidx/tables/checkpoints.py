@@ -29,8 +29,8 @@ def checkpoint_files(checkpoint: PathLike, members: int) -> list[Path]:
 
 
 class CheckpointFile(Hook):
-    """Saves after the last epoch, and not at the finish: by then early stopping has gone back to
-    the best epoch and forgotten it, so a longer run could not go on."""
+    """Saves after the last epoch, not when `fit` ends. By then early stopping has restored the best
+    weights and reset its state, so a longer run could not resume."""
 
     def __init__(self, trainer: Trainer[Any, Any, Any], path: PathLike) -> None:
         self._trainer, self._path, self._saved_at = trainer, path, time.monotonic()
@@ -46,7 +46,7 @@ class CheckpointFile(Hook):
 
 
 class Stamp:
-    """Tells which config and rows a checkpoint belongs to."""
+    """Hashes that identify the config and the rows that a checkpoint belongs to."""
 
     def __init__(self, config: RunConfig, examples: Examples) -> None:
         rows, held = hashlib.sha256(repr(examples.encoding).encode()), examples.held[0]
@@ -54,7 +54,7 @@ class Stamp:
             for array in (examples.x, examples.y):
                 for piece in pieces(array):
                     rows.update(array[piece][chosen[piece]].tobytes())
-        # Without origins, which format 1 lacks.
+        # Without the "$from" fields, which checkpoints of format 1 were hashed without.
         comparable = dataclasses.replace(config, epochs=1, table=RunConfig.table)
         run = json.dumps(to_data(comparable, origins=False), indent=2)
         self._digests = {

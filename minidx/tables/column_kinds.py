@@ -13,17 +13,17 @@ from minidx.serialization import limits
 from minidx.shapes import Array
 from minidx.tables.cells import is_blank
 from minidx.tables.config import Column
-from minidx.tables.dates import DateKind, days_of, places_for, shown
+from minidx.tables.dates import DateKind, days_of, shown, width_of
 from minidx.tables.encoder import in_order, spellings
 from minidx.tables.pieces import Piece
-from minidx.tables.wording import counted, listed, quoted
+from minidx.tables.wording import counted, listed, option, quoted
 
 _FEW = 12
-"""So many different values may well be categories."""
-_MOST_PLACES = 256
-"""For an input column. Rarer categories than these teach little."""
+"""Up to this many distinct values are plausible as categories."""
+_MOST_ONE_HOT = 256
+"""The one-hot width of an input column. Rarer categories have too few rows to learn from."""
 _ENOUGH_TO_LEARN = 5
-"""Rows with a rare category, or with an empty cell, that are worth an input."""
+"""The rows that a rare category, or a missing-value flag, needs to get an input."""
 _MOST_COUNTED = 4 * limits.CATEGORIES
 
 _IDENTIFIER = re.compile(
@@ -37,7 +37,7 @@ _DATE_NAME = re.compile(
 # 1954 to 2064, as a spreadsheet's count of days.
 _SERIALS = (20_000, 60_000)
 _DIGITS = re.compile(r"[-+]?\d[\d.,]*")
-_DRESSED_ZERO = re.compile(r"-?[$€£¥(<>~]? ?0( 0)* ?[^\d_]{0,6}")
+_ZERO_WITH_UNIT = re.compile(r"-?[$€£¥(<>~]? ?0( 0)* ?[^\d_]{0,6}")
 _CODE = re.compile(r"0\d+")
 
 
@@ -48,10 +48,18 @@ class Decision:
     column: Column | None
     reason: str
 
+    @property
+    def loses_data(self) -> bool:
+        return self.column is None and self not in (_CONSTANT, _EMPTY)
+
+
+_CONSTANT = Decision(None, "every row has the same value")
+_EMPTY = Decision(None, "it is empty")
+
 
 @dataclass
 class Profile:
-    """What the pieces of one column have shown so far."""
+    """Statistics of one column, gathered piece by piece."""
 
     name: str
     counts: Counter[str] = field(default_factory=Counter)
@@ -62,8 +70,8 @@ class Profile:
     rows: int = 0
     empty_words: Counter[str] = field(default_factory=Counter)
     days: list[Array] | None = field(default_factory=list)
-    """`None` once it is plain that these are no dates."""
-    date_fault: DataError | None = None
+    """`None` once it is clear that the column doesn't hold dates."""
+    date_error: DataError | None = None
 
     def add(self, piece: Piece) -> None:
         cells = piece.columns[self.name]
@@ -81,7 +89,7 @@ class Profile:
             self.filled += len(names)
 
     def _add_dates(self, piece: Piece) -> None:
-        if self.days is None or self.date_fault:
+        if self.days is None or self.date_error:
             return
         filled = (
             c for c in dict.fromkeys(piece.columns[self.name]) if not is_blank(c, piece.empty)
@@ -94,7 +102,7 @@ class Profile:
                 days = piece.dates(self.name)
                 self.days.append(days[~np.isnan(days)])
             except DataError as error:
-                self.date_fault = error
+                self.date_error = error
 
     def _looks_like_a_date(self, cell: str) -> bool:
         if any(days_of(cell, order, serials=False) is not None for order in ("dmy", "mdy", "ymd")):
@@ -108,24 +116,24 @@ class Profile:
             "time" if low >= 0 and high <= 1 else "datetime" if (days % 1).any() else "date"
         )
         reason = f"a {kind}, from {shown(low, kind)} to {shown(high, kind)}"
-        return Decision(Column(self.name, kind, places_for(kind) + self._is_flagged(days)), reason)
+        return Decision(Column(self.name, kind, width_of(kind) + self._is_flagged(days)), reason)
 
     def _is_flagged(self, values: Array) -> bool:
         return self.rows - len(values) >= _ENOUGH_TO_LEARN
 
     def decide(self, kind: Literal["number", "category"] | None, *, is_target: bool) -> Decision:
-        """The column as `kind`, or as what it looks like."""
+        """Read the column as `kind`, or infer the kind if that is `None`."""
         numbers, distinct = np.concatenate(self.numbers), len(spellings(self.counts, True))
         if kind == "category":
             return self._as_category(is_target)
         if kind == "number":
             return self._as_number(numbers, is_target)
         if distinct < 2:
-            return Decision(None, "every row has the same value" if distinct else "it is empty")
+            return _CONSTANT if distinct else _EMPTY
         # A column of plain numbers may have begun like dates by chance.
-        if self.date_fault and self.words and not is_target:
-            return Decision(None, f"its dates can't be read: {self.date_fault}")
-        if self.days and not self.date_fault and not is_target:
+        if self.date_error and self.words and not is_target:
+            return Decision(None, f"its dates can't be read: {self.date_error}")
+        if self.days and not self.date_error and not is_target:
             return self._as_date(np.concatenate(self.days))
         if len(numbers) and not self.words:
             return self._of_numbers(numbers, is_target)
@@ -135,7 +143,7 @@ class Profile:
         return self._of_words(distinct, is_target)
 
     def _has_few_words(self, numbers: Array) -> bool:
-        """Many different numbers, between which the same words recur, as "unknown" might."""
+        """Whether there are many distinct numbers, and a few recurring words like "unknown"."""
         words = sum(not _DIGITS.fullmatch(name) for name in self.counts)
         return len(np.unique(numbers)) > _FEW >= words
 
@@ -143,14 +151,15 @@ class Profile:
         distinct = len(np.unique(numbers))
         is_whole = bool((numbers == np.round(numbers)).all())
         if distinct < 2:
-            return Decision(None, "every row has the same value")
+            return _CONSTANT
         if is_target:
             is_labels = distinct == 2 or (is_whole and distinct <= min(_FEW, len(numbers) / 3))
             # A dash or the like is empty only among numbers, so it would be learned as a label.
             if is_labels and (marks := [n for n in self.counts if not any(map(str.isdigit, n))]):
                 raise DataError(
-                    f"the target {self.name!r} has {quoted(marks[0])} among its labels; pass it to "
-                    "--missing if it means none, or name the target in --category"
+                    f"the target {self.name!r} has {quoted(marks[0])} among its labels; use "
+                    f"{option('missing')} if it is a missing value, or {option('category')} for "
+                    "the target if it is a label"
                 )
             return (
                 self._as_category(is_target) if is_labels else self._as_number(numbers, is_target)
@@ -164,7 +173,7 @@ class Profile:
     def _of_words(self, distinct: int, is_target: bool) -> Decision:
         common = [name for name, _ in self.counts.most_common(200)]
         if distinct > _FEW or distinct > self.filled / 2:
-            self._refuse_dressed_numbers(common)
+            self._reject_numbers_with_units(common)
         if distinct > limits.CATEGORIES and distinct <= self.filled / 2:
             return Decision(None, f"it has more than the limit of {limits.CATEGORIES:,} categories")
         if distinct > self.filled / 2 and (distinct > _FEW or distinct == self.filled):
@@ -175,25 +184,25 @@ class Profile:
             return self._as_number(np.concatenate(self.numbers), is_target)
         return self._as_category(is_target)
 
-    def _refuse_dressed_numbers(self, common: list[str]) -> None:
-        """Refuse numbers in another notation or with a unit, which would pass for text."""
+    def _reject_numbers_with_units(self, common: list[str]) -> None:
+        """Raise on numbers in another notation or with a unit, which would pass for text."""
         shapes = (_DIGITS.sub("0", name) for name in common)
-        units = Counter(filter(_DRESSED_ZERO.fullmatch, shapes))
+        units = Counter(filter(_ZERO_WITH_UNIT.fullmatch, shapes))
         if self.first_word and units.total() >= 0.9 * len(common) and len(units) <= 4:
             piece, index = self.first_word
             if piece.notation.advice(piece.columns[self.name][index]):
                 raise piece.not_a_number(self.name, index)
-            problem = "is a number with a unit or sign around it; leave the bare numbers"
-            raise piece.fault(self.name, index, problem + self._other_fix())
+            problem = "is a number with a unit or sign around it; remove that"
+            raise piece.error_at(self.name, index, problem + self._other_fix())
 
     def _other_fix(self) -> str:
-        return f", or name {quoted(self.name)} in --category or --ignore"
+        return f", or use {option('category')} or {option('ignore')} for {quoted(self.name)}"
 
     def _as_number(self, numbers: Array, is_target: bool) -> Decision:
         if self.first_word:
             raise self.first_word[0].not_a_number(self.name, self.first_word[1], self._other_fix())
         if not len(numbers):
-            return Decision(None, "it is empty")
+            return _EMPTY
         span = f"{numbers.min():g} to {numbers.max():g}"
         is_flagged = self._is_flagged(numbers) and not is_target
         reason = f"a number, from {span}" + ", with a flag for empty cells" * is_flagged
@@ -208,9 +217,9 @@ class Profile:
         if len(names) > limits.CATEGORIES:
             raise too_many_categories(self.name)
         if len(names) < 2:
-            return Decision(None, "every row has the same value" if names else "it is empty")
+            return _CONSTANT if names else _EMPTY
         common = sum(sum(map(self.counts.__getitem__, g)) >= _ENOUGH_TO_LEARN for g in groups)
-        size = len(names) if is_target else min(len(names), max(common, _FEW), _MOST_PLACES)
+        size = len(names) if is_target else min(len(names), max(common, _FEW), _MOST_ONE_HOT)
         reason = f"{counted(len(names), 'category', 'categories')}: {listed(in_order(names), 8)}"
         if size < len(names):
             reason += f"; the commonest {size} are used"
@@ -219,17 +228,18 @@ class Profile:
             reason += f"; spellings such as {listed(clashes[0])} {verdict}"
         if words := [word for word in self.empty_words if word]:
             count = counted(sum(map(self.empty_words.__getitem__, words)), "cell")
-            reason += f"; {count} with {listed(words)} read as empty (--not-missing keeps a word)"
+            reason += f"; {count} with {listed(words)} read as empty"
+            reason += f" (use {option('not missing')} to keep a word)"
         return Decision(Column(self.name, "category", size, match_case), reason)
 
 
 def _are_row_numbers(numbers: Array) -> bool:
-    """For different whole numbers. A split or a filter leaves gaps, and may shuffle the rest."""
+    """Whether distinct integers look like a row index, perhaps filtered and shuffled."""
     gaps = np.diff(np.sort(numbers))
     if numbers.min() < 0 or gaps.mean() > 50 or gaps.min() == gaps.max() > 1:
         return False
     starts_low = numbers.min() <= (1 if gaps.max() == 1 else 8 * gaps.mean())
-    # So many measurements in so narrow a range would hardly all differ.
+    # Real measurements this dense would almost certainly have repeats.
     is_no_chance = len(numbers) / gaps.mean() > 20
     return bool(starts_low and (gaps.max() == 1 or is_no_chance or (np.diff(numbers) > 0).all()))
 

@@ -1,4 +1,4 @@
-"""The run config: one JSON file that says all about a run but its data."""
+"""The run config: one JSON file that describes a training run on a table."""
 
 import json
 import math
@@ -21,7 +21,7 @@ from minidx.serialization.text import parse
 from minidx.serialization.writing import to_data
 from minidx.shapes import leaves
 from minidx.tables.cells import name_key, tidy
-from minidx.tables.dates import FEATURES, places_for
+from minidx.tables.dates import FEATURES, width_of
 from minidx.tables.reader import DEFAULT_FORMAT, TableFormat
 from minidx.tables.wording import counted
 
@@ -57,11 +57,11 @@ class Column(Section):
     match_case: bool = False
 
     def _check(self) -> None:
-        least = places_for(self.kind)
+        least = width_of(self.kind)
         if self.kind != "category" and self.size not in (least, least + 1):
             raise FieldError(
-                f"size: a {self.kind} takes {counted(least, 'place')}, or {least + 1} with a flag "
-                f"for empty cells, not {self.size}"
+                f"size: a {self.kind} has size {least}, or {least + 1} with a missing-value flag, "
+                f"not {self.size}"
             )
 
 
@@ -116,10 +116,10 @@ class RunConfig(Section):
     members: Annotated[int, _MEMBERS] = new_option(default=1)
 
     def _check(self) -> None:
-        if faults := [*self._column_faults(), *self._net_faults(), *self._loss_faults()]:
-            raise FieldError("\n".join(faults))
+        if errors := [*self._column_errors(), *self._net_errors(), *self._loss_errors()]:
+            raise FieldError("\n".join(errors))
 
-    def _column_faults(self) -> Iterator[str]:
+    def _column_errors(self) -> Iterator[str]:
         seen = {tidy(self.target.name): "the target"}
         for index, column in enumerate(self.columns):
             if (key := tidy(column.name)) in seen:
@@ -128,11 +128,11 @@ class RunConfig(Section):
         if self.target.kind in FEATURES:
             yield 'target.kind: a target is a "number" or a "category"'
         if self.target.kind == "number" and self.target.size != 1:
-            yield f"target.size: a number takes one place, not {self.target.size}"
+            yield f"target.size: a number has size 1, not {self.target.size}"
         if self.target.kind == "category" and self.target.size < 2:
             yield "target.size: state the number of labels, which must be 2 or more"
 
-    def _net_faults(self) -> Iterator[str]:
+    def _net_errors(self) -> Iterator[str]:
         width = sum(column.size for column in self.columns)
         try:
             limits.check_net(self.net)
@@ -143,7 +143,7 @@ class RunConfig(Section):
         if (
             size := self.members * sum(math.prod(v.tensor.shape) for v in traced.variables.values())
         ) > limits.PARAMETERS:
-            yield f"members: their {size:,} parameters pass the limit of {limits.PARAMETERS:,}"
+            yield f"members: their {size:,} parameters exceed the limit of {limits.PARAMETERS:,}"
         if traced.index_inputs:
             yield "net: it takes sparse indices, but a table gives numbers; start with Linear"
         if traced.input_shape != (width,):
@@ -158,7 +158,7 @@ class RunConfig(Section):
             )
         scales_targets = any(visit.units for visit in traced.inference.trace.visits)
         if scales_targets and self.target.kind == "category":
-            yield "net: labels have no units, so remove Unstandardize"
+            yield "net: Unstandardize is for regression, but the target is a category; remove it"
 
     def _target_forms(self) -> list[Target]:
         try:
@@ -166,7 +166,7 @@ class RunConfig(Section):
         except MinidxError as error:
             raise FieldError(f"loss: {error}") from None
 
-    def _loss_faults(self) -> Iterator[str]:
+    def _loss_errors(self) -> Iterator[str]:
         takes_labels = any(form.classes for form in self._target_forms())
         if takes_labels and self.target.kind == "number":
             name = type(self.loss).__name__
@@ -174,7 +174,7 @@ class RunConfig(Section):
         if not takes_labels and self.target.kind == "category":
             yield f"loss: a category as the target needs CrossEntropy, not {self.loss!r}"
         if self.monitor != "loss" and self.target.kind == "number":
-            yield f'monitor: a number has no {self.monitor}; set it to "loss"'
+            yield f'monitor: "{self.monitor}" is for classification; for a number use "loss"'
 
     @classmethod
     def load(cls, path: PathLike) -> Self:

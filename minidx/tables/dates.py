@@ -1,4 +1,4 @@
-"""Dates and times: reading them from cells, and the numbers that a net gets for one."""
+"""Dates and times: reading them from cells, and the features that they become."""
 
 import contextlib
 import re
@@ -37,7 +37,8 @@ FEATURES = {
 """The inputs that each kind of column becomes."""
 
 
-def places_for(kind: str) -> int:
+def width_of(kind: str) -> int:
+    """The inputs that a number, date or time becomes, without its missing-value flag."""
     return len(FEATURES[kind]) if kind in FEATURES else 1
 
 
@@ -68,7 +69,7 @@ def _date(text: str, order: DateOrder | None) -> datetime:
 
 
 def days_of(cell: str, order: DateOrder | None, *, serials: bool = True) -> float | None:
-    """The days since 1970, in UTC if the cell names a zone; for a time alone, the share of its day.
+    """The days since 1970, in UTC if the cell names a zone; for a time, the fraction of its day.
     `None` if the cell is neither. `serials` allows a spreadsheet's count of days."""
     text = cell.strip().lower().removesuffix(".0")
     try:
@@ -101,7 +102,7 @@ def orders_of(cells: Iterable[str]) -> list[DateOrder] | None:
         return None
     every: tuple[DateOrder, ...] = ("dmy", "mdy", "ymd")
     valid = [o for o in every if all(days_of(m[0], o) is not None for m in short)]
-    # Nobody writes the month first with points, and few write a short year first but with hyphens.
+    # Dates with points start with the day, and a two-digit year comes first only with hyphens.
     usual: Collection[str] = {".": ["dmy"], "/": ["dmy", "mdy"], "-": every}[short[0][2]]
     return [order for order in valid if order in usual] or valid
 

@@ -1,4 +1,4 @@
-"""Learning an `Encoding` from training rows, and applying it."""
+"""Applying an `Encoding`: from a table's columns to the net's input."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from minidx.shapes import Array, FloatArray
-from minidx.tables.cells import TRUTHS, category_key
+from minidx.tables.cells import BOOLEANS, category_key
 from minidx.tables.dates import features
 from minidx.tables.encoding import CategoryCode, Encoding, NumberCode
 from minidx.tables.pieces import Piece
@@ -51,18 +51,18 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(sorted(names), key=key))
 
 
-def places_of(code: CategoryCode, column: Array) -> Array:
-    """Each cell's place among the categories, or -1."""
+def indices_of(code: CategoryCode, column: Array) -> Array:
+    """Each cell's index among the categories, or -1 if it is empty or unseen."""
     known = {category_key(name, code.match_case): k for k, name in enumerate(code.categories)}
-    for word, digit in TRUTHS.items():
-        if (place := known.get(word, known.get(digit))) is not None:
-            known = {word: place, digit: place} | known
-    places = {name: known.get(category_key(name, code.match_case), -1) for name in set(column)}
-    return np.array([places[name] for name in column], np.int64)
+    for word, digit in BOOLEANS.items():
+        if (index := known.get(word, known.get(digit))) is not None:
+            known = {word: index, digit: index} | known
+    indices = {name: known.get(category_key(name, code.match_case), -1) for name in set(column)}
+    return np.array([indices[name] for name in column], np.int64)
 
 
 class Encoder:
-    """Turns columns into the net's input, and counts the cells that it had to stand in for."""
+    """Turns columns into the net's input, and counts the empty, unseen and outlying cells."""
 
     def __init__(self, encoding: Encoding) -> None:
         self._codes = encoding.inputs
@@ -74,12 +74,12 @@ class Encoder:
         self._examples: dict[str, dict[str, None]] = defaultdict(dict)
 
     def number_places(self) -> Array:
-        """For each place of the input, whether it holds a number, and not a flag's 0 or 1."""
+        """For each index of the input, whether it holds a number, and not a flag's 0 or 1."""
         return np.array(
             [
-                isinstance(code, NumberCode) and place < code.size - code.is_flagged
+                isinstance(code, NumberCode) and index < code.size - code.is_flagged
                 for code in self._codes
-                for place in range(code.size)
+                for index in range(code.size)
             ]
         )
 
@@ -100,10 +100,10 @@ class Encoder:
             if isinstance(code, NumberCode):
                 x[:, start : start + code.size] = self._of_numbers(code, column, empty)
             else:
-                places = places_of(code, column)
-                (rows,) = np.nonzero(places >= 0)
-                x[rows, start + places[rows]] = 1
-                self._note_unseen(code.name, column[(places < 0) & ~empty].tolist())
+                indices = indices_of(code, column)
+                (rows,) = np.nonzero(indices >= 0)
+                x[rows, start + indices[rows]] = 1
+                self._note_unseen(code.name, column[(indices < 0) & ~empty].tolist())
             start += code.size
         return x
 

@@ -19,8 +19,8 @@ _SECTION = "table"
 
 @dataclass(frozen=True)
 class NumberCode:
-    """The cell's number, or the features of its date; those of `fill` if the cell is empty. If it
-    `is_flagged`, one more input is 1 for an empty cell. `span` is the training rows' range."""
+    """The encoding of a number, date or time. `fill` replaces an empty cell, `is_flagged` adds a
+    missing-value flag, and `span` is the range of the training rows."""
 
     name: str
     fill: float
@@ -31,11 +31,11 @@ class NumberCode:
 
     @property
     def size(self) -> int:
-        return dates.places_for(self.kind) + self.is_flagged
+        return dates.width_of(self.kind) + self.is_flagged
 
     @property
     def origin(self) -> float:
-        """The day from which a date's trend counts. A near one keeps float32's seconds."""
+        """The day from which a date's trend counts. A near one keeps seconds within float32."""
         return float(math.floor(self.fill))
 
     def shown(self, value: float) -> str:
@@ -51,7 +51,7 @@ class NumberCode:
 
 @dataclass(frozen=True)
 class CategoryCode:
-    """`size` places, of which the k-th is 1 for `categories[k]`. Any further places are spare."""
+    """A one-hot encoding of width `size`. Inputs beyond the last category are always 0."""
 
     name: str
     size: int
@@ -74,7 +74,7 @@ class Encoding:
         return self.target.categories if isinstance(self.target, CategoryCode) else None
 
     def describe_inputs(self) -> list[str]:
-        """A line for each place of the net's input. The lines hold users' text, unescaped."""
+        """A line for each of the net's inputs. The lines hold users' text, unescaped."""
         lines = []
         for code in self.inputs:
             if isinstance(code, NumberCode):

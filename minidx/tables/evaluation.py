@@ -1,4 +1,4 @@
-"""Scoring a trained model on a table that has the answers."""
+"""Scoring a trained model on a table that includes the target column."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from minidx import metrics
 from minidx.errors import DataError
 from minidx.models.model import Model
 from minidx.shapes import Array, FloatArray
-from minidx.tables.encoder import Encoder, in_order, kind_of, places_of
+from minidx.tables.encoder import Encoder, in_order, indices_of, kind_of
 from minidx.tables.encoding import CategoryCode, Encoding
 from minidx.tables.prediction import encoding_in, opened_for
 from minidx.tables.reader import DEFAULT_FORMAT, Source, TableFormat
@@ -18,7 +18,7 @@ from minidx.tables.scores import probabilities, scored, scores_of
 from minidx.tables.training_data import read_columns, with_targets
 from minidx.tables.wording import Report, listed, to_stderr
 
-# Importance runs the model on about so many rows for each column.
+# Importance runs the model on about this many rows for each column.
 _SHUFFLED_ROWS, _MOST_SHUFFLES = 20_000, 10
 
 
@@ -80,22 +80,22 @@ def evaluate(
     x, y, labels = encoder.encode(values), values[target.name][:, None], encoding.labels
     encoder.report(report)
     if isinstance(target, CategoryCode):
-        if new := in_order(set(y[places_of(target, y[:, 0]) < 0, 0])):
-            report(f"the model doesn't know the labels {listed(new)}, so it gets those rows wrong")
+        if new := in_order(set(y[indices_of(target, y[:, 0]) < 0, 0])):
+            report(f"the model doesn't know the labels {listed(new)}, so those rows count as wrong")
         labels = (*target.categories, *new)
-        y = places_of(replace(target, categories=labels), y[:, 0])
+        y = indices_of(replace(target, categories=labels), y[:, 0])
 
-    def answers(x: FloatArray) -> FloatArray:
+    def predicted(x: FloatArray) -> FloatArray:
         if not np.isfinite(outputs := model(x)).all():
             raise DataError(f"{source.path}: some row's numbers are too large for the model")
         if not (known := len(encoding.labels or ())):
             return outputs
         return np.pad(probabilities(outputs[:, :known]), [(0, 0), (0, len(labels or ()) - known)])
 
-    found = answers(x)
+    found = predicted(x)
     confusion = None if labels is None else metrics.confusion_matrix(found, y)
     ranked = (
-        sorted(_importance(answers, encoding, x, y), key=lambda c: -c[1]) if importance else None
+        sorted(_importance(predicted, encoding, x, y), key=lambda c: -c[1]) if importance else None
     )
     return Evaluation(
         *scored(found, y), len(y), labels, confusion, dict(ranked) if ranked else None
@@ -103,13 +103,13 @@ def evaluate(
 
 
 def _importance(
-    answers: Callable[[FloatArray], FloatArray], encoding: Encoding, x: Array, y: Array
+    predicted: Callable[[FloatArray], FloatArray], encoding: Encoding, x: Array, y: Array
 ) -> Iterator[tuple[str, float]]:
     rng, start, measure = np.random.default_rng(0), 0, "log loss" if encoding.labels else "RMSE"
     rows = rng.permutation(len(y))[:_SHUFFLED_ROWS]
     rows = np.tile(rows, min(_MOST_SHUFFLES, _SHUFFLED_ROWS // len(rows)))
-    before = scores_of(answers(x[rows]), y[rows])[measure]
+    before = scores_of(predicted(x[rows]), y[rows])[measure]
     for code in encoding.inputs:
-        shuffled, places = x[rows], slice(start, start := start + code.size)
-        shuffled[:, places] = x[rng.permutation(rows), places]
-        yield code.name, scores_of(answers(shuffled), y[rows])[measure] - before
+        shuffled, inputs = x[rows], slice(start, start := start + code.size)
+        shuffled[:, inputs] = x[rng.permutation(rows), inputs]
+        yield code.name, scores_of(predicted(shuffled), y[rows])[measure] - before

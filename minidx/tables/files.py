@@ -15,6 +15,7 @@ import numpy as np
 
 from minidx.errors import DataError, needs_extra
 from minidx.files import failing_to
+from minidx.tables.wording import option
 
 STANDARD_INPUT = Path("-")
 
@@ -36,7 +37,7 @@ def is_spreadsheet(path: Path) -> bool:
 def text_lines(path: Path, encoding: str) -> Generator[str]:
     """The lines that are not blank, with their line ends."""
     if path.suffix.lower() == ".numbers":
-        raise DataError(f"{path} is a spreadsheet of Numbers; save it as CSV UTF-8 or .xlsx")
+        raise DataError(f"{path} is an Apple Numbers spreadsheet; save it as CSV UTF-8 or .xlsx")
     codec = "utf-8-sig" if encoding == "utf-8" else encoding
 
     def opened() -> io.TextIOWrapper:
@@ -54,7 +55,7 @@ def text_lines(path: Path, encoding: str) -> Generator[str]:
                 if not line.isspace():
                     yield line
     except UnicodeError as error:
-        advice = "pass --encoding cp1252 (Windows's), --encoding latin-1 or --encoding utf-16, or "
+        advice = f"use {option('encoding', 'cp1252', 'latin-1', 'utf-16')}, or "
         raise DataError(
             f"can't read {path}: it is not {encoding.upper()} text; "
             f"{advice * (encoding == 'utf-8')}save it as CSV UTF-8"

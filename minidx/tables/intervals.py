@@ -20,8 +20,8 @@ _MOST_GROUPS, _ROWS_A_GROUP = 8, 250
 
 @dataclass(frozen=True)
 class Intervals:
-    """Errors often grow with the prediction, so rows are grouped by theirs. For each group it has
-    the middle prediction, and the absolute error at each of `levels`."""
+    """Errors often grow with the prediction, so rows are binned by their prediction. Each bin has
+    its median prediction, and the quantiles of its absolute errors at `levels`."""
 
     levels: tuple[float, ...]
     predictions: tuple[float, ...]
@@ -31,12 +31,12 @@ class Intervals:
     def of(cls, predictions: FloatArray, truth: FloatArray) -> Self:
         count = int(np.clip(len(truth) // _ROWS_A_GROUP, 1, _MOST_GROUPS))
         groups = np.array_split(np.argsort(predictions), count)
-        # As in conformal prediction, the level p of n errors is the one of rank p * (n + 1).
+        # As in conformal prediction, the p-quantile of n errors has rank p * (n + 1).
         errors = (
             np.quantile(abs(predictions - truth)[g], _LEVELS, method="weibull") for g in groups
         )
-        middles = (float(np.median(predictions[group])) for group in groups)
-        return cls((*_LEVELS.tolist(),), (*middles,), tuple((*e.tolist(),) for e in errors))
+        medians = (float(np.median(predictions[group])) for group in groups)
+        return cls((*_LEVELS.tolist(),), (*medians,), tuple((*e.tolist(),) for e in errors))
 
     def half_widths(self, predictions: FloatArray, level: float) -> FloatArray:
         widths = [np.interp(level, self.levels, errors) for errors in self.errors]

@@ -7,17 +7,17 @@ import numpy as np
 
 from minidx.errors import DataError
 from minidx.shapes import FloatArray
-from minidx.tables.cells import TRUTHS, Notation, is_blank, name_key, spelling, tidy
+from minidx.tables.cells import BOOLEANS, Notation, is_blank, name_key, spelling, tidy
 from minidx.tables.dates import DateOrder, days_of, orders_of
-from minidx.tables.wording import quoted
+from minidx.tables.wording import option, quoted
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass
 class DateOrders:
-    """The order of a table's dates: the one that is `known` from an option or from earlier cells,
-    and the one that is `usual`, for cells that don't show any. `assumed` says that it was used."""
+    """The day-month-year order of a table's dates. `known` comes from an option or from earlier
+    cells. `usual`, the training table's, is the fallback, and `assumed` says that it was used."""
 
     known: DateOrder | None
     usual: DateOrder | None = None
@@ -38,30 +38,30 @@ class Piece:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def fault(self, name: str, index: int, problem: str) -> DataError:
-        place = f"{self.path}, row {self.first_row + index}, column {name!r}"
-        return DataError(f"{place}: {quoted(tidy(self.columns[name][index]))} {problem}")
+    def error_at(self, name: str, index: int, problem: str) -> DataError:
+        where = f"{self.path}, row {self.first_row + index}, column {name!r}"
+        return DataError(f"{where}: {quoted(tidy(self.columns[name][index]))} {problem}")
 
     def not_a_number(self, name: str, index: int, other_fix: str = "") -> DataError:
-        cell, fix = tidy(self.columns[name][index]), "mend it"
+        cell, fix = tidy(self.columns[name][index]), "correct it"
         if self.first_row + index == 1:
             fix += ", or remove the row if it holds units"
         if not any(map(str.isdigit, cell)):
-            fix += ", or pass it to --missing to read it as an empty cell"
+            fix += f", or use {option('missing')} to read it as an empty cell"
         elif not self.notation.read([cell], ())[1]:
-            fix = "its unit differs from the other cells'; write all in one"
+            fix = "its unit differs from the other cells'; use one unit for the whole column"
         fix = self.notation.advice(cell) or fix + other_fix
-        return self.fault(name, index, f"is not a number; {fix}")
+        return self.error_at(name, index, f"is not a number; {fix}")
 
     def numbers(self, name: str) -> FloatArray:
         """A column of numbers, with NaN for its empty cells."""
         values, words = self.notation.read(self.columns[name], self.empty)
         for index in words:
-            if (digit := TRUTHS.get(name_key(self.columns[name][index]))) is None:
+            if (digit := BOOLEANS.get(name_key(self.columns[name][index]))) is None:
                 raise self.not_a_number(name, index)
             values[index] = int(digit)
         if (huge := np.abs(values) > _LARGEST).any():
-            raise self.fault(name, int(huge.argmax()), "is too large for float32")
+            raise self.error_at(name, int(huge.argmax()), "is too large for float32")
         return values
 
     def categories(self, name: str) -> list[str]:
@@ -80,8 +80,8 @@ class Piece:
             order.assumed = True
         else:
             index = next(k for k, cell in enumerate(cells) if orders_of([cell]))
-            options = " or ".join(f"--dates {choice}" for choice in possible)
-            raise self.fault(name, index, f"can be read in several ways; pass {options}")
+            ways = option("dates", *possible)
+            raise self.error_at(name, index, f"can be read in several ways; use {ways}")
         return order.known or order.usual
 
     def dates(self, name: str) -> FloatArray:
@@ -92,5 +92,5 @@ class Piece:
                 days[cell] = np.nan if is_blank(cell, self.empty) else days_of(cell, order)
                 if days[cell] is None:
                     how = f" in the order {order}" if order else ""
-                    raise self.fault(name, index, f"is not a date{how}; write it as 2024-01-31")
+                    raise self.error_at(name, index, f"is not a date{how}; write it as 2024-01-31")
         return np.array([days[cell] for cell in self.columns[name]], float)

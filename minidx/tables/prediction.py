@@ -1,4 +1,4 @@
-"""A trained model's answers for the rows of a table."""
+"""A trained model's predictions for the rows of a table."""
 
 import csv
 import dataclasses
@@ -21,7 +21,7 @@ from minidx.tables.intervals import Intervals
 from minidx.tables.pieces import Piece
 from minidx.tables.reader import DEFAULT_FORMAT, Source, Table, TableFormat
 from minidx.tables.scores import probabilities
-from minidx.tables.wording import Report, to_stderr
+from minidx.tables.wording import Report, option, to_stderr
 from minidx.training.options import INSIDE_0_1
 
 _Widths: TypeAlias = Callable[[FloatArray], FloatArray] | None
@@ -93,21 +93,21 @@ def write_predictions(
     report: Report,
     interval: float | None = None,
 ) -> None:
-    """Write CSV piece by piece: the prediction, its probabilities or ends, the `keep` columns."""
+    """Write CSV piece by piece: the prediction, its probabilities or bounds, and `keep`."""
     encoding, writer = encoding_in(model), csv.writer(file, lineterminator="\n")
-    shares = [f"p({label})" for label in encoding.labels or ()]
+    headings = [f"p({label})" for label in encoding.labels or ()]
     if widths := _half_widths(model, interval):
-        shares = [f"{end}({encoding.target.name})" for end in ("low", "high")]
+        headings = [f"{end}({encoding.target.name})" for end in ("low", "high")]
     # Under one name, a reader such as csv.DictReader would take the truth for the prediction.
     kept = [f"given({name})" if name == encoding.target.name else name for name in keep]
-    writer.writerow(map(_as_text, [encoding.target.name, *shares, *kept]))
+    writer.writerow(map(_as_text, [encoding.target.name, *headings, *kept]))
     labels = encoding.labels and tuple(map(_as_text, encoding.labels))
     for piece, x in inputs(model, table, form, report, keep):
         found = _decoded(_outputs(model, piece, x), labels, widths)
         numbers = (found.values, found.low, found.high)
         columns = [list(map(str, column)) for column in numbers if column is not None]
         if found.probabilities is not None:
-            columns += [[f"{p:.6g}" for p in share] for share in found.probabilities.T.tolist()]
+            columns += [[f"{p:.6g}" for p in column] for column in found.probabilities.T.tolist()]
         columns += [list(map(_as_text, piece.columns[name])) for name in keep]
         writer.writerows(zip(*columns, strict=True))
 
@@ -131,7 +131,7 @@ def inputs(
 def opened_for(
     encoding: Encoding, table: Source, names: Sequence[str], form: TableFormat, report: Report
 ) -> Table:
-    """The table, to be read with what the model knows of its training table's cells."""
+    """Open the table with the missing-value words and the date order of the training table."""
     instance_of(TableFormat).check("format", form)
     added = (word for word in form.missing if word not in MISSING)
     source = Table(
@@ -147,7 +147,7 @@ def encoding_in(model: Model[Any, Any, Any]) -> Encoding:
     if (encoding := encoding_of(engine.attachments, engine.signature)) is None:
         raise ConfigError(
             "this model was not trained from a run config, so it doesn't know a table's columns; "
-            "train it with `minidx train`, or call it on arrays in Python"
+            f"train it with {option('train')}, or call it on arrays in Python"
         )
     return encoding
 

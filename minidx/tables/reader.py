@@ -1,4 +1,4 @@
-"""A table as people save it, read in pieces. What can't be read for certain is refused."""
+"""Reading a table in pieces. Anything ambiguous raises a `DataError` instead of being guessed."""
 
 import csv
 import itertools
@@ -25,7 +25,7 @@ from minidx.tables.cells import (
     tidy,
 )
 from minidx.tables.pieces import DateOrders, Piece
-from minidx.tables.wording import Report, counted, listed, quoted
+from minidx.tables.wording import Report, counted, listed, option, quoted
 
 Source: TypeAlias = "PathLike | Frame | Mapping[str, Any]"
 """The path of a file, "-" for standard input, a pandas or Polars frame, or a dict of columns."""
@@ -141,7 +141,7 @@ class Table:
                 "a table is the path of a file, or a pandas or Polars DataFrame, not a "
                 f"{type(source).__name__}"
             )
-        self.places = self.find(wanted)
+        self.indices = self.find(wanted)
 
     def _open(self, path: Path, wanted: Sequence[str]) -> None:
         if path != files.STANDARD_INPUT and (not path.exists() or path.is_dir()):
@@ -162,7 +162,8 @@ class Table:
         if not head:
             raise DataError(f"{self.path} is empty")
         if head[0].count("\0") > len(head[0]) // 3:
-            raise DataError(f"{self.path} is not UTF-8 text; try --encoding utf-16 or utf-16-be")
+            ways = option("encoding", "utf-16", "utf-16-be")
+            raise DataError(f"{self.path} is not UTF-8 text; try {ways}")
         start, self._separator = _find_header(head, wanted, separators)
         rows = _split(itertools.chain(head[start:], lines), self._separator, strict=True)
         try:
@@ -177,32 +178,36 @@ class Table:
         self._rows = self._checked(rows)
 
     def find(self, names: Iterable[str]) -> dict[str, int]:
-        """The place of each name in the header. An exact match wins; failing that, letter case
+        """The index of each name in the header. An exact match wins; failing that, letter case
         doesn't count, and then neither do spaces, underscores, hyphens and points."""
         found: dict[str, list[int]] = {name: [] for name in names}
         for key in (tidy, name_key, loose_key):
             known: dict[str, list[int]] = defaultdict(list)
             taken = set(itertools.chain(*found.values()))
-            for place, name in enumerate(self.header):
-                known[key(name)] += [] if place in taken else [place]
+            for index, name in enumerate(self.header):
+                known[key(name)] += [] if index in taken else [index]
             # Two names can't both be one column, unless they are spelt alike.
-            rivals = Counter(key(n) for n in {tidy(n) for n, places in found.items() if not places})
+            rivals = Counter(
+                key(n) for n in {tidy(n) for n, indices in found.items() if not indices}
+            )
             found = {
-                name: places or (known[key(name)] if rivals[key(name)] == 1 else [])
-                for name, places in found.items()
+                name: indices or (known[key(name)] if rivals[key(name)] == 1 else [])
+                for name, indices in found.items()
             }
-        if absent := [name for name, places in found.items() if not places]:
+        if absent := [name for name, indices in found.items() if not indices]:
             unclaimed = (name for name in self.header if name not in found)
-            # With several absent this is another table, and a near name is chance.
+            # If several are absent this is the wrong table, and a similar name is chance.
             advice = nearest(absent[0], unclaimed) if len(absent) == 1 else ""
             advice = advice or f"; it has {listed(self.header, 12)}"
             if len(self.header) == 1 and self._separator:
-                advice = f"; its one column is {listed(self.header)}, so try --separator"
+                advice = f"; its one column is {listed(self.header)}, so try {option('separator')}"
             raise DataError(f"{self.path} has no column {listed(absent)}{advice}")
-        for name, places in found.items():
-            if len(places) > 1:
-                raise DataError(f"{self.path} has {len(places)} columns named {name!r}; rename one")
-        return {name: places[0] for name, places in found.items()}
+        for name, indices in found.items():
+            if len(indices) > 1:
+                raise DataError(
+                    f"{self.path} has {len(indices)} columns named {name!r}; rename one"
+                )
+        return {name: indices[0] for name, indices in found.items()}
 
     def _bad_quotes(self, where: str, error: csv.Error) -> DataError:
         return DataError(
@@ -224,7 +229,7 @@ class Table:
                 # TSV is often written without quoting, so two stray quotes can enclose whole rows.
                 breaks = text.count("\n") if self._separator == "\t" else 0
                 if 0 < breaks * (width - 1) == text.count("\t"):
-                    raise csv.Error("this one takes in the next row")
+                    raise csv.Error("the quoted cell runs into the next row")
                 count += 1
                 if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
                     raise self._ragged(count, row)
@@ -241,7 +246,7 @@ class Table:
             self._report(f"skipped {counted(blank, 'blank row')} of {self.path}")
 
     def _ragged(self, number: int, row: list[str]) -> DataError:
-        separator, fix = self._separator or "", "mend it or remove it"
+        separator, fix = self._separator or "", "correct it or remove it"
         if len(row) > len(self.header):
             fix = f"every column needs a name, and a cell that holds {separator!r} needs quotes"
         return DataError(
@@ -249,13 +254,13 @@ class Table:
             f"{counted(len(row), 'cell')}, but the header has {len(self.header)}; {fix}"
         )
 
-    def pieces(self, places: Mapping[str, int] | None = None, width: int = 0) -> Iterator[Piece]:
-        """The wanted columns, or those at `places`. `width` is the values that a row becomes."""
-        places = self.places if places is None else places
+    def pieces(self, indices: Mapping[str, int] | None = None, width: int = 0) -> Iterator[Piece]:
+        """The wanted columns, or those at `indices`. `width` is an encoded row's size."""
+        indices = self.indices if indices is None else indices
         size = max(16, CELLS_A_PIECE // max(len(self.header), width // 16))
         first_row, notation, empty = 1, None, empty_keys(self._form.missing)
         while rows := list(itertools.islice(self._rows, size)):
-            columns = {name: [row[place] for row in rows] for name, place in places.items()}
+            columns = {name: [row[index] for row in rows] for name, index in indices.items()}
             notation = notation or self._notation(columns)
             usual = notation or Notation()
             yield Piece(self.path, first_row, columns, usual, empty, self.date_order)
@@ -263,7 +268,7 @@ class Table:
         if self.date_order.assumed:
             self._report(
                 f"some dates in {self.path} don't show their order, so they are read as in "
-                f"training, {self.date_order.usual}; --dates changes that"
+                f"training, {self.date_order.usual}; use {option('dates', '...')} to change that"
             )
 
     def _notation(self, columns: Mapping[str, Sequence[str]]) -> Notation | None:
@@ -278,7 +283,7 @@ class Table:
         if any(shows_decimal_mark(column, ",") for column in cells.values()):
             self._report(f"the numbers in {self.path} have decimal commas")
             return Notation(",", is_certain=True)
-        # Those who separate by semicolons mostly group thousands by points.
+        # Locales that separate cells by semicolons mostly group thousands by points.
         for name, column in cells.items() if self._separator == ";" else ():
             if cell := next((cell for cell in column if may_be_grouped(cell.strip(), ".")), None):
                 raise DataError(

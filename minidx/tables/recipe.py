@@ -20,7 +20,7 @@ from minidx.optimizers.schedules import CosineCycles
 from minidx.optimizers.standard import Adam
 from minidx.shapes import ceil_div
 from minidx.tables.config import Column, RunConfig
-from minidx.tables.dates import places_for
+from minidx.tables.dates import width_of
 from minidx.tables.reader import TableFormat
 
 _MEMBERS = 5
@@ -30,7 +30,7 @@ _MOST_EMBEDDED = 200
 
 def _number_places(columns: tuple[Column, ...]) -> tuple[int, ...]:
     is_number = [
-        column.kind != "category" and place < places_for(column.kind)
+        column.kind != "category" and place < width_of(column.kind)
         for column in columns
         for place in range(column.size)
     ]
@@ -44,18 +44,18 @@ def _net(columns: tuple[Column, ...], target: Column, *, small: bool) -> AnyLaye
         embedding = PiecewiseLinear(width, columns=None if len(numbers) == width else numbers)
         layers.append(Concat(Identity(), LRScale(embedding, 0.1)))
         width += len(numbers) * embedding.width
-    # A scale that learns fast turns useless inputs down.
+    # A per-input scale with a high learning rate suppresses useless inputs.
     layers.append(LRScale(Diag(width), 6.0))
     for hidden in (32, 32) if small else (128, 128, 128):
-        layers += [LRScale(Linear(width, hidden, init="glorot"), _share(width)), SiLU()]
+        layers += [LRScale(Linear(width, hidden, init="glorot"), _lr_scale(width)), SiLU()]
         layers += [Dropout(0.1)] * (target.kind == "category")
         width = hidden
-    layers.append(LRScale(Linear(width, target.size, init="zeros"), _share(width)))
+    layers.append(LRScale(Linear(width, target.size, init="zeros"), _lr_scale(width)))
     return Sequential(*layers, *[Unstandardize(1)] * (target.kind == "number"))
 
 
-def _share(inputs: int) -> float:
-    """Of the learning rate, so that one rate suits layers of any width."""
+def _lr_scale(inputs: int) -> float:
+    """1 / sqrt(fan-in), so that one learning rate suits layers of any width."""
     return float(f"{inputs**-0.5:.2g}")
 
 
@@ -63,7 +63,7 @@ def recipe(
     columns: tuple[Column, ...], target: Column, rows: int, form: TableFormat, *, small: bool
 ) -> RunConfig:
     has_labels = target.kind == "category"
-    # The work grows as the root of the rows. Labels overfit sooner than numbers.
+    # The work grows as the square root of the rows. Classification overfits sooner than regression.
     epochs = max(8, round(min(240, 8000 / math.sqrt(rows)) / (1 + has_labels)))
     batch_size = min(max(32, 2 ** round(math.log2(rows / 16))), 256 if rows < 200_000 else 1024)
     validation = 1 / _MEMBERS if rows < 200_000 else 0.05

@@ -1,4 +1,4 @@
-"""How good a model's answers are, how sure that is, and what a constant guess would score."""
+"""A model's scores, their standard errors and their baseline, and a check for target leakage."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,8 +18,8 @@ def probabilities(logits: FloatArray) -> FloatArray:
     return np.asarray(odds / odds.sum(1, keepdims=True))
 
 
-def log_loss(shares: FloatArray, y: Array) -> float:
-    return float(-np.log(np.maximum(shares[np.arange(len(y)), y], _LEAST_PROBABILITY)).mean())
+def log_loss(probs: FloatArray, y: Array) -> float:
+    return float(-np.log(np.maximum(probs[np.arange(len(y)), y], _LEAST_PROBABILITY)).mean())
 
 
 def _auc(scores: FloatArray, is_positive: Array) -> float:
@@ -31,19 +31,19 @@ def _auc(scores: FloatArray, is_positive: Array) -> float:
     )
 
 
-def scores_of(answers: FloatArray, y: Array) -> dict[str, float]:
-    """`answers` are probabilities for a vector of labels `y`, or numbers for a column of them."""
+def scores_of(predictions: FloatArray, y: Array) -> dict[str, float]:
+    """`predictions` are probabilities if `y` is a vector of labels, or numbers if it is 2-D."""
     if y.ndim > 1:
-        errors = answers - y
+        errors = predictions - y
         rmse, mae = float(np.sqrt(np.mean(errors**2))), float(np.mean(np.abs(errors)))
-        return {"R2": metrics.r2(answers, y), "RMSE": rmse, "MAE": mae}
-    is_right = answers.argmax(1) == y
+        return {"R2": metrics.r2(predictions, y), "RMSE": rmse, "MAE": mae}
+    is_right = predictions.argmax(1) == y
     rows, right = np.bincount(y), np.bincount(y, is_right)
     return {
         "accuracy": float(is_right.mean()),
         "balanced accuracy": float((right[rows > 0] / rows[rows > 0]).mean()),
-        "log loss": log_loss(answers, y),
-    } | ({"AUC": _auc(answers[:, 1], y == 1)} if answers.shape[1] == 2 else {})
+        "log loss": log_loss(predictions, y),
+    } | ({"AUC": _auc(predictions[:, 1], y == 1)} if predictions.shape[1] == 2 else {})
 
 
 class Scored(NamedTuple):
@@ -55,24 +55,28 @@ class Scored(NamedTuple):
     uncertainty: Mapping[str, float]
 
 
-def scored(answers: FloatArray, y: Array) -> Scored:
-    answers, rng, size = answers.astype(float), np.random.default_rng(0), min(len(y), _MOST_ROWS)
-    guess = y.mean(0) if y.ndim > 1 else np.bincount(y, minlength=answers.shape[1]) / len(y)
+def scored(predictions: FloatArray, y: Array) -> Scored:
+    predictions, rng, size = (
+        predictions.astype(float),
+        np.random.default_rng(0),
+        min(len(y), _MOST_ROWS),
+    )
+    guess = y.mean(0) if y.ndim > 1 else np.bincount(y, minlength=predictions.shape[1]) / len(y)
     draws = (rng.integers(len(y), size=size) for _ in range(_RESAMPLES))
-    again = [scores_of(answers[rows], y[rows]) for rows in draws]
-    spreads = {name: np.ma.masked_invalid([s[name] for s in again]).std() for name in again[0]}
+    again = [scores_of(predictions[rows], y[rows]) for rows in draws]
+    deviations = {name: np.ma.masked_invalid([s[name] for s in again]).std() for name in again[0]}
     return Scored(
-        scores_of(answers, y),
-        scores_of(np.broadcast_to(guess, answers.shape), y),
+        scores_of(predictions, y),
+        scores_of(np.broadcast_to(guess, predictions.shape), y),
         {
             name: float(np.ma.filled(s, math.nan)) * math.sqrt(size / len(y))
-            for name, s in spreads.items()
+            for name, s in deviations.items()
         },
     )
 
 
-def giveaways(columns: Mapping[str, Array], y: Array) -> Iterator[str]:
-    """The columns by which rows sort so that neighbours have all but the same target."""
+def leaking_columns(columns: Mapping[str, Array], y: Array) -> Iterator[str]:
+    """The columns that leak the target: sorting the rows by one makes `y` nearly smooth."""
     rows = np.random.default_rng(0).permutation(len(y))[:_MOST_ROWS]
     y, is_number = y[rows].ravel(), y.ndim > 1
 

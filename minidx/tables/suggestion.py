@@ -9,7 +9,7 @@ from minidx.tables.column_kinds import Decision, Profile
 from minidx.tables.config import Column, RunConfig
 from minidx.tables.reader import DEFAULT_FORMAT, WORDS, Source, Table, TableFormat
 from minidx.tables.recipe import recipe
-from minidx.tables.wording import Report, counted, to_stderr
+from minidx.tables.wording import Alert, Report, counted, option, to_stderr
 
 
 def suggest(
@@ -50,7 +50,7 @@ def suggest(
     instance_of(TableFormat).check("format", format)
     instance_of(str).check("target", target)
     source = Table(table, [target], format, report)
-    target = source.header[source.places[target]]
+    target = source.header[source.indices[target]]
     chosen = _chosen_kinds(source, target, number=numbers, category=categories, ignore=ignore)
     used = [name for name in source.header if name and chosen.get(name) != "ignore"]
     profiles, rows = {name: Profile(name) for name in used}, 0
@@ -62,10 +62,10 @@ def suggest(
         raise DataError(f"{source.path} has a header but no rows")
 
     decisions: list[tuple[str, Decision]] = []
-    for place, name in enumerate(source.header):
+    for index, name in enumerate(source.header):
         kind = chosen.get(name)
         if not name:
-            decisions.append((f"column {place + 1}", Decision(None, "it has no name")))
+            decisions.append((f"column {index + 1}", Decision(None, "it has no name")))
         elif kind == "ignore":
             decisions.append((repr(name), Decision(None, "you asked for that")))
         elif name == target:
@@ -73,7 +73,7 @@ def suggest(
         else:
             decisions.append((repr(name), profiles[name].decide(kind, is_target=False)))
     if goal.column is None:
-        advice = "; --category overrides this" * (len(profiles[target].counts) > 1)
+        advice = f"; {option('category')} overrides this" * (len(profiles[target].counts) > 1)
         raise DataError(f"{source.path}: {target!r} can't be the target: {goal.reason}{advice}")
     if not (columns := tuple(d.column for _, d in decisions if d.column)):
         reasons = "".join(f"; {name}: {d.reason}" for name, d in decisions[:3])
@@ -81,7 +81,8 @@ def suggest(
 
     report(f"{counted(rows, 'row')}; {_task(goal.column, profiles[target])}: {goal.reason}")
     for name, decision in decisions:
-        report(f"  {name}: {'' if decision.column else 'left out: '}{decision.reason}")
+        line = f"  {name}: {'' if decision.column else 'left out: '}{decision.reason}"
+        report(Alert(line) if decision.loses_data else line)
     return recipe(columns, goal.column, rows, format, small=small)
 
 
@@ -96,27 +97,27 @@ def _chosen_kinds(
     category: Sequence[str],
     ignore: Sequence[str],
 ) -> dict[str, _Kind]:
-    """By the names in the header. A data frame's categorical columns are categories by default."""
+    """The kinds that the user chose, by column name. Categorical dtypes count as chosen."""
     chosen: dict[str, _Kind] = {}
     groups: dict[_Kind, Sequence[str]] = {"number": number, "category": category, "ignore": ignore}
     for kind, names in groups.items():
         WORDS.check(f"the columns for {kind!r}", names)
         for given in names:
-            # Columns of one name can all be ignored, though none can be found.
+            # `find` raises on a duplicated name, but such columns can still be ignored.
             name = given if given in source.header else source.header[source.find([given])[given]]
             if chosen.setdefault(name, kind) != kind:
                 raise ConfigError(f"{given!r} is named for {chosen[name]} and for {kind}")
     if chosen.get(target) == "ignore":
         raise ConfigError(f"{target!r} is the target, so it can't be ignored")
-    for place in source.categorical:
-        chosen.setdefault(source.header[place], "category")
+    for index in source.categorical:
+        chosen.setdefault(source.header[index], "category")
     return chosen
 
 
 def _task(target: Column, profile: Profile) -> str:
     if target.kind == "number":
         may_be_labels = all(name.isdecimal() for name in profile.counts)
-        other = " (name it in --category for classification)" * may_be_labels
+        other = f" (use {option('classification')} for classification)" * may_be_labels
         return f"regression of {target.name!r}{other}"
-    other = "" if profile.words else " (name it in --number for regression)"
+    other = "" if profile.words else f" (use {option('regression')} for regression)"
     return f"classification of {target.name!r}{other}"

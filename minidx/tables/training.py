@@ -136,13 +136,13 @@ def train(
         report(f"kept epoch {best} of {trainers[0].epochs}, whose {rows} {measure} was best")
     for trainer in trainers:
         stamp.take_off(trainer.model)
-    models = judges = [trainer.model for trainer in trainers]
+    models = scorers = [trainer.model for trainer in trainers]
     if config.early_stopping and 0 < examples.held[0].sum() < _ENOUGH_TO_CHOOSE:
         if config.members > 1:
-            judges = [_nested(config, examples, k, stamp, backend) for k in range(config.members)]
+            scorers = [_nested(config, examples, k, stamp, backend) for k in range(config.members)]
         else:
             report("so few held-out rows also chose the best epoch, so their scores are too good")
-    return _result(models, judges, examples, history, backend)
+    return _result(models, scorers, examples, history, backend)
 
 
 def _nested(config: RunConfig, examples: Examples, k: int, stamp: Stamp, backend: str) -> AnyModel:
@@ -225,30 +225,30 @@ def _fit_all(
     return side_by_side(runs, workers, steps if shows_bar and not is_alone else None)[0]
 
 
-def _finer_accuracy(logits: Array, labels: Array) -> float:
+def _tie_breaking_accuracy(logits: Array, labels: Array) -> float:
     """Accuracy. Few rows often tie, and then the higher probability of the true labels wins."""
     confidence = probabilities(logits)[np.arange(len(labels)), labels].mean()
     return float(np.mean(logits.argmax(1) == labels)) - 1e-6 * (1 - float(confidence))
 
 
-def _less_brier(logits: Array, labels: Array) -> float:
+def _one_minus_brier(logits: Array, labels: Array) -> float:
     """1 less the Brier score. It is as smooth as the log loss, and minds a bold mistake less."""
-    shares = probabilities(logits)
-    return float(np.mean(2 * shares[np.arange(len(labels)), labels] - (shares**2).sum(1)))
+    probs = probabilities(logits)
+    return float(np.mean(2 * probs[np.arange(len(labels)), labels] - (probs**2).sum(1)))
 
 
-_METRICS = {"accuracy": _finer_accuracy, "brier": _less_brier}
+_METRICS = {"accuracy": _tie_breaking_accuracy, "brier": _one_minus_brier}
 
 
 def _result(
     models: list[AnyModel],
-    judges: list[AnyModel],
+    scorers: list[AnyModel],
     examples: Examples,
     history: History,
     backend: str,
 ) -> Result:
     labels, is_held = examples.encoding.labels, np.any(examples.held, 0)
-    outputs, y, gain = _out_of_fold(judges, examples)[is_held], examples.y[is_held], 1.0
+    outputs, y, gain = _out_of_fold(scorers, examples)[is_held], examples.y[is_held], 1.0
     if labels and len(models) > 1 and is_held.any():
         gain = _calibrating_gain(outputs[:, : len(labels)], y)
     model = models[0] if len(models) == 1 else _averaged(models, bool(labels), gain, backend)
@@ -257,8 +257,8 @@ def _result(
         outputs, y = model(examples.x), examples.y
     elif not labels:
         Intervals.of(outputs[:, 0], y[:, 0]).attach_to(model)
-    answers = probabilities(gain * outputs[:, : len(labels)]) if labels else outputs
-    scores, baseline, uncertainty = scored(answers, y)
+    predictions = probabilities(gain * outputs[:, : len(labels)]) if labels else outputs
+    scores, baseline, uncertainty = scored(predictions, y)
     return Result(model, history, scores, len(y), bool(is_held.any()), baseline, uncertainty)
 
 

@@ -11,12 +11,12 @@ from minidx.serialization import limits
 from minidx.shapes import Array
 from minidx.tables.column_kinds import too_many_categories
 from minidx.tables.config import Column, RunConfig
-from minidx.tables.dates import places_for
-from minidx.tables.encoder import Encoder, in_order, is_empty, places_of, read_values, spellings
+from minidx.tables.dates import width_of
+from minidx.tables.encoder import Encoder, in_order, indices_of, is_empty, read_values, spellings
 from minidx.tables.encoding import CategoryCode, Encoding, NumberCode
 from minidx.tables.reader import Source, Table
-from minidx.tables.scores import giveaways
-from minidx.tables.wording import Report, counted, listed
+from minidx.tables.scores import leaking_columns
+from minidx.tables.wording import Alert, Report, counted, listed, option
 from minidx.training.validation import held_out
 
 
@@ -42,15 +42,16 @@ def read_examples(config: RunConfig, table: Source, report: Report) -> Examples:
     encoding = Encoding(inputs, label_code, config.table.missing, source.date_order.known)
     y = values[target.name][:, None]
     if isinstance(label_code, CategoryCode):
-        y = places_of(label_code, values[target.name])
+        y = indices_of(label_code, values[target.name])
     x = (encoder := Encoder(encoding)).encode(values)
     encoder.report(report)
     if len(inputs) > 1:
-        for name in giveaways({c.name: values[c.name] for c in config.columns}, y):
-            report(
-                f"warning: {name!r} alone gives {target.name!r} away; leave it out unless it is "
-                "known when you predict"
+        for name in leaking_columns({c.name: values[c.name] for c in config.columns}, y):
+            warning = (
+                f"warning: {name!r} alone gives {target.name!r} away, which suggests target "
+                "leakage; leave it out unless it is known when you predict"
             )
+            report(Alert(warning))
     return Examples(encoding, x, y, held)
 
 
@@ -81,7 +82,7 @@ def with_targets(
 
 
 def _held_out(config: RunConfig, targets: Array, path: str) -> list[Array]:
-    """Which rows validate each member. Every label keeps a row for training."""
+    """Each member's validation rows, as a mask. Every label keeps a row for training."""
     target, classes = config.target, None
     if target.kind == "category":
         groups = spellings(counts := Counter(targets), target.match_case)
@@ -91,10 +92,11 @@ def _held_out(config: RunConfig, targets: Array, path: str) -> list[Array]:
             rarest = ", ".join(f"{g[0]!r} ({counted(counts[g[0]], 'row')})" for g in groups[-3:])
             raise DataError(
                 f"{path}: {target.name!r} has {len(groups)} labels, but the config's target has "
-                f"size {target.size}; the rarest are {rarest}. Mend them, or run init again"
+                f"size {target.size}; the rarest are {rarest}. "
+                f"Correct them, or run {option('init')} again"
             )
         names = in_order(group[0] for group in groups)
-        classes = places_of(CategoryCode("", len(names), names, target.match_case), targets)
+        classes = indices_of(CategoryCode("", len(names), names, target.match_case), targets)
     if not config.validation:
         return [np.zeros(len(targets), bool)] * config.members
     try:
@@ -114,13 +116,11 @@ def _held_out(config: RunConfig, targets: Array, path: str) -> list[Array]:
 def _learn(column: Column, values: Array, report: Report) -> NumberCode | CategoryCode:
     values = values[~is_empty(values)]
     if not len(values):
-        report(f"{column.name!r} is empty in every training row, so the model learns nothing of it")
+        report(f"{column.name!r} is empty in every training row, so the model can't learn from it")
     if column.kind != "category":
         fill = float(np.median(values)) if len(values) else 0.0
         span = (float(values.min()), float(values.max())) if len(values) else None
-        return NumberCode(
-            column.name, fill, column.kind, column.size > places_for(column.kind), span
-        )
+        return NumberCode(column.name, fill, column.kind, column.size > width_of(column.kind), span)
     groups = spellings(Counter(values), column.match_case)
     if mixed := [group for group in groups if len(group) > 1]:
         report(f"{column.name!r}: spellings such as {listed(mixed[0])} are taken as one category")

@@ -1,11 +1,61 @@
-"""Remarks on the data, and users' text in them."""
+"""Messages about the data: how they are reported, and how they name options and quote cells."""
 
+import enum
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeAlias
 
 Report: TypeAlias = Callable[[str], None]
-"""Takes each remark on the data, as one line."""
+"""Receives each message about the data, as one line."""
+
+
+class Alert(str):
+    """A reported line that the user should not miss. The estimators issue it as a warning."""
+
+
+class Caller(enum.IntEnum):
+    """The interface that the user called. Each has its own way to set an option."""
+
+    COMMAND = 0
+    FUNCTION = 1
+    ESTIMATOR = 2
+
+
+_CALLER = ContextVar("caller", default=Caller.FUNCTION)
+
+# In the order of `Caller`. The estimators have no such options, so their user changes the data.
+# They read no files, and make their own config and model, so some entries never arise for them.
+_OPTIONS = {
+    "separator": ("--separator", "TableFormat(separator=...)"),
+    "encoding": ("--encoding {}", 'TableFormat(encoding="{}")'),
+    "decimal": ("--decimal {}", 'TableFormat(decimal="{}")', "a numeric dtype"),
+    "dates": ("--dates {}", 'TableFormat(dates="{}")', "a datetime dtype"),
+    "missing": ("--missing", "TableFormat(missing=...)", "NaN"),
+    "not missing": ("--not-missing", "TableFormat(missing=...)", "another spelling"),
+    "category": ("--category", "categories=", "the dtype category"),
+    "ignore": ("--ignore", "ignore=", "DataFrame.drop"),
+    "classification": ("--category", "categories=", "TableClassifier"),
+    "regression": ("--number", "numbers=", "TableRegressor"),
+    "init": ("init", "suggest"),
+    "train": ("`minidx train`", "minidx.tables.train"),
+}
+
+
+@contextmanager
+def called_from(caller: Caller) -> Iterator[None]:
+    token = _CALLER.set(caller)
+    try:
+        yield
+    finally:
+        _CALLER.reset(token)
+
+
+def option(name: str, *values: str) -> str:
+    """An option as the current caller writes it, with any `values` as alternatives."""
+    form = _OPTIONS[name][: _CALLER.get() + 1][-1]
+    return " or ".join(dict.fromkeys(map(form.format, values))) or form
 
 
 def to_stderr(line: str) -> None:

@@ -206,7 +206,7 @@ def test_an_error_is_short_and_changes_no_file(run, command, cause):
     status, out, err = run(command)
     assert status in (1, 2)
     assert (out, len(err.splitlines())) == ("", 1)
-    assert err.startswith("error: ") and cause in err and "fault in minidx" not in err
+    assert err.startswith("error: ") and cause in err and "internal error" not in err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 

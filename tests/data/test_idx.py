@@ -38,7 +38,7 @@ def test_every_element_type_comes_in_the_hosts_byte_order(tmp_path, code, letter
         (b"\0\0\x07\x01", "not an IDX file"),
         (BYTES_2_BY_3[:6], "truncated: its header"),
         (BYTES_2_BY_3[:-1], r"truncated: shape \(2, 3\) of uint8 needs 6 bytes, but 5"),
-        (BYTES_2_BY_3 + b"\0", "goes on after"),
+        (BYTES_2_BY_3 + b"\0", "has extra bytes after"),
         (b"\0\0\x0e\x03" + b"\xff" * 12, "truncated"),
         (b"\0\0\x0e\x04" + b"\xff" * 12 + b"\0" * 4, "no array has"),
         (gzip.compress(BYTES_2_BY_3)[:-9], "gzip"),

@@ -83,7 +83,7 @@ def test_the_reader_and_the_schema_refuse_alike(path, value, fault, tmp_path):
             "$.net: it takes shape (4,), but the columns' sizes add up to 5",
         ),
         (["columns", 1, "size"], 10_001, "limit of 10,000 categories"),
-        (["columns", 0, "size"], 3, "$.columns[0].size: a number takes 1 place, or 2"),
+        (["columns", 0, "size"], 3, "$.columns[0].size: a number has size 1, or 2"),
         (["columns", 0, "name"], " grade", "$.columns[0].name: ' grade' is already the target"),
         (["columns"], [], "one or more columns"),
         (["target", "size"], 3, "$.net: it gives shape (2,), but the target has size 3"),

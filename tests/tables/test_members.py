@@ -88,8 +88,8 @@ def test_a_date_means_the_same_however_it_is_written(sales):
 
 
 def test_a_far_input_gets_a_remark(sales):
-    tables.predict(sales.model, shop(9, 0).assign(noise=4000), report=(remarks := []).append)
-    assert "'noise': 9 cells far outside" in remarks[0]
+    tables.predict(sales.model, shop(9, 0).assign(noise=4000), report=(messages := []).append)
+    assert "'noise': 9 cells far outside" in messages[0]
 
 
 def test_the_header_explains_the_dates_and_takes_integers(sales, tmp_path):
@@ -118,8 +118,8 @@ def test_the_confusion_matrix_counts_a_new_label_as_wrong(grades):
 )
 def test_a_column_that_gives_the_target_away_gets_a_warning(target, leak):
     columns = fruit() | {"leak": leak(fruit())}
-    read_examples(suggested(columns, target), columns, (remarks := []).append)
-    assert [remark[:26] for remark in remarks] == ["warning: 'leak' alone give"]
+    read_examples(suggested(columns, target), columns, (messages := []).append)
+    assert [message[:26] for message in messages] == ["warning: 'leak' alone give"]
 
 
 @pytest.mark.parametrize("cores", [1, 2])

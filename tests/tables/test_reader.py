@@ -27,8 +27,8 @@ def each_line(change, text=CLEAN):
     return "".join(f"{change(line)}\n" for line in text.splitlines())
 
 
-def read(path, names=tuple(VALUES), remarks=None, **form):
-    source = Table(path, names, TableFormat(**form), ([] if remarks is None else remarks).append)
+def read(path, names=tuple(VALUES), messages=None, **form):
+    source = Table(path, names, TableFormat(**form), ([] if messages is None else messages).append)
     found = {name: [] for name in names}
     for piece in source.pieces():
         for name, values in found.items():
@@ -116,12 +116,12 @@ def test_parquet(save, tmp_path):
 
 
 MENDED = {
-    "latin-1": (CLEAN.encode("latin-1"), "--encoding latin-1", {"encoding": "latin-1"}),
-    "utf-16": (CLEAN.encode("utf-16"), "--encoding utf-16", {"encoding": "utf-16"}),
-    "colons": (CLEAN.replace(",", ":"), "--separator", {"separator": ":"}),
+    "latin-1": (CLEAN.encode("latin-1"), 'encoding="latin-1"', {"encoding": "latin-1"}),
+    "utf-16": (CLEAN.encode("utf-16"), 'encoding="utf-16"', {"encoding": "utf-16"}),
+    "colons": (CLEAN.replace(",", ":"), "separator=", {"separator": ":"}),
     "cp1252": (CLEAN.replace("3.5", "€3.5").encode("cp1252"), "cp1252", {"encoding": "cp1252"}),
     "big-endian": (("\ufeff" + CLEAN).encode("utf-16-be"), "utf-16", {"encoding": "utf-16"}),
-    "a word": (CLEAN.replace("\n,", "\nlost,"), "row 3.*'mass'.*--missing", {"missing": ["LOST"]}),
+    "a word": (CLEAN.replace("\n,", "\nlost,"), "row 3.*'mass'.*missing=", {"missing": ["LOST"]}),
 }
 
 
@@ -156,7 +156,7 @@ def test_such_a_number_is_known_however_it_is_written(cell, word, save):
 )
 def test_an_ambiguous_number_is_not_guessed(cell, values, save):
     path = save(f"mass;age\n{cell};1\n950;2\n")
-    with pytest.raises(mx.DataError, match=r"--decimal \. .* --decimal ,"):
+    with pytest.raises(mx.DataError, match=r'decimal="\.".*decimal=","'):
         read(path, ["mass"])
     for mark, value in values.items():
         assert read(path, ["mass"], decimal=mark) == {"mass": [value, 950]}
@@ -180,7 +180,7 @@ REFUSED = {
     "mixed marks": (SEMICOLONS.replace("3.5", "3,5"), "row 1, column 'mass': '3,5'"),
     "two currencies": (CLEAN.replace("3.5", "$3.5").replace("0.125", "£1"), "row 4.*unit differs"),
     "one percentage": (CLEAN.replace("3.5", "3.5%"), "row 1.*unit differs"),
-    "a value with a unit": (CLEAN.replace("0.125", "5 kg"), "is not a number; mend it$"),
+    "a value with a unit": (CLEAN.replace("0.125", "5 kg"), "is not a number; correct it$"),
     "infinity": (CLEAN.replace("3.5", "inf"), "'inf' is not a number"),
     "underscore": (CLEAN.replace("3.5", "3_5"), "'3_5' is not a number"),
     "too large": (CLEAN.replace("3.5", "1e39"), "too large for float32"),
@@ -222,8 +222,8 @@ def test_a_column_name_is_no_sql(save):
 
 
 def test_what_is_skipped_or_inferred_is_reported(save):
-    read(path := save("Title\n" + EUROPEAN + ";;\n"), remarks=(remarks := []))
-    assert remarks == [
+    read(path := save("Title\n" + EUROPEAN + ";;\n"), messages=(messages := []))
+    assert messages == [
         f"skipped 1 line above the header of {path}",
         f"skipped 1 blank row of {path}",
         f"the numbers in {path} have decimal commas",
@@ -330,7 +330,7 @@ def test_dates_as_people_write_them(form, moments):
 
 def test_other_dates_and_times():
     assert dates(["25570.5", "1970-01-01 07:00+01:00", "6:00 PM"]).tolist() == [1.5, 0.25, 0.75]
-    with pytest.raises(mx.DataError, match="--dates dmy or --dates mdy"):
+    with pytest.raises(mx.DataError, match=r'dates="dmy"\) or TableFormat\(dates="mdy"'):
         dates(["01/02/1970"])
     assert [dates(["01/02/1970"], dates=order)[0] for order in ("dmy", "mdy")] == [31, 1]
     with pytest.raises(mx.DataError, match=r"row 2.*not a date"):

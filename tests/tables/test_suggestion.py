@@ -22,8 +22,8 @@ def cycle(*values):
 def suggest(tmp_path):
     def suggest(columns, target="y", **options):
         path = write(tmp_path / "t.csv", {"x": MEASURED, "y": cycle("a", "b"), **columns})
-        remarks = []
-        return tables.suggest(path, target, report=remarks.append, **options), "\n".join(remarks)
+        messages = []
+        return tables.suggest(path, target, report=messages.append, **options), "\n".join(messages)
 
     return suggest
 
@@ -74,7 +74,7 @@ def test_the_kind_of_a_column(suggest, name, cells, kind, size):
         ("n", np.sort(RNG.choice(300, ROWS, replace=False)), "numbers the rows"),
         ("n", RNG.choice(75, ROWS, replace=False), "numbers the rows"),
         ("RowNumber", range(8000, 8000 + ROWS), "an identifier"),
-        ("when", cycle("01/02/2024", "03/04/2024"), "--dates dmy or --dates mdy"),
+        ("when", cycle("01/02/2024", "03/04/2024"), 'dates="dmy") or TableFormat(dates="mdy")'),
         ("same", cycle(1, 1.0), "same value"),
         ("void", cycle("", "NA"), "empty"),
     ],
@@ -88,8 +88,8 @@ def test_a_useless_column_is_left_out_with_the_reason(suggest, name, cells, reas
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ([*MEASURED[:-1], "broken"], "row 60, column 'c': 'broken' is not a number.*--missing"),
-        ([*cycle(0, 1)[:-1], "x"], "row 60, column 'c': 'x' is not a number.*--category"),
+        ([*MEASURED[:-1], "broken"], "row 60, column 'c': 'broken' is not a number.*missing="),
+        ([*cycle(0, 1)[:-1], "x"], "row 60, column 'c': 'x' is not a number.*categories="),
         (["unknown"] * 40 + MEASURED[40:], "'unknown' is not a number"),
         (cycle(*range(14), *(f"w{k}" for k in range(13))), "'w0' is not a number"),
         ([f"<{x}" for x in MEASURED], "unit or sign"),
@@ -120,7 +120,7 @@ def test_the_task_follows_from_the_target(suggest, cells, task, loss):
 @pytest.mark.parametrize("word", ["-", ".", "None", "<NA>"])
 def test_a_word_for_no_number_does_not_become_a_label_unasked(suggest, word):
     columns = {"y": [word, *cycle(0, 1)[1:]]}
-    with pytest.raises(mx.DataError, match=r"--missing.*--category"):
+    with pytest.raises(mx.DataError, match=r"missing=.*categories="):
         suggest(columns)
     assert suggest(columns, format=tables.TableFormat(missing=(word,)))[0].target.size == 2
     assert suggest(columns, categories=["y"])[0].target.size == 3
@@ -133,7 +133,7 @@ def test_columns_that_differ_in_case_are_both_used(suggest):
 
 def test_a_category_spelt_as_an_empty_cell_is_pointed_out(suggest):
     columns = {"region": cycle("NA", "EU", "APAC"), "c": ["NA", *MEASURED[1:]]}
-    assert "20 cells with 'NA' read as empty (--not-missing" in suggest(columns)[1]
+    assert "20 cells with 'NA' read as empty (use TableFormat(missing=" in suggest(columns)[1]
     config, _ = suggest(columns, format=tables.TableFormat(missing=()))
     assert config.columns[1:] == (Column("region", "category", 3), Column("c", "number"))
 

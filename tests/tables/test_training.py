@@ -13,10 +13,10 @@ from minidx.training.validation import held_out
 from tests.tables.samples import config_for, fruit, write
 
 
-def train(config, path, remarks=None, backend="numpy", **options):
+def train(config, path, messages=None, backend="numpy", **options):
     def report(line):
-        if remarks is not None and not line.startswith(("kept epoch", "so few")):
-            remarks.append(line)
+        if messages is not None and not line.startswith(("kept epoch", "so few")):
+            messages.append(line)
 
     return tables.train(config, path, backend=backend, report=report, **options)
 
@@ -49,9 +49,9 @@ def test_classification_of_new_rows(path, tmp_path):
 
 
 def test_the_most_accurate_epoch_is_kept(path):
-    remarks, config = [], config_for(path, "grade", epochs=500, early_stopping=3)
-    result = tables.train(config, path, report=remarks.append)
-    best, last = map(int, re.findall(r"\d+", remarks[-2]))
+    messages, config = [], config_for(path, "grade", epochs=500, early_stopping=3)
+    result = tables.train(config, path, report=messages.append)
+    best, last = map(int, re.findall(r"\d+", messages[-2]))
     assert (best, last) == (np.argmax(result.history.metric) + 1, best + 3)
     assert result.scores["accuracy"] == pytest.approx(max(result.history.metric), abs=1e-5)
 
@@ -61,7 +61,7 @@ def test_nothing_is_learned_from_the_held_out_rows(path):
     held = held_out(120, config.validation, config.seed)
     for row in np.flatnonzero(held):
         columns["mass"][row], columns["farm"][row], columns["price"][row] = 1e6, "abroad", -1e6
-    model = train(config, write(path, columns), remarks := []).model
+    model = train(config, write(path, columns), messages := []).model
     mass, farm = encoding_in(model).inputs
     kept, state = {n: np.array(v)[~held] for n, v in columns.items()}, model.state_dict()
     assert (mass.fill, farm.categories) == (np.median(kept["mass"]), ("east", "north", "west"))
@@ -69,18 +69,18 @@ def test_nothing_is_learned_from_the_held_out_rows(path):
     np.testing.assert_allclose(state["0.std"], [kept["mass"].std(), 1, 1, 1], rtol=1e-6)
     last = len(config.net.layers) - 1
     np.testing.assert_allclose(state[f"{last}.mean"], [kept["price"].mean()], rtol=1e-6)
-    assert f"'farm': {held.sum()} cells with a category unseen" in remarks[1]
+    assert f"'farm': {held.sum()} cells with a category unseen" in messages[1]
 
 
 def test_empty_and_unseen_cells_are_filled_counted_and_kept_in_order(path, monkeypatch):
     model = train(config_for(path, "price"), path).model
     monkeypatch.setattr(reader, "CELLS_A_PIECE", 1)
     new = {"FARM": ["west", "moon", "NA", " East"] * 10, "mass": ["", 1500, 1600, 1700] * 10}
-    found = tables.predict(model, write(path, new), report=(remarks := []).append)
+    found = tables.predict(model, write(path, new), report=(messages := []).append)
     fill = encoding_in(model).inputs[0].fill
     x = [[fill, 0, 0, 1], [1500, 0, 0, 0], [1600, 0, 0, 0], [1700, 1, 0, 0]] * 10
     np.testing.assert_allclose(found.values, model(x)[:, 0], rtol=1e-6)
-    assert remarks == [
+    assert messages == [
         f"'mass': 10 empty cells, taken as {fill:g}",
         "'farm': 10 empty cells, taken as no category",
         "'farm': 10 cells with a category unseen in training, such as 'moon', taken as no category",
@@ -91,8 +91,8 @@ def test_rows_without_a_target_are_counted_and_change_nothing(path):
     config, columns = config_for(path, "grade"), fruit(123)
     clean = train(config, write(path, {name: cells[3:] for name, cells in columns.items()}))
     columns["grade"][:3] = "", "NA", "?"
-    assert train(config, write(path, columns), remarks := []).model.params == clean.model.params
-    assert remarks == ["left out 3 rows without a target"]
+    assert train(config, write(path, columns), messages := []).model.params == clean.model.params
+    assert messages == ["left out 3 rows without a target"]
 
 
 def test_the_model_remembers_the_words_for_an_empty_cell(path):
@@ -108,8 +108,8 @@ def test_a_table_with_more_or_fewer_categories_than_the_config(path):
     three = config_for(write(path, columns), "grade")
     columns = fruit()
     columns["farm"][:5] = ["south"] * 5
-    model = train(three, write(path, columns), remarks := []).model
-    assert "4 categories but size 3" in remarks[0]
+    model = train(three, write(path, columns), messages := []).model
+    assert "4 categories but size 3" in messages[0]
     assert encoding_in(model).inputs[1].categories == ("east", "north", "west")
     assert tables.predict(model, path).probabilities.shape == (120, 2)
     two = config_for(path, "grade")
