@@ -65,6 +65,15 @@ class Column(Section):
             )
 
 
+def numeric_inputs(columns: tuple[Column, ...]) -> list[bool]:
+    """For each of the inputs, whether it is a number, and not one-hot or a missing-value flag."""
+    return [
+        column.kind != "category" and index < width_of(column.kind)
+        for column in columns
+        for index in range(column.size)
+    ]
+
+
 class RunConfig(Section):
     """Everything about a training run on a table, except the data.
 

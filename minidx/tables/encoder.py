@@ -73,16 +73,6 @@ class Encoder:
         self._unseen: Counter[str] = Counter()
         self._examples: dict[str, dict[str, None]] = defaultdict(dict)
 
-    def number_places(self) -> Array:
-        """For each index of the input, whether it holds a number, and not a flag's 0 or 1."""
-        return np.array(
-            [
-                isinstance(code, NumberCode) and index < code.size - code.is_flagged
-                for code in self._codes
-                for index in range(code.size)
-            ]
-        )
-
     def _of_numbers(self, code: NumberCode, column: Array, empty: Array) -> Array:
         if code.span and (width := code.span[1] - code.span[0]):
             is_far = (column < code.span[0] - width) | (column > code.span[1] + width)

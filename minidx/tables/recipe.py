@@ -19,8 +19,7 @@ from minidx.losses import MSE, CrossEntropy
 from minidx.optimizers.schedules import CosineCycles
 from minidx.optimizers.standard import Adam
 from minidx.shapes import ceil_div
-from minidx.tables.config import Column, RunConfig
-from minidx.tables.dates import width_of
+from minidx.tables.config import Column, RunConfig, numeric_inputs
 from minidx.tables.reader import TableFormat
 
 _MEMBERS = 5
@@ -28,17 +27,9 @@ _MOST_EMBEDDED = 200
 """With more numbers than this, embeddings would be most of the work and of the parameters."""
 
 
-def _number_places(columns: tuple[Column, ...]) -> tuple[int, ...]:
-    is_number = [
-        column.kind != "category" and place < width_of(column.kind)
-        for column in columns
-        for place in range(column.size)
-    ]
-    return tuple(place for place, flag in enumerate(is_number) if flag)
-
-
 def _net(columns: tuple[Column, ...], target: Column, *, small: bool) -> AnyLayer:
-    width, numbers = sum(column.size for column in columns), _number_places(columns)
+    is_number = numeric_inputs(columns)
+    width, numbers = len(is_number), tuple(k for k, flag in enumerate(is_number) if flag)
     layers: list[AnyLayer] = [Standardize(width, robust=True), SoftClip()]
     if 0 < len(numbers) <= _MOST_EMBEDDED and not small:
         embedding = PiecewiseLinear(width, columns=None if len(numbers) == width else numbers)

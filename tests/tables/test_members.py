@@ -125,7 +125,7 @@ def test_a_column_that_gives_the_target_away_gets_a_warning(target, leak):
 @pytest.mark.parametrize("cores", [1, 2])
 def test_members_resume_to_the_same_bits(grades, cores, tmp_path, monkeypatch):
     (config, columns, whole), fit, calls = grades, mx.Trainer.fit, threading.Semaphore(40)
-    monkeypatch.setattr(tables.training, "usable_cores", lambda: cores)
+    monkeypatch.setattr(tables.members, "usable_cores", lambda: cores)
 
     def interrupt(history):
         if not calls.acquire(blocking=False):

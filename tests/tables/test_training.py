@@ -15,7 +15,7 @@ from tests.tables.samples import config_for, fruit, write
 
 def train(config, path, messages=None, backend="numpy", **options):
     def report(line):
-        if messages is not None and not line.startswith(("kept epoch", "so few")):
+        if messages is not None and not line.startswith(("kept epoch", "the few")):
             messages.append(line)
 
     return tables.train(config, path, backend=backend, report=report, **options)
@@ -151,6 +151,21 @@ def test_without_validation_the_scores_are_on_the_training_rows(path):
     result = train(config_for(path, "grade", validation=0), path)
     right = tables.predict(result.model, path).values == fruit()["grade"]
     assert (result.held_out, result.rows, result.scores["accuracy"]) == (False, 120, right.mean())
+
+
+@pytest.mark.parametrize(
+    ("changes", "warns"),
+    [
+        ({}, True),
+        ({"monitor": "brier", "early_stopping": None}, True),
+        ({"monitor": "loss"}, False),
+        ({"validation": 0.1}, False),
+        ({"early_stopping": None, "plateau": None}, False),
+    ],
+)
+def test_a_monitor_without_held_out_rows_gets_a_warning(path, changes, warns):
+    train(config_for(path, "grade", **{"validation": 0} | changes), path, messages := [])
+    assert ["training loss is monitored instead" in line for line in messages] == [True] * warns
 
 
 def test_an_interrupted_run_resumes_to_the_same_bits(path, tmp_path, monkeypatch, backend):
