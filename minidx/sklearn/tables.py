@@ -2,6 +2,8 @@
 
 import dataclasses
 import warnings
+from contextlib import suppress
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,6 +20,7 @@ from minidx.shapes import Array, FloatArray
 from minidx.tables.cells import tidy
 from minidx.tables.files import frame_columns
 from minidx.tables.wording import Alert, Caller, called_from
+from minidx.training.options import INSIDE_0_1
 
 _TARGET = "<target>"
 
@@ -34,6 +37,15 @@ def _columns(X: object) -> tuple[dict[str, Any], bool]:
             f"X needs rows and columns, but is a {type(X).__name__} of shape {array.shape}"
         )
     return {f"x{k}": column for k, column in enumerate(array.T)}, False
+
+
+def _is_numeric(column: ArrayLike) -> bool:
+    """Whether a column holds only numbers and NaN, and is not constant."""
+    cells = np.asarray(column)
+    if cells.dtype.kind not in "iufO" or not all(isinstance(c, Real) for c in cells.tolist()):
+        return False
+    values = cells.astype(float)
+    return len(np.unique(values[~np.isnan(values)])) > 1
 
 
 class _TableEstimator(BaseEstimator):
@@ -66,21 +78,22 @@ class _TableEstimator(BaseEstimator):
     def _suggested(self, table: dict[str, Any]) -> tables.RunConfig:
         """The user chose these columns, so numbers are used even if they look like row numbers."""
 
-        def suggest(numbers: list[str]) -> tuple[tables.RunConfig, list[str]]:
-            kinds: dict[str, Any] = {"numbers": numbers, "categories": []}
-            kinds[self._target_kind].append(_TARGET)
-            config = tables.suggest(
-                table, _TARGET, small=self.small, report=(said := list[str]()).append, **kinds
-            )
-            return config, said
+        messages: list[str] = []
 
-        config, messages = suggest([])
-        used = {column.name for column in config.columns} | {_TARGET}
-        unused = {
-            name: np.asarray(cells) for name, cells in table.items() if tidy(name) not in used
-        }
-        if numbers := [n for n, a in unused.items() if a.dtype.kind in "iuf" and np.ptp(a) > 0]:
-            config, messages = suggest(numbers)
+        def suggest(numbers: list[str]) -> tables.RunConfig:
+            kinds: dict[str, Any] = {"numbers": numbers, "categories": []}
+            kinds[self._target_kind] = [*kinds[self._target_kind], _TARGET]
+            messages.clear()
+            return tables.suggest(table, _TARGET, small=self.small, report=messages.append, **kinds)
+
+        config, used = None, {_TARGET}
+        # This fails if it leaves out every column. Any other error recurs in the second call.
+        with suppress(DataError):
+            config = suggest([])
+            used.update(column.name for column in config.columns)
+        unused = (name for name in table if tidy(name) not in used)
+        if (numbers := [name for name in unused if _is_numeric(table[name])]) or config is None:
+            config = suggest(numbers)
         for message in messages:
             self._report(message)
         return config
@@ -217,5 +230,6 @@ class TableRegressor(RegressorMixin, _TableEstimator):
         Returns:
             The lower and upper bounds, as an array of shape `(rows, 2)`.
         """
+        INSIDE_0_1.check("level", level)
         found = self._predictions(X, level)
         return np.column_stack([np.asarray(found.low), np.asarray(found.high)])

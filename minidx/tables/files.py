@@ -6,7 +6,7 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sized
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -131,6 +131,12 @@ def is_categorical(column: Any) -> bool:
 
 
 def frame_rows(columns: list[tuple[str, Any]]) -> Iterator[tuple[str, ...]]:
+    for name, column in columns:
+        if isinstance(column, str | bytes) or not isinstance(column, Sized):
+            raise DataError(
+                f"the column {name!r} must be a list or an array with one value per row, not a "
+                f"{type(column).__name__}"
+            )
     if len(lengths := {len(column) for _, column in columns}) > 1:
         raise DataError(f"the columns differ in length: {sorted(lengths)}")
     for start in range(0, max(lengths, default=0), _ROWS_A_FETCH):

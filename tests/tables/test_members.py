@@ -173,3 +173,23 @@ def test_truth_values_may_come_as_digits(then, now):
         frame, 10 * frame.b + frame.z
     )
     np.testing.assert_array_equal(fitted.predict(frame.astype({"b": now})), fitted.predict(frame))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.arange(60)[:, None],
+        [[k] for k in range(60)],
+        pd.DataFrame({"x": [*range(59), np.nan], "z": np.arange(60) % 7}),
+    ],
+    ids=["alone", "in a list", "with NaN"],
+)
+def test_an_estimator_uses_a_column_that_looks_like_row_numbers(x):
+    fitted = TableRegressor(small=True, epochs=1, backend="numpy").fit(x, np.sin(np.arange(60)))
+    assert len(fitted.config_.columns) == fitted.n_features_in_
+
+
+@pytest.mark.parametrize("level", [90, None])
+def test_a_bad_level_is_named(level):
+    with pytest.raises(mx.ConfigError, match="level must be"):
+        TableRegressor().predict_interval([[1.0]], level)

@@ -285,6 +285,12 @@ def test_a_frame_gives_the_files_values(make):
     assert read(make(VALUES | {"kind": ["été", "b c", "été", None]})) == VALUES
 
 
+@pytest.mark.parametrize("value", [3.5, "350"])
+def test_a_single_value_is_not_taken_for_a_column(value):
+    with pytest.raises(mx.DataError, match="'mass' must be a list or an array"):
+        read({"mass": value}, ["mass"])
+
+
 def test_a_spreadsheet_with_a_title(tmp_path):
     book = openpyxl.Workbook()
     for row in [["Harvest"], [], list(VALUES), *zip(*VALUES.values(), strict=True)]:
