@@ -13,7 +13,7 @@ from minidx.layers.scope import Structure
 from minidx.layers.sizes import filled
 
 
-def _marker_of(structure: Structure) -> type[ClassMarker] | None:
+def marker_of(structure: Structure) -> type[ClassMarker] | None:
     if isinstance(structure, tuple):
         return None
     if structure.grad_class is class_by_rank(len(structure.tensor.shape)):
@@ -23,7 +23,7 @@ def _marker_of(structure: Structure) -> type[ClassMarker] | None:
 
 def _fits(hint: object, structure: Structure, layer: Config, rule: Declared) -> bool:
     kind, inside = typing.get_origin(hint) or hint, typing.get_args(hint)
-    marker, is_bare = _marker_of(structure), typing.get_origin(hint) is None
+    marker, is_bare = marker_of(structure), typing.get_origin(hint) is None
     if kind is ClassWrapper and marker and not is_bare and not isinstance(structure, tuple):
         is_same = inside[1] is marker or inside[1] not in ClassMarker.__subclasses__()
         bare = dataclasses.replace(structure, grad_class=class_by_rank(len(structure.tensor.shape)))
@@ -54,7 +54,7 @@ def _annotation(structure: Structure, names: Mapping[int, str]) -> str:
         names.get(n, "int" if names and n > 1 else f"Literal[{n}]") for n in structure.tensor.shape
     )
     array = f"mx.ArrayGrads[tuple[{', '.join(items) or '()'}]]"
-    return f"mx.ClassWrapper[{array}, mx.{m.__name__}]" if (m := _marker_of(structure)) else array
+    return f"mx.ClassWrapper[{array}, mx.{m.__name__}]" if (m := marker_of(structure)) else array
 
 
 def check_gradient_type(layer: Config, rule: Declared, structure: Structure) -> None:

@@ -57,9 +57,8 @@ def _loss_call(expr: nodes.Expression, api: TypeChecker) -> object:
     *_, call = bindings(api).origins(expr)
     if not isinstance(call, nodes.CallExpr) or any(kind.is_star() for kind in call.arg_kinds):
         return fold(expr, api)
-    if not isinstance(info := getattr(call.callee, "node", None), nodes.TypeInfo) or not is_ours(
-        info
-    ):
+    info = getattr(call.callee, "node", None)
+    if not isinstance(info, nodes.TypeInfo) or not is_ours(info):
         return fold(expr, api)
     values = [(n, _loss_call(arg, api)) for n, arg in zip(call.arg_names, call.args, strict=True)]
     args, keywords = [v for name, v in values if not name], {k: v for k, v in values if k}
@@ -121,7 +120,10 @@ class _Data:
         self, x: Argument, takes: NestedShape | None, name: str = INPUT
     ) -> list[PartialShape]:
         if is_tuple(takes):
-            return self._rows_of_members(x, takes, name)
+            if (members := self._members(x, len(takes), name)) is None:
+                return []
+            found = [self._rows(item, takes[k], f"{name}[{k}]") for k, item in enumerate(members)]
+            return min(found, key=len, default=_ANY_ROWS)
         shapes = shapes_of_array(*x, cast(TypeChecker, self.ctx.api))
         if takes is None or not shapes:
             return _ANY_ROWS
@@ -133,20 +135,18 @@ class _Data:
             return []
         return [s[: len(s) - len(takes)] for s in shapes if len(s) - len(takes) in (0, 1)]
 
-    def _rows_of_members(self, x: Argument, takes: NestedShape, name: str) -> list[PartialShape]:
-        expr, typ = x[0], get_proper_type(x[1])
-        if is_named_instance(typ, NDARRAY):
-            self._refused([partial(user_arrays, name, (0,) * len(takes), _blank(()))], expr)
-            return []
-        if (types := axes(typ)) is None:
-            return _ANY_ROWS
-        if self._refused([partial(user_arrays, name, (0,) * len(takes), types)], expr):
-            return []
-        if not isinstance(expr, nodes.TupleExpr) or len(expr.items) != len(types):
-            return _ANY_ROWS
-        members = enumerate(zip(zip(expr.items, types, strict=True), takes, strict=True))
-        found = [self._rows(item, shape, f"{name}[{k}]") for k, (item, shape) in members]
-        return min(found, key=len)
+    def _members(self, value: Argument, count: int, name: str) -> list[Argument] | None:
+        """The members of a value that must be a tuple of `count`, or `None` after an error. The
+        list is empty unless the value is a tuple literal."""
+        expr, typ = value
+        types = axes(typ)
+        found = _blank(()) if is_named_instance(typ, NDARRAY) else types
+        check = partial(user_arrays, name, (0,) * count, found)
+        if found is not None and self._refused([check], expr):
+            return None
+        if types and isinstance(expr, nodes.TupleExpr) and len(expr.items) == count:
+            return list(zip(expr.items, types, strict=True))
+        return []
 
     def _check_targets(self, y: Argument, rows: list[PartialShape], gives: Shape) -> None:
         ctx, api = self.ctx, cast(TypeChecker, self.ctx.api)
@@ -195,20 +195,11 @@ class _Data:
         self, value: Argument, like: Nested[T], name: str
     ) -> Iterator[tuple[str, T, Argument]]:
         """Each array of a value that must nest as `like`, as far as the source shows them."""
-        expr, typ = value[0], get_proper_type(value[1])
         if not isinstance(like, tuple):
             yield name, like, value
-        elif is_named_instance(typ, NDARRAY):
-            self._refused([partial(user_arrays, name, like, _blank(()))], expr)
-        elif (types := axes(typ)) is not None:
-            is_refused = self._refused([partial(user_arrays, name, (0,) * len(like), types)], expr)
-            if (
-                not is_refused
-                and isinstance(expr, nodes.TupleExpr)
-                and len(expr.items) == len(types)
-            ):
-                for k, item in enumerate(zip(expr.items, types, strict=True)):
-                    yield from self._arrays_in(item, like[k], f"{name}[{k}]")
+            return
+        for k, item in enumerate(self._members(value, len(like), name) or ()):
+            yield from self._arrays_in(item, like[k], f"{name}[{k}]")
 
     def _refused(self, checks: Iterable[Callable[[], object]], expr: nodes.Expression) -> bool:
         """Report the first error, if every one of `checks` fails."""

@@ -95,7 +95,7 @@ class Declared(_StandIn, abstract=True):
             matched(self.takes, shape, values)
         elif shape and self.gives:
             leading = choose(((), (None,) if is_tuple(shape) else shape[:-1]))
-        if leading is None or not self.gives or None in _members(self.gives):
+        if leading is None or not self.gives or _has_unknown_member(self.gives):
             return choose(ANY_SHAPE)
         return with_leading(leading, filled(self.gives, values) or ())
 
@@ -120,7 +120,5 @@ class Keeping(_StandIn, abstract=True):
         return self.text
 
 
-def _members(shape: NestedShape) -> list[NestedShape | None]:
-    if not is_tuple(shape):
-        return [shape]
-    return [x for member in shape for x in ([None] if member is None else _members(member))]
+def _has_unknown_member(shape: NestedShape | None) -> bool:
+    return shape is None or (is_tuple(shape) and any(map(_has_unknown_member, shape)))

@@ -136,7 +136,17 @@ def type_of(polynomial: Polynomial, variables: Mapping[str, Type], named: Named)
     return nested(PLUS, [product(*term) for term in polynomial.terms])
 
 
-class Simplifier(TypeTranslator):
+class SizeTranslator(TypeTranslator):
+    """A type translator that looks through aliases and leaves literals unchanged."""
+
+    def visit_literal_type(self, t: LiteralType) -> Type:
+        return t
+
+    def visit_type_alias_type(self, t: TypeAliasType) -> Type:
+        return t if t.is_recursive else get_proper_type(t).accept(self)
+
+
+class Simplifier(SizeTranslator):
     """Works out each `Plus` and `Times`. One with an open operand becomes `open_size`."""
 
     def __init__(self, named: Named, open_size: Callable[[Instance], Type]) -> None:
@@ -148,12 +158,6 @@ class Simplifier(TypeTranslator):
             return super().visit_instance(t)
         found = polynomial_of(t, seen := dict[str, Type]())
         return (found and type_of(found, seen, self._named)) or self._open_size(t)
-
-    def visit_literal_type(self, t: LiteralType) -> Type:
-        return t
-
-    def visit_type_alias_type(self, t: TypeAliasType) -> Type:
-        return t if t.is_recursive else get_proper_type(t).accept(self)
 
 
 def has_arithmetic(typ: Type | None) -> bool:

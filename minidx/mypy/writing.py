@@ -10,13 +10,11 @@ from mypy.checker import TypeChecker
 from mypy.erasetype import erase_typevars
 from mypy.maptype import map_instance_to_supertype
 from mypy.subtypes import is_subtype
-from mypy.type_visitor import TypeTranslator
 from mypy.types import (
     Instance,
     LiteralType,
     TupleType,
     Type,
-    TypeAliasType,
     TypeVarType,
     UnionType,
     get_proper_type,
@@ -26,6 +24,7 @@ from mypy.typevars import fill_typevars
 from minidx import gradients
 from minidx.compiler.graph.program import feed
 from minidx.errors import ShapeError
+from minidx.layers.gradient_types import marker_of
 from minidx.layers.scope import Scope, Structure
 from minidx.mypy.notes import with_note
 from minidx.mypy.reading import (
@@ -42,6 +41,7 @@ from minidx.mypy.reading import (
 from minidx.mypy.sketches import Sketch
 from minidx.mypy.symbols import (
     Simplifier,
+    SizeTranslator,
     Symbol,
     has_arithmetic,
     signatures_around,
@@ -141,22 +141,15 @@ def _structure_type(structure: Structure, api: TypeChecker) -> Type:
         return TupleType(members, instance(full_name(gradients.TupleGrads), members, api))
     shape = shape_type(tuple(None if n in _AMPLE else n for n in structure.tensor.shape), api)
     array = instance(full_name(gradients.ArrayGrads), [shape], api)
-    for marker in gradients.ClassMarker.__subclasses__():
-        if marker.grad_class is structure.grad_class:
-            args: list[Type] = [array, instance(full_name(marker), [], api)]
-            return instance(full_name(gradients.ClassWrapper), args, api)
+    if marker := marker_of(structure):
+        args: list[Type] = [array, instance(full_name(marker), [], api)]
+        return instance(full_name(gradients.ClassWrapper), args, api)
     return array
 
 
-class _AnyForInt(TypeTranslator):
+class _AnyForInt(SizeTranslator):
     def visit_instance(self, t: Instance) -> Type:
         return ANY if t.type.fullname == "builtins.int" else super().visit_instance(t)
-
-    def visit_literal_type(self, t: LiteralType) -> Type:
-        return t
-
-    def visit_type_alias_type(self, t: TypeAliasType) -> Type:
-        return t if t.is_recursive else get_proper_type(t).accept(self)
 
 
 def is_shared(expr: nodes.Context, api: TypeChecker) -> bool:

@@ -192,13 +192,13 @@ class _Interpreter:
     def __init__(self, program: Program, dtype: np.dtype[Any]) -> None:
         self._program, self._dtype = program, dtype
         self._nodes = program.nodes()
-        self._splits_freely = not program.writes and not program.mixes_rows()
+        self._can_split = program.can_split_batches()
 
     def bind(self, arrays: Mapping[str, Array], batch_size: int) -> BoundProgram:
         return functools.partial(self._run, dict(arrays), batch_size)
 
     def _run(self, arrays: dict[str, Array], size: int, start: int, stop: int, step: int) -> None:
-        at_once = min(size, _ROWS_AT_ONCE) if self._splits_freely else size
+        at_once = min(size, _ROWS_AT_ONCE) if self._can_split else size
         for first in range(start, stop, at_once):
             rows = slice(first, min(first + at_once, stop))
             self._run_batch(arrays, rows, step + (first - start) // size)

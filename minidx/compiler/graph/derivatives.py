@@ -55,10 +55,8 @@ def _of_views(x: Tensor, views: Mapping[Tensor, Tensor]) -> Tensor:
     pieces, following = defaultdict[int, list[Tensor]](list), dict(itertools.pairwise(cuts))
     for view, (first, last) in spans[axis].items():
         starts = tuple(n - first * (a == axis) for a, n in enumerate(maps[view].starts))
-        own, cut = (
-            fold(views[view], replace(maps[view], starts=starts), sized(last + 1 - first)),
-            first,
-        )
+        own = fold(views[view], replace(maps[view], starts=starts), sized(last + 1 - first))
+        cut = first
         while cut <= last:
             pieces[cut].append(slab(own, axis, cut - first, following[cut] - first))
             cut = following[cut]

@@ -89,10 +89,6 @@ def _lifted_scan(
         elif argument in body.slices:
             x = loop.slice(_swapped(x) if has_axis else x)
         given[argument] = x
-    found, states = (
-        lifted([*body.updates, *map(body.read_by, histories)], given, count),
-        len(body.states),
-    )
-    return dict(
-        zip(histories, map(_swapped, loop.close(found[:states], found[states:])), strict=True)
-    )
+    found = lifted([*body.updates, *map(body.read_by, histories)], given, count)
+    outputs = loop.close(found[: len(body.states)], found[len(body.states) :])
+    return dict(zip(histories, map(_swapped, outputs), strict=True))

@@ -79,6 +79,10 @@ class Program:
             for node in self.nodes()
         )
 
+    def can_split_batches(self) -> bool:
+        """Whether a back end may cut a batch into smaller ones without changing the results."""
+        return not self.writes and not self.mixes_rows()
+
     def rewritten(self, rewrite: Callable[[Tensor, Tensor], Tensor]) -> "Program":
         """Replace each node, inputs first, by `rewrite(node, node on its new inputs)`."""
         new = rewritten([*self.results.values(), *self.writes.values()], rewrite)

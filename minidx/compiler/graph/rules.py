@@ -22,6 +22,7 @@ from minidx.compiler.graph.tensor import (
     reshape,
     slab,
     sum_axes,
+    transpose,
     transposition,
     view,
     zeros,
@@ -96,8 +97,7 @@ def fold(g: Tensor, mapping: opset.IndexMap, shape: tuple[int, ...]) -> Tensor:
     if mapping.keeps_order(g.shape, shape):
         return reshape(g, shape)
     if (order := transposition(view(zeros(shape), mapping, g.shape))) is not None:
-        back = tuple((order.index(axis), 1) for axis in range(len(order)))
-        return view(g, opset.IndexMap(mapping.starts, back), shape)
+        return transpose(g, [order.index(axis) for axis in range(len(order))])
     return Tensor(opset.Fold(mapping), (g,), shape, g.batched)
 
 

@@ -31,6 +31,8 @@ STATE = "state"
 
 _ZEROS = {opset.Constant(0.0), opset.Elementwise("copy")}
 _LOOKS_AHEAD = "it looks ahead, or at the whole signal"
+_CHANGES_LENGTH = "its output has no step for each step of the input"
+_USES_POSITION = "it depends on a step's position in the signal"
 
 
 class NotCausal(Exception):
@@ -81,7 +83,7 @@ class Stepper:
                 self.steps[node] = replace(node, inputs=inputs, shape=_one_step(node.shape, axis))
         for y in outputs:
             if y not in self.steps or y in self._delays:
-                raise NotCausal(y, "its output has no step for each step of the input")
+                raise NotCausal(y, _CHANGES_LENGTH)
 
     def _time_axis(self, node: Tensor) -> int:
         """Of an op that works on each step alone."""
@@ -92,7 +94,7 @@ class Stepper:
                 back = axis - len(first.shape)
                 fixed = [x for x in node.inputs if x not in self.axes and len(x.shape) >= -back]
                 if any(x.shape[back] > 1 for x in fixed):
-                    raise NotCausal(node, "it depends on a step's position in the signal")
+                    raise NotCausal(node, _USES_POSITION)
                 found = {len(node.shape) + axis - len(x.shape) for _, x, axis in timed}
             case opset.Reduce(axes=axes) if axis not in axes:
                 found = {axis - sum(other < axis for other in axes)}
@@ -127,7 +129,7 @@ class Stepper:
         if body.op.reverse or any(x in self.axes for x in (body.states | body.shared).values()):
             raise NotCausal(scan)
         if any(x not in self.axes for x in body.slices.values()):
-            raise NotCausal(scan, "it depends on a step's position in the signal")
+            raise NotCausal(scan, _USES_POSITION)
         given = body.shared | {a: reshape(self.steps[x], a.shape) for a, x in body.slices.items()}
         places = [self._state(state.shape) for state in body.states]
         for (state, initial), place in zip(body.states.items(), places, strict=True):
@@ -165,7 +167,7 @@ class Stepper:
             or len(along) > 2
             or (node.shape[along[0][0]], along[0][1]) != (self._length, 1)
         ):
-            raise NotCausal(node, "its output has no step for each step of the input")
+            raise NotCausal(node, _CHANGES_LENGTH)
         count, gap = (node.shape[along[1][0]], along[1][1]) if along[1:] else (1, 1)
         delays = [self._delays.get(x, 0) - mapping.starts[axis] - k * gap for k in range(count)]
         if min(delays) < 0:

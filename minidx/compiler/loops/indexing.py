@@ -17,10 +17,6 @@ _Form: TypeAlias = tuple[int, ...]
 _Index: TypeAlias = tuple[_Form, ...]
 
 
-def long_axes(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
 class Counters:
     """The counters of a nest over `shape`, and code that reads tensors at forms of them."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import Program
 from minidx.compiler.graph.tensor import Tensor
+from minidx.shapes import Shape
 
 # Bounds the recursion that builds an expression. Fusion joins the pieces again.
 _DEEPEST = 48
@@ -28,13 +29,14 @@ _ALWAYS_MATERIALIZED = (
 _PLACED = opset.Stored | opset.Scatter | opset.Position | opset.Argument | opset.History
 
 
-def _long_axes(node: Tensor) -> list[int]:
-    return [size for size in node.shape if size != 1]
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 def regroups(node: Tensor) -> bool:
     """Whether `node` is a reshape that does more than add or drop axes of size 1."""
-    return isinstance(node.op, opset.Reshape) and _long_axes(node) != _long_axes(node.inputs[0])
+    is_reshape = isinstance(node.op, opset.Reshape)
+    return is_reshape and squeezed(node.shape) != squeezed(node.inputs[0].shape)
 
 
 def is_alias(node: Tensor) -> bool:

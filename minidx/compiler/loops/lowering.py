@@ -14,8 +14,8 @@ from minidx.compiler.graph.scans import Body, readers
 from minidx.compiler.graph.tensor import Tensor, sums_rows
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.fusion import Job, fuse
-from minidx.compiler.loops.indexing import Counters, long_axes
-from minidx.compiler.loops.inlining import choose_materialized, regroups
+from minidx.compiler.loops.indexing import Counters
+from minidx.compiler.loops.inlining import choose_materialized, regroups, squeezed
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Reduction, Store
 from minidx.compiler.loops.step_memory import StepMemory
 from minidx.compiler.storage import Slot
@@ -121,7 +121,7 @@ class _Lowering:
         loops = Counters(node.shape, self._memory)
         value = loops.value(node, loops.index)
         store = Store(loops.access(target, loops.index), value, adds)
-        kernel = Kernel(long_axes(node.shape), node.batched, None, loops.listing.code, (store,))
+        kernel = Kernel(squeezed(node.shape), node.batched, None, loops.listing.code, (store,))
         self.jobs.append(Job(kernel, () if fill is None else (ir.fill(target.buffer, fill),)))
 
     def _materialize(self, node: Tensor) -> Access:
@@ -172,12 +172,12 @@ class _Lowering:
         pairs = zip(node.inputs, terms, strict=True)
         factors = tuple(loops.value(x, tuple(loops.index[a] for a in axes)) for x, axes in pairs)
         last = loops.listing.add(ir.Apply("mul", factors)) if len(factors) > 1 else factors[0]
-        term, reduced = loops.listing.code[: last + 1], long_axes(shape[len(node.shape) :])
+        term, reduced = loops.listing.code[: last + 1], squeezed(shape[len(node.shape) :])
         reduction = Reduction(kind, reduced, sums_rows(node), term)
         is_trivial = not reduced and not reduction.over_rows
         body: ir.Code = term if is_trivial else (ir.Reduced(),)
         store = Store(outer.access(target, outer.index), len(body) - 1)
-        kernel = Kernel(long_axes(node.shape), node.batched, reduction, body, (store,))
+        kernel = Kernel(squeezed(node.shape), node.batched, reduction, body, (store,))
         self.jobs.append(Job(replace(kernel, reduction=None) if is_trivial else kernel))
 
     def _found(self, node: Tensor) -> Access | None:

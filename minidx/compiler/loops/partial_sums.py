@@ -44,6 +44,15 @@ def sum_rows_last(program: Program) -> Program:
     return program.rewritten(split)
 
 
+def split_epilogue(kernel: Kernel, *, accumulates: bool = False) -> tuple[Kernel, Kernel]:
+    """A kernel that stores the reduction in a temporary, and one that runs the body on that."""
+    buffer = Buffer("temporary", math.prod(kernel.shape), kernel.batched)
+    sums = Access(buffer, 0, dense_strides(kernel.shape))
+    body = tuple(sums if step == Reduced() else step for step in kernel.body)
+    first = replace(kernel, body=(Reduced(),), stores=(Store(sums, 0, accumulates),))
+    return first, replace(kernel, reduction=None, body=body)
+
+
 def in_chunks(kernel: Kernel, chunk: int) -> list[Kernel]:
     """Split a sum along its first axis. A kernel with a new first axis adds up all chunks but the
     last, and the original adds that to the last."""

@@ -155,11 +155,11 @@ class _Executable:
     def __init__(self, mirrors: Mirrors, program: Program, itemsize: int) -> None:
         self._mirrors, self._program = mirrors, program
         self._plan = functools.cache(functools.partial(make_plan, program, itemsize))
-        self._splits_freely = not program.writes and not program.mixes_rows()
+        self._can_split = program.can_split_batches()
 
     def bind(self, arrays: Mapping[str, Array], batch_size: int) -> BoundProgram:
         plan, window = self._plan(few_rows=batch_size <= FEW_ROWS), None
-        if self._splits_freely and ORDER not in arrays:
+        if self._can_split and ORDER not in arrays:
             a_row = plan.itemsize * sum(buffer.size for buffer in plan.buffers if buffer.batched)
             window = max(1, min(batch_size, _WINDOW_BYTES // a_row, plan.most_rows))
         if (window or batch_size) > plan.most_rows:

@@ -11,6 +11,7 @@ from minidx.compiler.backends.native.vectorized_kernel import VectorizedKernel
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Reduced, Reduction, Store
+from minidx.compiler.loops.partial_sums import split_epilogue
 from minidx.compiler.storage import LINE, padded_pitch
 from minidx.shapes import dense_strides
 
@@ -55,15 +56,11 @@ class GroupSums:
 
     def _swept(self, kernel: Kernel, layouts: Layouts) -> list[VectorizedKernel]:
         """A sum that is too large to keep for each group passes over the batch in pieces."""
-        kernel = simplified(kernel)
-        size = math.prod(kernel.shape)
-        sums = Access(Buffer("temporary", size, False), 0, dense_strides(kernel.shape))
-        first = replace(kernel, body=(Reduced(),), stores=(Store(sums, 0, accumulates=True),))
-        body = tuple(sums if step == Reduced() else step for step in kernel.body)
+        first, epilogue = split_epilogue(simplified(kernel), accumulates=True)
         return [
-            *vectorize(ir.fill(sums.buffer, 0.0), layouts),
+            *vectorize(ir.fill(first.writes[0].buffer, 0.0), layouts),
             *(replace(step, sweep=_SWEEP_ROWS) for step in vectorize(first, layouts)),
-            *vectorize(replace(kernel, reduction=None, body=body), layouts),
+            *vectorize(epilogue, layouts),
         ]
 
     def steps(

@@ -16,9 +16,9 @@ from minidx.compiler.backends.native.vectorized_kernel import (
 )
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import rewritten, simplified, strided
-from minidx.compiler.loops.ir import Access, Buffer, Counter, Kernel, Reduced, Store
-from minidx.compiler.loops.partial_sums import in_chunks
-from minidx.shapes import Shape, ceil_div, dense_strides
+from minidx.compiler.loops.ir import Access, Counter, Kernel
+from minidx.compiler.loops.partial_sums import in_chunks, split_epilogue
+from minidx.shapes import Shape, ceil_div
 
 # A body that costs this much waits for its own results, unless several vectors go together.
 _SLOW_BODY, _CHAINS = 20, 4
@@ -177,14 +177,6 @@ def _choose_lanes(kernel: Kernel, existing: Layouts) -> int:
     return min(options, key=cycles) if len(options) > 1 else options[0]
 
 
-def _without_epilogue(kernel: Kernel) -> tuple[Kernel, Kernel]:
-    sums = Buffer("temporary", math.prod(kernel.shape), kernel.batched)
-    access = Access(sums, 0, dense_strides(kernel.shape))
-    body = tuple(access if step == Reduced() else step for step in kernel.body)
-    first = replace(kernel, body=(Reduced(),), stores=(Store(access, 0),))
-    return first, replace(kernel, reduction=None, body=body)
-
-
 def _columns_first(nest: VectorizedKernel) -> VectorizedKernel:
     """A weight's gradient reads all of one operand for each of its rows. If that operand is wide
     or comes from memory, one block of its columns goes through all rows while it is cached."""
@@ -212,6 +204,6 @@ def _vectorized(kernel: Kernel, layouts: Layouts) -> list[VectorizedKernel]:
     is_summed_across = lanes >= 2 + len(kernel.shape) or (lanes == ROW and not kernel.batched)
     if kernel.reduction and is_summed_across and kernel.shape and len(kernel.body) > 1:
         # Sums across the lanes come out one by one. What follows them gets vectors of its own.
-        first, rest = _without_epilogue(kernel)
+        first, rest = split_epilogue(kernel)
         return [_with_lanes(first, lanes, layouts), *vectorize(rest, layouts)]
     return [with_next_block(_columns_first(_with_lanes(kernel, lanes, layouts)))]
