@@ -66,6 +66,7 @@ def one_of(*choices: object) -> Rule:
     return Rule(" or ".join(map(repr, choices)), lambda value: value in choices)
 
 
+INTEGER = Rule("a whole number", is_whole)
 COUNT = Rule("a whole number of 1 or more", lambda v: is_whole(v) and v >= 1)
 WHOLE = Rule("a whole number of 0 or more", lambda v: is_whole(v) and v >= 0)
 NUMBER = Rule("a finite number", is_number)

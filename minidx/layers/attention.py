@@ -10,11 +10,12 @@ from minidx import ops
 from minidx.compiler.graph.tensor import position
 from minidx.config import Count, Fraction
 from minidx.errors import ConfigError
-from minidx.gradients import ArrayGrads, ClassBias, ClassWrapper, GradClass, TupleGrads
+from minidx.gradients import ArrayGrads, GradClass, TupleGrads
 from minidx.layers import initial
 from minidx.layers.activations import ReLU
 from minidx.layers.base import AnyLayer, Layer, N, O
 from minidx.layers.dense import Linear, LinearGrads
+from minidx.layers.initial import BiasGrads
 from minidx.layers.mismatch import clash, given_member, inside
 from minidx.layers.normalization import AffineGrads, Dropout, LayerNorm
 from minidx.layers.recurrent import steps_of
@@ -23,9 +24,7 @@ from minidx.layers.tuples import members_of
 from minidx.ops import Tensor
 from minidx.shapes import AnyShape, NestedShape, PartialShape, is_tuple
 
-AttentionGrads: TypeAlias = TupleGrads[
-    ArrayGrads[tuple[int, N]], ClassWrapper[ArrayGrads[tuple[int]], ClassBias], LinearGrads[N, N]
-]
+AttentionGrads: TypeAlias = TupleGrads[ArrayGrads[tuple[int, N]], BiasGrads[int], LinearGrads[N, N]]
 
 
 def _check_heads(layer: AnyLayer, features: int, heads: int) -> None:
@@ -140,8 +139,6 @@ class TransformerEncoderLayer(Layer[AnyShape, AnyShape, EncoderGrads[N, O]], Gen
     norm_first: bool = False
     causal: bool = False
 
-    _ORDER: ClassVar[tuple[str, ...]] = ("self_attn", "linear1", "linear2", "norm1", "norm2")
-
     def _check(self) -> None:
         _check_heads(self, self.d_model, self.nhead)
         with inside("activation"):
@@ -175,7 +172,7 @@ class TransformerEncoderLayer(Layer[AnyShape, AnyShape, EncoderGrads[N, O]], Gen
                 x = x + drop.forward(block(scope.layer(name, LayerNorm(size), x)), scope)
             else:
                 x = scope.layer(name, LayerNorm(size), x + drop.forward(block(x), scope))
-        scope._order_members([*self._ORDER, "activation"])
+        scope._order_members(["self_attn", "linear1", "linear2", "norm1", "norm2", "activation"])
         return x
 
 

@@ -61,7 +61,7 @@ class _Conv(Windowed, Layer[AnyShape, AnyShape, G], Generic[I, O, G], abstract=T
         if len(shape) == self._rank + 1 and shape[0] not in (None, self.in_channels):
             needs, fix = f"takes shape {show(self.input_shape())}", f"in_channels={shape[0]}"
             raise mismatch(self, shape, needs, channels_first(shape, self.in_channels) or fix)
-        return (self.out_channels, *self._window_counts(shape))
+        return (self.out_channels, *super().output_shape(shape)[1:])
 
     def _convolved(self, x: Tensor, scope: Scope) -> tuple[Tensor, Tensor]:
         """The weight, and the output without the bias."""

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Annotated, ClassVar, Generic, Literal, TypeAlias
 
 from minidx import ops
-from minidx.config import Rule, is_whole
+from minidx.config import INTEGER
 from minidx.gradients import ArrayGrads, TupleGrads
 from minidx.layers import initial
 from minidx.layers.base import I, Layer, N, O, SameShape
@@ -76,7 +76,7 @@ class Projection(Layer[AnyShape, AnyShape, ArrayGrads[tuple[O, I]]], Generic[I, 
         init: The weight initialization, as in `Linear`.
     """
 
-    axis: Annotated[int, Rule("a whole number", is_whole)]
+    axis: Annotated[int, INTEGER]
     in_features: I
     out_features: O
     _: KW_ONLY

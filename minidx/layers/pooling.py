@@ -33,10 +33,6 @@ class _Pool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=True):
         if any(2 * width > size for size, _, width, *_ in zip(*self._window(), strict=True)):
             raise ConfigError(f"{type(self).__name__}: padding must be at most half the kernel")
 
-    def output_shape(self, shape: PartialShape | None) -> PartialShape:
-        shape = (None,) * (self._rank + 1) if shape is None else shape
-        return (*shape[:1], *self._window_counts(shape))
-
 
 class _MaxPool(_Pool, abstract=True):
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
@@ -120,10 +116,6 @@ class _AdaptiveAvgPool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=Tr
 
     def _space_after(self, shape: PartialShape) -> Shape:
         return self._window().kernel
-
-    def output_shape(self, shape: PartialShape | None) -> PartialShape:
-        shape = (None,) * (self._rank + 1) if shape is None else shape
-        return (*shape[:1], *self._window_counts(shape))
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         for axis, count in enumerate(self._space_after(x.shape), 1):

@@ -5,9 +5,10 @@ from typing import Any, ClassVar, Generic, TypeAlias
 
 from minidx import ops
 from minidx.config import Count
-from minidx.gradients import ArrayGrads, ClassBias, ClassWrapper, GradClass, NoGrads, TupleGrads
+from minidx.gradients import ArrayGrads, GradClass, NoGrads, TupleGrads
 from minidx.layers import initial
 from minidx.layers.base import AnyLayer, I, Layer, O
+from minidx.layers.initial import BiasGrads
 from minidx.layers.mismatch import mismatch
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
@@ -29,7 +30,7 @@ def steps_of(layer: AnyLayer, shape: PartialShape | None, field: str) -> int | N
 
 
 _Matrix: TypeAlias = ArrayGrads[tuple[int, int]]
-_Bias: TypeAlias = ClassWrapper[ArrayGrads[tuple[int]], ClassBias]
+_Bias: TypeAlias = BiasGrads[int]
 RecurrentGrads: TypeAlias = TupleGrads[
     ArrayGrads[tuple[int, I]], ArrayGrads[tuple[int, O]], _Bias, _Bias, *tuple[_Matrix | _Bias, ...]
 ]

@@ -6,7 +6,7 @@ from typing import Annotated, Generic, TypeVar
 import numpy as np
 
 from minidx import ops
-from minidx.config import Count, Rule, Whole, is_whole
+from minidx.config import INTEGER, Count, Whole, optional
 from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads, NoGrads
 from minidx.layers import initial
@@ -47,9 +47,6 @@ class SparseLinear(Layer[tuple[K], tuple[O], LinearGrads[O, I]], Generic[I, O, K
         return ops.sparse_linear(x, weight) + initial.bias_for(scope, weight, self.init)
 
 
-_ROW = Rule("a whole number, or None", lambda row: row is None or is_whole(row))
-
-
 class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O]):
     """Looks up a learned vector for each integer index, and adds a last axis for the vectors.
 
@@ -66,7 +63,7 @@ class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O
 
     num_embeddings: I
     embedding_dim: O
-    padding_idx: Annotated[int | None, _ROW] = None
+    padding_idx: Annotated[int | None, optional(INTEGER)] = None
     _: KW_ONLY
     sparse: bool = False
 

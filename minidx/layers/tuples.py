@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 
 from minidx import ops
 from minidx.compiler.graph.tensor import stack
-from minidx.config import Count, Rule, is_whole
+from minidx.config import INTEGER, Count
 from minidx.errors import ShapeError
 from minidx.gradients import NoGrads
 from minidx.layers.base import AnyLayer, Layer, Output, SameShape, with_leading
@@ -85,7 +85,7 @@ class Pick(_OfTuple):
         k: The member's index. A negative index counts from the end.
     """
 
-    k: Annotated[int, Rule("a whole number", is_whole)]
+    k: Annotated[int, INTEGER]
 
     def _shape_for(self, shape: NestedShape) -> NestedShape | None:
         members = members_of(self, shape)

@@ -36,9 +36,10 @@ class Windowed(AnyLayer, abstract=True):
     def _space_after(self, shape: PartialShape) -> PartialShape:
         return self._window().counts(shape)
 
-    def _window_counts(self, shape: PartialShape) -> PartialShape:
+    def output_shape(self, shape: PartialShape | None) -> PartialShape:
+        shape = (None,) * (self._rank + 1) if shape is None else shape
         if len(shape) != self._rank + 1:
             axes = ("length", "height, width", "depth, height, width")[self._rank - 1]
             raise mismatch(self, shape, f"takes shape (channels, {axes})")
         with rule_of(self):
-            return self._space_after(shape)
+            return (shape[0], *self._space_after(shape))

@@ -24,11 +24,13 @@ def _weighed(weight: Tensor, term: Tensor) -> Tensor:
     return weight * ops.where(weight, term, 0)
 
 
+def _target_shape(loss: Loss, output_shape: Shape) -> Shape:
+    """`loss.target_shape`, after the base class's checks."""
+    return leaves(Loss._targets(loss, output_shape))[0][0].shape
+
+
 class _Weighted(Loss, abstract=True):
     weight: _Weights = None
-
-    def _target_shape(self, output_shape: Shape) -> Shape:
-        return leaves(super()._targets(output_shape))[0][0].shape
 
     def _weights(self, name: str, output: Tensor, axis: int = -1) -> Tensor | float:
         """The option `name`, which is one number, or one for each index of `axis`."""
@@ -43,12 +45,12 @@ class _Weighted(Loss, abstract=True):
         return ops.constant(values)
 
 
-class _Binary(_Weighted, abstract=True):
+class _Binary(Loss, abstract=True):
     def _targets(self, output_shape: Shape) -> list[Target]:
-        return [Target("probabilities", self._target_shape(output_shape))]
+        return [Target("probabilities", _target_shape(self, output_shape))]
 
 
-class BCE(_Binary):
+class BCE(_Binary, _Weighted):
     """Binary cross-entropy on probabilities, for a net that ends in `Sigmoid`.
 
     Targets are from 0 to 1, and have the output's shape. As in PyTorch, each logarithm is at least
@@ -75,7 +77,7 @@ class BCE(_Binary):
         return (value + slope * (output - fixed)) * self._weights("weight", output)
 
 
-class BCEWithLogits(_Binary):
+class BCEWithLogits(_Binary, _Weighted):
     """Binary cross-entropy on logits. It applies the sigmoid itself, in a numerically stable way.
 
     The net must not end in `Sigmoid`. Targets are from 0 to 1, and have the output's shape.
@@ -100,15 +102,12 @@ class BCEWithLogits(_Binary):
         )
 
 
-class Hinge(Loss):
+class Hinge(_Binary):
     """The hinge loss of a binary classifier, on raw scores.
 
     Targets are 0 or 1, not -1 or 1. The loss is `max(0, 1 - output)` for a target of 1, and
     `max(0, 1 + output)` for a target of 0.
     """
-
-    def _targets(self, output_shape: Shape) -> list[Target]:
-        return [Target("probabilities", leaves(super()._targets(output_shape))[0][0].shape)]
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         return target * ops.relu(1 - output) + (1 - target) * ops.relu(1 + output)
@@ -122,7 +121,7 @@ class _OfLogits(_Weighted, abstract=True):
     """Compares logits, with the classes on the first axis, with labels or distributions."""
 
     def _targets(self, output_shape: Shape) -> list[Target]:
-        shape = self._target_shape(output_shape)
+        shape = _target_shape(self, output_shape)
         labels = [Target("labels", shape[1:], shape[0])] if shape else []
         return [Target("distribution", shape), *labels]
 
