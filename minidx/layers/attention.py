@@ -9,7 +9,7 @@ import numpy as np
 from minidx import ops
 from minidx.compiler.graph.tensor import position
 from minidx.config import Count, Fraction
-from minidx.errors import ConfigError
+from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import ArrayGrads, GradClass, TupleGrads
 from minidx.layers import initial
 from minidx.layers.activations import ReLU
@@ -22,14 +22,14 @@ from minidx.layers.recurrent import steps_of
 from minidx.layers.scope import Scope
 from minidx.layers.tuples import members_of
 from minidx.ops import Tensor
-from minidx.shapes import AnyShape, NestedShape, PartialShape, is_tuple
+from minidx.shapes import AnyShape, NestedShape, PartialShape, common_shape, is_tuple, show
 
 AttentionGrads: TypeAlias = TupleGrads[ArrayGrads[tuple[int, N]], BiasGrads[int], LinearGrads[N, N]]
 
 
 def _check_heads(layer: AnyLayer, features: int, heads: int) -> None:
     if features % heads:
-        raise ConfigError(f"{layer!r}: {heads} heads can't share {features} features evenly")
+        raise ConfigError(f"{layer!r}: {features} features are not divisible by {heads} heads")
 
 
 class MultiheadAttention(Layer[AnyShape, AnyShape, AttentionGrads[N]]):
@@ -142,17 +142,20 @@ class TransformerEncoderLayer(Layer[AnyShape, AnyShape, EncoderGrads[N, O]], Gen
     def _check(self) -> None:
         _check_heads(self, self.d_model, self.nhead)
         with inside("activation"):
-            shape = self.activation._shape_after((None, self.dim_feedforward))
-        if shape is not None and shape[-1] not in (None, self.dim_feedforward):
-            raise clash(
-                self, f"the activation must keep the shape, but {self.activation!r} doesn't"
-            )
+            self.activation._shape_after((None, self.dim_feedforward))
+        self.output_shape(None)
 
     def input_shape(self) -> PartialShape:
         return (None, self.d_model)
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape:
-        return (steps_of(self, shape, "d_model"), self.d_model)
+        hidden = (steps_of(self, shape, "d_model"), self.dim_feedforward)
+        try:
+            common_shape(hidden, self.activation._shape_after(hidden))
+        except ShapeError:
+            rule = f"{type(self).__name__}'s activation must take and keep shape {show(hidden)}"
+            raise clash(self, f"{rule}, but {self.activation!r} doesn't") from None
+        return (hidden[0], self.d_model)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         size, width, drop = self.d_model, self.dim_feedforward, Dropout(self.dropout)

@@ -14,7 +14,7 @@ from minidx.layers.mismatch import channels_first, mismatch
 from minidx.layers.scope import Scope
 from minidx.layers.windowed import Sizes, Widths, Windowed, each_axis
 from minidx.ops import Tensor
-from minidx.ops.windows import Window, conv_transpose
+from minidx.ops.windows import Window, conv_transpose, per_axis
 from minidx.shapes import AnyShape, PartialShape, Shape, show
 
 ConvGrads: TypeAlias = TupleGrads[
@@ -45,13 +45,13 @@ class _Conv(Windowed, Layer[AnyShape, AnyShape, G], Generic[I, O, G], abstract=T
     def _window(self) -> Window:
         return Window.of(self._rank, self.kernel_size, self.stride, self.padding, self.dilation)
 
-    def _check(self) -> None:
-        super()._check()
-        name, channels = type(self).__name__, (self.in_channels, self.out_channels)
+    def _check_sizes(self) -> None:
+        super()._check_sizes()
+        channels = (self.in_channels, self.out_channels)
         if any(count % self.groups for count in channels):
-            raise ConfigError(f"{name}: groups={self.groups} must divide both of {channels}")
+            raise ConfigError(f"groups={self.groups} must divide both channel counts, {channels}")
         if self.padding == "causal" and self._rank > 1:
-            raise ConfigError(f'{name}: only Conv1d has a time axis for padding="causal"')
+            raise ConfigError('padding="causal" is only for Conv1d')
 
     def input_shape(self) -> PartialShape:
         return (self.in_channels, *[None] * self._rank)
@@ -147,13 +147,13 @@ class _ConvTranspose(_Conv[I, O, TransposedGrads[I, O]], abstract=True):
     output_padding: Widths = 0
 
     def _extra(self) -> Shape:
-        return Window.of(self._rank, 1, 1, self.output_padding).after
+        return per_axis(self._rank, "output_padding", self.output_padding, 0)
 
-    def _check(self) -> None:
-        super()._check()
+    def _check_sizes(self) -> None:
+        super()._check_sizes()
         window = self._window()
         if any(map(int.__ge__, self._extra(), map(max, window.stride, window.dilation))):
-            raise ConfigError(f"{self!r}: output_padding must be below the stride or the dilation")
+            raise ConfigError("output_padding must be less than the stride or the dilation")
 
     def _space_after(self, shape: PartialShape) -> PartialShape:
         window = self._window()

@@ -15,7 +15,7 @@ from minidx.layers.scope import Scope
 from minidx.layers.windowed import Sizes, Widths, Windowed, each_axis
 from minidx.ops import Tensor
 from minidx.ops.products import linear_along
-from minidx.ops.windows import Window
+from minidx.ops.windows import Window, per_axis
 from minidx.shapes import AnyShape, PartialShape, Shape, ceil_div
 
 
@@ -28,10 +28,9 @@ class _Pool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=True):
         stride = self.kernel_size if self.stride is None else self.stride
         return Window.of(self._rank, self.kernel_size, stride, self.padding)
 
-    def _check(self) -> None:
-        super()._check()
+    def _check_sizes(self) -> None:
         if any(2 * width > size for size, _, width, *_ in zip(*self._window(), strict=True)):
-            raise ConfigError(f"{type(self).__name__}: padding must be at most half the kernel")
+            raise ConfigError("padding must be at most half the kernel")
 
 
 class _MaxPool(_Pool, abstract=True):
@@ -110,12 +109,11 @@ def _means_along(x: Tensor, axis: int, count: int) -> Tensor:
 class _AdaptiveAvgPool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=True):
     output_size: Sizes
 
-    def _window(self) -> Window:
-        """Not a real window: its `kernel` is the checked output size of each axis."""
-        return Window.of(self._rank, self.output_size, 1, 0)
+    def _check_sizes(self) -> None:
+        self._space_after(())
 
     def _space_after(self, shape: PartialShape) -> Shape:
-        return self._window().kernel
+        return per_axis(self._rank, "output_size", self.output_size)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         for axis, count in enumerate(self._space_after(x.shape), 1):

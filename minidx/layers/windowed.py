@@ -27,9 +27,13 @@ class Windowed(AnyLayer, abstract=True):
     def _window(self) -> Window:
         raise NotImplementedError
 
+    def _check_sizes(self) -> None:
+        """Raise if the arguments don't fit together. `_check` adds the layer's name."""
+        self._window()
+
     def _check(self) -> None:
         try:
-            self._window()
+            self._check_sizes()
         except MinidxError as error:
             raise ConfigError(f"{type(self).__name__}: {error}") from None
 

@@ -1,5 +1,6 @@
 """Convolution and pooling, and the geometry of their windows."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self, TypeAlias, cast
@@ -19,6 +20,16 @@ Sizes: TypeAlias = int | Shape
 Padding: TypeAlias = Sizes | Literal["same", "causal"]
 
 
+def per_axis(rank: int, name: str, sizes: Sizes, least: int = 1) -> Shape:
+    """The argument `name`, with a size for each of `rank` spatial axes."""
+    sizes = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,) * rank
+    if len(sizes) != rank:
+        raise ShapeError(f"{name} needs one size for each of {rank} spatial axes, but is {sizes}")
+    if min(sizes) < least:
+        raise ConfigError(f"{name} must be {least} or more, not {sizes}")
+    return sizes
+
+
 class Window(NamedTuple):
     """The geometry of a convolution or pooling, with a size for each axis after the channels.
 
@@ -35,24 +46,15 @@ class Window(NamedTuple):
     def of(
         cls, rank: int, kernel: Sizes, stride: Sizes, padding: Padding, dilation: Sizes = 1
     ) -> Self:
-        def each(name: str, sizes: Sizes, least: int = 1) -> Shape:
-            sizes = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,) * rank
-            if len(sizes) != rank or rank < 1:
-                raise ShapeError(
-                    f"the axes after the channels, here {rank}, each need a size, but {name} "
-                    f"has {len(sizes)}"
-                )
-            if min(sizes) < least:
-                raise ConfigError(f"{name} must be {least} or more, not {sizes}")
-            return sizes
-
+        if rank < 1:
+            raise ShapeError("the input needs a channel axis and at least one spatial axis")
+        each = functools.partial(per_axis, rank)
         bare = cls(
             each("kernel_size", kernel), each("stride", stride), (), (), each("dilation", dilation)
         )
         if not isinstance(padding, str):
-            return bare._replace(
-                before=each("padding", padding, 0), after=each("padding", padding, 0)
-            )
+            widths = each("padding", padding, 0)
+            return bare._replace(before=widths, after=widths)
         one_of("same", "causal").check("padding", padding)
         if padding == "same" and set(bare.stride) != {1}:
             raise ConfigError('padding="same" needs a stride of 1')

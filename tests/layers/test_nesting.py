@@ -125,6 +125,12 @@ def test_a_forgotten_flatten_is_named():
         mx.Input(1, 8, 8) >> mx.Conv2d(1, 2, 3) >> mx.Linear(72, 3)
 
 
+@pytest.mark.parametrize("activation", [mx.PReLU(8), mx.Flatten(), mx.Last()], ids=repr)
+def test_a_transformers_activation_that_does_not_fit_is_named(activation):
+    with pytest.raises(mx.ShapeError, match=r"activation must take and keep shape \(., 8\), but"):
+        mx.Input(3, 4) >> mx.TransformerEncoderLayer(4, 2, 8, activation=activation)
+
+
 def test_channels_last_is_named():
     with pytest.raises(mx.ShapeError, match=r"channels first, as in \(1, 8, 9\), would fit"):
         mx.Input(8, 9, 1) >> mx.Conv2d(1, 2, 3)
