@@ -72,7 +72,7 @@ WHOLE = Rule("a whole number of 0 or more", lambda v: is_whole(v) and v >= 0)
 NUMBER = Rule("a finite number", is_number)
 POSITIVE = Rule("a number above 0", lambda v: is_number(v) and v > 0)
 NON_NEGATIVE = Rule("a number of 0 or more", lambda v: is_number(v) and v >= 0)
-BELOW_ONE = Rule("a number from 0 up to, but not, 1", lambda v: is_number(v) and 0 <= v < 1)
+BELOW_ONE = Rule("a number of 0 or more, and below 1", lambda v: is_number(v) and 0 <= v < 1)
 FRACTION = Rule("a number from 0 to 1", lambda v: is_number(v) and 0 <= v <= 1)
 FLAG = Rule("True or False", lambda v: isinstance(v, bool))
 SHAPE = Rule(

@@ -99,7 +99,7 @@ class Gradients:
 
     # A model's containers lie in one flat buffer, whose padding is zero. `_layout` makes another
     # container on such a buffer. Two with the same layout are combined in one pass.
-    # Most are never looked into, so their insides are made from a `_source` on first use.
+    # Most are never indexed, so their views are made lazily, from `_source`.
     _flat: Array
     _layout: Callable[[Array], Self] | None = None
 

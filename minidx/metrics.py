@@ -41,7 +41,7 @@ def confusion_matrix(outputs: ArrayLike, labels: ArrayLike) -> Array:
     """
     predicted, actual = _batches(outputs, "labels", labels, are_scores=True)
     if _is_multilabel(predicted, actual):
-        raise DataError("labels has rows with no label or several; pass one column at a time")
+        raise DataError("confusion_matrix can't take multi-label data; pass one column at a time")
     predicted, actual, count = _classes(predicted, actual)
     if count > _MOST_CLASSES:
         raise DataError(f"{count:,} classes are more than {_MOST_CLASSES:,}; number them from 0")

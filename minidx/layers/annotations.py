@@ -85,6 +85,6 @@ def check_output(layer: Config, rule: Declared, given: NestedShape, traced: Nest
     if not ends_in(traced, declared := filled(rule.gives, values)):
         warnings.warn(
             f"{layer!r} is declared to give shape {show(declared)} for {given}, but its forward "
-            f"gives {traced}; mend its base, with mx.Plus and mx.Times where a size needs them",
+            f"gives {traced}; correct its base class, using mx.Plus and mx.Times for sizes",
             stacklevel=2,
         )

@@ -114,9 +114,9 @@ class AnyLayer(Config, _Link, abstract=True):
 
     # Containers keep their tuple even with a single member, so that member k is always at index k.
     _always_tuple: ClassVar[bool] = False
-    # "scores", "sigmoid" or "softmax", for warnings about a last layer that doesn't suit a loss.
+    # The kind of output: "scores", "sigmoid" or "softmax". Losses warn if it doesn't suit them.
     _gives: ClassVar[str] = ""
-    # Whether `output_shape` understands a tuple's shape. Ours are for arrays unless they say so.
+    # Whether `output_shape` accepts a tuple's shape. Built-in layers must opt in.
     _takes_tuples: ClassVar[bool] = True
 
     def __init_subclass__(cls, *, abstract: bool = False) -> None:
@@ -236,7 +236,7 @@ class AnyLayer(Config, _Link, abstract=True):
 
     def _trace(self, x: Value, scope: Scope) -> tuple[Value, Structure]:
         if isinstance(x, tuple):
-            self._shape_after(shape_of(x))  # a forward that is written for tensors would crash
+            self._shape_after(shape_of(x))  # raise ShapeError before forward crashes on a tuple
         output = self._checked_forward(x, scope)
         if shape_of(output) != (declared := self.output_shape(shape_of(x))):
             raise ShapeError(
@@ -254,7 +254,7 @@ class AnyLayer(Config, _Link, abstract=True):
         def _stands_for(self, other: Self) -> None: ...
 
     else:
-        # Hidden from type checkers, so that they refuse the call too.
+        # Hidden from type checkers, so that they report the call too.
         def __call__(self, *_, **__):
             raise ConfigError(
                 f"{type(self).__name__} is a description with no weights, so it can't be called; "
@@ -283,7 +283,7 @@ class AnyLayer(Config, _Link, abstract=True):
         Raises:
             ShapeError: If the net's input shape is not fully known. Start the net with `Input`.
         """
-        # The one import that points up: a description can't know the thing that is built from it.
+        # Imported here to avoid a cycle: models import layers.
         from minidx.models.model import build
 
         return build(self, seed, dtype, backend, threads, scale)
@@ -467,7 +467,7 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
     def input_shape(self) -> NestedShape | None:
         if self.input:
             return self.input
-        # BatchNorm only guesses the rank, so the first layer that sets a shape knows better.
+        # BatchNorm can only guess the rank, so prefer the first layer that changes the shape.
         guess = None
         for layer in self.layers:
             if not layer._keeps_shape():

@@ -39,9 +39,7 @@ class _Branching(Layer[In, Out, TupleGrads[*Gs]], abstract=True):
     def _check(self) -> None:
         check_members(name := type(self).__name__, self._layers)
         if len(self._layers) < self._least:
-            raise ConfigError(
-                f"{name} needs two or more layers, since a tuple has that many members"
-            )
+            raise ConfigError(f"{name} needs two or more layers, one for each member of its tuple")
         self.output_shape(None)
 
     def input_shape(self) -> NestedShape | None:
@@ -181,7 +179,7 @@ class Ensemble(_Branching[In, Out, *Gs]):
         return None if found is None else with_leading((len(shapes),), found)
 
     def forward(self, x: Any, scope: Scope) -> Output:
-        # The members may differ in their units, so a loss sees the user's.
+        # Each member may have its own Unstandardize, so the loss uses the original units.
         outputs = self._outputs(x, replace(scope, _shows_units=False))
         return nested_as(shape_of(outputs[0]), map(stack, zip(*map(leaves, outputs), strict=True)))
 

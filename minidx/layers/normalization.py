@@ -51,7 +51,7 @@ class LayerNorm(Layer[tuple[N], tuple[N], AffineGrads[N]]):
     eps: NonNegative = 1e-5
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        x = x - ops.stop_gradient(x[..., :1])  # or the mean's rounding could swamp the variance
+        x = x - ops.stop_gradient(x[..., :1])  # keeps the mean's rounding error small
         return _affine(unit_length(x - ops.mean(x, -1, keepdims=True), self.eps, ops.mean), scope)
 
 
@@ -113,7 +113,7 @@ class BatchNorm(Layer[AnyShape, AnyShape, AffineGrads[N]]):
             def average(values: Tensor, fallback: Tensor | float) -> Tensor:
                 return ops.where(count > 1, ops.batch_sum(ops.sum(values, space)) / count, fallback)
 
-            # A second pass takes off the first one's rounding, which could swamp the variance.
+            # A second pass corrects the mean's rounding error, which could exceed the variance.
             rough = ops.stop_gradient(average(x, running_mean))
             rest = average(centred := x - spread(rough), 0)
             mean, centred = rough + rest, centred - spread(rest)

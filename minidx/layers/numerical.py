@@ -42,7 +42,7 @@ class PiecewiseLinear(Layer[tuple[N], AnyShape, ArrayGrads[tuple[int, int, int]]
 
     def _check(self) -> None:
         if self.columns and max(self.columns) >= self.num_features:
-            raise ConfigError(f"PiecewiseLinear: there is no column {max(self.columns)}")
+            raise ConfigError(f"{self!r}: columns must be below num_features={self.num_features}")
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape:
         own = (self.num_features,)

@@ -125,7 +125,9 @@ class Last(Layer[AnyShape, AnyShape, NoGrads]):
         if length not in ([()], [None]) or (
             steps is not None and (is_tuple(steps) or len(steps) < 2)
         ):
-            raise mismatch(self, shape, "takes shape (time, features), or that and a scalar length")
+            raise mismatch(
+                self, shape, "takes shape (time, features), or a tuple of that and a scalar length"
+            )
         return None if steps is None else tuple(steps[1:])
 
     def forward(self, x: Any, scope: Scope) -> Tensor:

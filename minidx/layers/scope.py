@@ -216,7 +216,7 @@ class Scope:
             initial: The number to fill it with.
         """
         variable = self._declare(STATISTICS, name, shape, initial)
-        # A shared layer's later calls go on from what its earlier ones left.
+        # In a shared layer, each call sees the updates of the calls before it.
         updated = self._trace.updates.get(variable.place)
         tensor = variable.tensor if updated is None else ops.stop_gradient(updated)
         self._trace.statistics[tensor] = variable.place
@@ -231,9 +231,12 @@ class Scope:
                 example with `ops.batch_mean`.
         """
         if (place := self._trace.statistics.get(statistic)) is None:
-            raise ConfigError("update takes a tensor that scope.statistic returned")
+            raise ConfigError("scope.update needs a tensor that scope.statistic returned")
         if value.batched or value.shape != statistic.shape:
-            raise ShapeError(f"{place.name!r} is {statistic}, but its update is {value}")
+            raise ShapeError(
+                f"{place.name!r} is {statistic}, but its update is {value}; an update needs the "
+                "same shape, and must be reduced over the batch, as by ops.batch_mean"
+            )
         if self.training:
             self._trace.updates[place] = value
 
@@ -244,7 +247,9 @@ class Scope:
             ConfigError: In inference mode. Check `scope.training` first.
         """
         if not self.training:
-            raise ConfigError("inference has no random numbers; test scope.training first")
+            raise ConfigError(
+                "random numbers are only for training mode; test scope.training first"
+            )
         self._trace.noise_streams += 1
         return noise.uniform(shape, (clock("seed"), clock("tick")), self._trace.noise_streams)
 
@@ -254,7 +259,7 @@ class Scope:
         Raises:
             ConfigError: In inference mode. Check `scope.training` first.
         """
-        # Box and Muller's transform.
+        # The Box-Muller transform.
         radius = ops.sqrt(-2 * ops.log(1 - self.uniform(shape)))
         return radius * ops.cos(2 * math.pi * self.uniform(shape))
 
@@ -328,12 +333,14 @@ class Scope:
         if self._is_repeat:
             first = self._trace.variables.get(name)
             if first is None or first.tensor.shape != shape:
-                raise ShapeError(f"{name!r} is shared, so every call must declare it alike")
+                raise ShapeError(f"{name!r} is shared, so it needs the same shape in every call")
             return first
         if name in self._trace.variables:
             raise ConfigError(f"{name!r} is declared twice; to share it, use the tensor twice")
         if slots is not None and (name not in slots or slots[name].shape != shape):
-            raise ConfigError(f"{name!r} must be declared alike in training and in inference")
+            raise ConfigError(
+                f"{name!r} must be declared, with one shape, in both training and inference"
+            )
         place = Stored(arena, name, Slot.dense(shape) if slots is None else slots[name])
         variable = Variable(
             place, stored(place), initial, grad_class, self._frozen, self._lr_scale, is_sparse

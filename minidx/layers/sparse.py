@@ -70,7 +70,7 @@ class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O
     def _check(self) -> None:
         if not -self.num_embeddings <= (self.padding_idx or 0) < self.num_embeddings:
             raise ConfigError(
-                f"{self!r}: padding_idx must be one of its {self.num_embeddings} rows"
+                f"{self!r}: padding_idx must be the index of one of its {self.num_embeddings} rows"
             )
 
     def output_shape(self, shape: PartialShape | None) -> PartialShape | None:

@@ -14,7 +14,7 @@ from minidx.errors import ConfigError, ShapeError
 from minidx.ops import Tensor
 from minidx.shapes import Nested, NestedShape, Shape, is_tuple
 
-# A batch's total weight counts as none up to here, before its reciprocal can overflow float32.
+# A batch's total weight up to this counts as zero, since its reciprocal could overflow float32.
 _NEGLIGIBLE = 1e-30
 
 
@@ -37,7 +37,7 @@ def _stated(shape: NestedShape, classes: Any) -> Targets:
         return [Target("labels" if classes else "numbers", shape, classes or 0)]
     classes = [None] * len(shape) if classes is None else classes
     if not isinstance(classes, tuple | list) or len(classes) != len(shape):
-        raise ConfigError(f"target_classes must be a tuple of {len(shape)}, as the targets are")
+        raise ConfigError(f"target_classes must be a tuple of {len(shape)}, one for each target")
     return tuple(map(_stated, shape, classes))
 
 
@@ -50,7 +50,7 @@ class Loss(Config, abstract=True):
 
     # The warning for each kind of last layer (see `AnyLayer._gives`) that is a known mistake.
     _mistaken_endings: ClassVar[Mapping[str, str]] = {}
-    # Whether `forward` understands a tuple as the output. Ours are for arrays unless they say so.
+    # Whether `forward` accepts a tuple as the output. Built-in losses must opt in.
     _takes_tuples: ClassVar[bool] = True
 
     def __init_subclass__(cls, *, abstract: bool = False) -> None:
@@ -87,7 +87,7 @@ class Loss(Config, abstract=True):
         if is_tuple(output_shape) and not self._takes_tuples:
             raise ShapeError(
                 f"{self!r} takes one array, but the output is a tuple of shape {output_shape}; "
-                "give each member its loss with MultiLoss"
+                "use MultiLoss, with a loss for each member"
             )
         # A subclass may state either as a constant.
         stated: tuple[Any, Any] = (self.target_shape, self.target_classes)
@@ -106,7 +106,7 @@ class Loss(Config, abstract=True):
         if share is None:
             return ops.batch_mean(row_loss), ops.batch_size()
         total = ops.batch_sum(share)
-        # A batch that weighs nothing has no loss and no gradient.
+        # A batch with a total weight of zero has zero loss and zero gradients.
         return ops.batch_sum(row_loss) / ops.where(total > _NEGLIGIBLE, total, 1), total
 
     def _row_weight(self, output: Any, target: Any) -> Tensor | None:

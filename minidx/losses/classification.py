@@ -72,7 +72,7 @@ class BCE(_Binary, _Weighted):
         p = ops.where(is_inside, output, fixed)
         log_p, log_not_p = ops.maximum(ops.log(p), -100), ops.maximum(ops.log1p(-p), -100)
         value = -(target * log_p + (1 - target) * log_not_p)
-        # `output - fixed` is zero with derivative 1, so it gives the ends a finite slope.
+        # `output - fixed` is zero with derivative 1, which gives a finite gradient at 0 and 1.
         slope = ops.where(is_inside, 0, (fixed - target) * 1e12)
         return (value + slope * (output - fixed)) * self._weights("weight", output)
 

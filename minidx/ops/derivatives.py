@@ -12,7 +12,7 @@ from minidx.ops.elementwise import equal
 from minidx.ops.shaping import broadcast_to
 from minidx.shapes import Shape
 
-# Up to this many directions each get a graph of their own, so that those never read cost nothing.
+# Up to this many directions are unrolled into separate graphs, so unused ones cost nothing.
 _MOST_UNROLLED = 4
 
 
@@ -26,7 +26,7 @@ def _check(name: str, y: object, x: object) -> None:
         nodes = set(graph.topological([y]))
         if x not in nodes and x.inputs[0] in nodes:
             raise ConfigError(
-                f"ops.{name}: y was not computed from this x, but from the tensor that x is a part "
+                f"ops.{name}: y was not computed from this x, but from the tensor that x is a view "
                 f"of; write ops.{name}(y, p)[0] in place of ops.{name}(y, p[0])"
             )
 

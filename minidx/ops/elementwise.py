@@ -82,7 +82,7 @@ def asinh(x: Tensor) -> Tensor:
     """The inverse hyperbolic sine, finite for every finite `x`."""
     # Not abs, whose gradient at 0 is 0.
     side = where(x < 0, -1, 1)
-    is_huge = (size := side * x) > 1e9  # its square may overflow, and 1 is nothing beside that
+    is_huge = (size := side * x) > 1e9  # its square may overflow, and the 1 is negligible
     near = where(is_huge, 0, size)
     near = log1p(near + near * near / (1 + sqrt(1 + near * near)))
     return side * where(is_huge, log(where(is_huge, size, 1)) + math.log(2), near)

@@ -39,8 +39,8 @@ def einsum(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
     counts = {"".join(terms).count(letter) for term in terms for letter in term}
     if not terms or 1 in counts or any(len(set(term)) < len(term) for term in terms):
         raise ConfigError(
-            f"can't read {subscripts!r}: write it like 'ij,jk->ik', with each letter in at least "
-            "two terms and at most once in each"
+            f"einsum: can't read {subscripts!r}; write it like 'ij,jk->ik', with each letter in at "
+            "least two terms and at most once in each"
         )
     left, right, result = terms
     if (len(left), len(right)) != (len(a.shape), len(b.shape)):

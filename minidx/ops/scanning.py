@@ -80,7 +80,10 @@ def scan(
     """
     first, steps = _checked("the state", state), _checked("xs", xs)
     if len(lengths := {x.shape[:1] for x in leaves(steps)}) > 1 or () in lengths:
-        raise ShapeError(f"scan: xs needs one first axis for the steps, not {shape_of(steps)}")
+        raise ShapeError(
+            f"scan: each array of xs needs a first axis of the same length, but xs has shape "
+            f"{shape_of(steps)}"
+        )
     ((length,),) = lengths
     if _is_in_step.get():
         order = range(length)[:: -1 if reverse else 1]

@@ -126,8 +126,8 @@ class Optimizer(Config, abstract=True):
 def check_momentum(weight: Weight, momentum: float) -> None:
     if momentum and weight._is_sparse:
         raise ConfigError(
-            f"{weight._place.name!r} is sparse, so a step leaves the rows that its batch doesn't "
-            "name, but momentum would go on moving them; use momentum=0, Adam, or sparse=False"
+            f"{weight._place.name!r} is sparse, so a step updates only the rows in its batch, but "
+            "momentum must update every row; use momentum=0, Adam, or sparse=False"
         )
 
 

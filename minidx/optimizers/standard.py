@@ -210,7 +210,7 @@ class RAdam(_Adaptive):
     def change(self, weight: Weight, step: Step) -> Tensor:
         square = self._second_moment(weight, mean := self._first_moment(weight))
         first, second = (_unbias(beta, step) for beta in self.betas)
-        # The number of gradients that the second moment is worth, in the end and now.
+        # The paper's rho: the moving average's effective length, in the limit and at this step.
         most = 2 / (1 - self.betas[1]) - 1
         length = most - 2 * (step.t + 1) * (second - 1)
         rectifier = ops.sqrt(
@@ -237,8 +237,8 @@ class Ranger(RAdam):
     def _settled(self, new: Tensor, weight: Weight, step: Step) -> Tensor:
         if weight._is_sparse:
             raise ConfigError(
-                f"{weight._place.name!r} is sparse, so a step leaves the rows that its batch "
-                "doesn't name, but Ranger's look-ahead moves them all; use RAdam, or sparse=False"
+                f"{weight._place.name!r} is sparse, so a step updates only the rows in its batch, "
+                "but Ranger's Lookahead must update every row; use RAdam, or sparse=False"
             )
         phase = step.t - self.k * ops.floor(step.t / self.k)
         slow = weight.keep("slow", ops.where(phase, weight.state("slow"), weight.value))

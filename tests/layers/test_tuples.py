@@ -111,7 +111,7 @@ def test_bad_inputs_are_refused_on_every_way_in(x, message):
         (BOTH, LABELS, "y must be a tuple of 2"),
         (BOTH, (LABELS + 1, ACTIONS), r"y\[0\] has 2 in row 1"),
         (BOTH, (LABELS, ACTIONS[:5]), r"y\[1\] has 5 rows"),
-        (mx.MSE(), (LABELS, ACTIONS), "with MultiLoss"),
+        (mx.MSE(), (LABELS, ACTIONS), "use MultiLoss"),
         (mx.GaussianNLL(), ACTIONS, "two arrays of one shape"),
         (mx.MultiLoss(*[mx.MSE()] * 3), (X, X, X), "takes a tuple of 3"),
     ],

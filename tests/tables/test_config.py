@@ -58,7 +58,7 @@ def test_the_schema_is_valid_and_takes_every_layer():
     [
         (["epoch"], 3, "$.epoch: RunConfig has no such field; did you mean 'epochs'?"),
         (["epochs"], "3", "$.epochs: must be a whole number of 1 or more"),
-        (["validation"], 1, "$.validation: must be a number from 0 up to, but not, 1"),
+        (["validation"], 1, "$.validation: must be a number of 0 or more, and below 1"),
         (["columns", 0, "kind"], "numeric", "$.columns[0].kind: must be 'number' or 'category'"),
         (["target"], "grade", "$.target: must be an"),
         (["table", "decimal"], ";", "$.table.decimal: must be"),

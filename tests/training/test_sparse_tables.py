@@ -79,9 +79,9 @@ class TrustRatio(mx.Optimizer):
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
-        (mx.SGD(0.1, 0.9), "momentum would go on moving"),
-        (mx.RMSProp(momentum=0.5), "momentum would go on moving"),
-        (mx.TrainParams(0.1).momentum(0.5), "momentum would go on moving"),
+        (mx.SGD(0.1, 0.9), "momentum must update every row"),
+        (mx.RMSProp(momentum=0.5), "momentum must update every row"),
+        (mx.TrainParams(0.1).momentum(0.5), "momentum must update every row"),
         (mx.TrainParams(0.1).momentum(0, similarity_penalty=1), "looks at the whole table"),
         (TrustRatio(), "looks at the whole table"),
     ],
