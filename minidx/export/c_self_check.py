@@ -31,7 +31,7 @@ def made_up_rows(model: Exportable, calibration: Rows | None) -> Rows:
             return rng.uniform(seen.min(0), seen.max(0), shape).astype(FLOAT)
         rows = rng.normal(size=shape)
         for m in traced.inference.trace.moments:
-            if m.source is not None and m.source.op == spec.feed().op:
+            if m.estimate != "bins" and m.source is not None and m.source.op == spec.feed().op:
                 mean, std = (
                     state[v.place.name.removeprefix(traced.prefix)] for v in (m.mean, m.std)
                 )

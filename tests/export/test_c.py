@@ -173,3 +173,12 @@ def test_the_same_model_gives_the_same_file(tmp_path):
 def test_a_name_that_is_no_identifier(name, tmp_path):
     with pytest.raises(mx.ConfigError, match="name must be ASCII letters"):
         mx.export_c(table_model(), tmp_path / "net.h", name)
+
+
+def test_a_net_may_start_with_piecewise_linear(tmp_path):
+    model = (mx.PiecewiseLinear(4) >> mx.Linear(12, 1)).build(backend="numpy")
+    model.update_statistics(x := np.random.default_rng(0).normal(size=(99, 4)).astype(np.float32))
+    model.params[0].array[...] = 0.1
+    mx.export_c(model, tmp_path / "net.h")
+    program = Program(tmp_path, {"net": model}).build("-O2")
+    np.testing.assert_allclose(program("net", x), model(x), atol=1e-5)
