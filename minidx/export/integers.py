@@ -80,10 +80,10 @@ def _values(net: ExportGraph, rows: Rows) -> Iterator[dict[Tensor, Array]]:
 
 
 def _is_for_each_feature(node: Tensor, op: opset.Contract) -> bool:
-    """A tiny fixed matrix for each feature, as in `PiecewiseLinear`. It stays in floats."""
-    is_fixed = not all(operand.batched for operand in node.inputs)
-    is_shared = set(op.left) & set(op.right) & set(op.result)
-    return is_fixed and bool(is_shared) and not patterns.as_convolution(node)
+    """Whether `node` applies one small fixed matrix to each feature, as `PiecewiseLinear` does.
+    Such products stay in float. The weight of a grouped convolution has more than three axes."""
+    is_fixed = any(not x.batched and len(x.shape) <= 3 for x in node.inputs)
+    return is_fixed and bool(set(op.left) & set(op.right) & set(op.result))
 
 
 def _products(net: ExportGraph) -> dict[Tensor, patterns.MatrixProduct]:

@@ -191,3 +191,10 @@ def test_a_shared_table_is_stored_once_in_every_export(tmp_path):
     assert small.flash_bytes < 8200
     mx.export_onnx(model, tmp_path / "net.onnx")
     assert (tmp_path / "net.onnx").stat().st_size < 34_000
+
+
+def test_a_grouped_convolution_is_refused_like_any_other(tmp_path):
+    net = mx.Input(4, 8) >> mx.Conv1d(4, 4, 3, groups=2) >> mx.Flatten() >> mx.Linear(24, 2)
+    model, x = model_and_rows(net)
+    with pytest.raises(mx.ConfigError, match=r"layer 0, Conv1d\(4, 4, 3, groups=2\) with integers"):
+        mx.export_c(model, tmp_path / "net.h", integers="int8", calibration=x)
