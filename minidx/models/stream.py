@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar, cast
+from typing import Generic, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -90,6 +90,10 @@ class Stream(Generic[In, Out]):
     def reset(self) -> None:
         """Clear the state, to start a new signal."""
         self._state[...] = 0
+
+    def __getstate__(self) -> NoReturn:
+        # A copy's buffers would no longer be the ones that its bound programs read.
+        raise TypeError("a stream can't be copied or pickled; call model.stream() for another")
 
     def _steps(self, spec: ArraySpec, axis: int, values: object) -> Array:
         """The checked block, with its time axis first."""

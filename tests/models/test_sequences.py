@@ -1,5 +1,6 @@
 """`ops.scan`, and streams in Python and in C."""
 
+import copy
 import subprocess
 
 import numpy as np
@@ -204,3 +205,9 @@ def test_a_net_that_is_not_causal_is_refused_by_layer(net, message, tmp_path):
     for refused in (model.stream, lambda: mx.export_c(model, tmp_path / "net.h", stream=True)):
         with pytest.raises(mx.ConfigError, match=message):
             refused()
+
+
+def test_a_stream_cannot_be_copied():
+    stream = (mx.Input(8, 2) >> mx.GRU(2, 3)).build(backend="numpy").stream()
+    with pytest.raises(TypeError, match=r"can't be copied or pickled; call model\.stream"):
+        copy.deepcopy(stream)
