@@ -2,8 +2,10 @@
 
 import html
 import math
+from collections.abc import Iterator
 from typing import Self
 
+from minidx.layers.branching import Ensemble
 from minidx.layers.scope import Visit
 from minidx.models.traced import TracedNet
 from minidx.shapes import shape_of
@@ -18,17 +20,8 @@ class Summary(str):
 
     @classmethod
     def of(cls, traced: TracedNet) -> Self:
-        trace = traced.inference.trace
         rows: list[tuple[str, ...]] = [_HEADER, ("", "Input", str(traced.input_shape), "")]
-        for visit in trace.visits:
-            own = sum(math.prod(variable.tensor.shape) for variable in visit.parameters)
-            if own or visit.is_leaf or _adds_work(visit, trace.visits):
-                text = repr(visit.layer) if visit.is_leaf else type(visit.layer).__name__
-                frozen = " (frozen)" * any(variable.frozen for variable in visit.parameters)
-                name = f"{visit.name}.".removeprefix(traced.prefix).removesuffix(".")
-                rows.append(
-                    (name, text + frozen, str(shape_of(visit.output)), f"{own:,}" * bool(own))
-                )
+        rows += [(*cells, f"{count:,}" * bool(count)) for *cells, count in _layer_rows(traced)]
         rows.append(("", "Total", "", f"{traced.parameter_count:,}"))
         a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = [f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:{c}}  {r[3]:>{d}}".rstrip() for r in rows]
@@ -46,6 +39,38 @@ class Summary(str):
 
         body = "".join(line(row, "td") for row in self._rows[1:])
         return f"<table><thead>{line(self._rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+def _layer_rows(traced: TracedNet) -> list[tuple[str, str, str, int]]:
+    """Name, layer, output shape and parameter count. A repeated ensemble member gets one row."""
+    visits, rows = traced.inference.trace.visits, list[tuple[str, str, str, int]]()
+
+    def shown(name: str) -> str:
+        return f"{name}.".removeprefix(traced.prefix).removesuffix(".")
+
+    repeats = dict(_repeated_members(visits))
+    for visit in visits:
+        name, shape = shown(visit.name), str(shape_of(visit.output))
+        count = sum(math.prod(variable.tensor.shape) for variable in visit.parameters)
+        if visit.name in repeats:
+            while rows and f"{rows[-1][0]}.".startswith(f"{name}."):
+                count += rows.pop()[-1]
+            rows.append((name, f"Same layers as {shown(repeats[visit.name])}", shape, count))
+        elif count or visit.is_leaf or _adds_work(visit, visits):
+            text = repr(visit.layer) if visit.is_leaf else type(visit.layer).__name__
+            frozen = " (frozen)" * any(variable.frozen for variable in visit.parameters)
+            rows.append((name, text + frozen, shape, count))
+    return rows
+
+
+def _repeated_members(visits: list[Visit]) -> Iterator[tuple[str, str]]:
+    """The name of each ensemble member that equals an earlier one, and the name of that one."""
+    for visit in visits:
+        members = visit.layer.members if isinstance(visit.layer, Ensemble) else ()
+        prefix = f"{visit.name}.".removeprefix(".")
+        for k, member in enumerate(members):
+            if (first := members.index(member)) < k:
+                yield f"{prefix}{k}", f"{prefix}{first}"
 
 
 def _adds_work(container: Visit, visits: list[Visit]) -> bool:
