@@ -6,6 +6,7 @@ import pytest
 
 import minidx as mx
 from minidx import ops
+from minidx.solvers.problem import Problem
 
 RNG = np.random.default_rng(0)
 X, Y, WEIGHTS = RNG.normal(size=(2500, 3)), RNG.normal(size=(2500, 2)), RNG.uniform(size=2500)
@@ -87,6 +88,29 @@ def test_on_step_may_end_it_and_a_bar_shows_the_loss(capsys):
     solution = mx.solve(term, on_step=lambda so_far: len(so_far.loss) == 3, progress=True)
     assert (len(solution.loss), solution.reason) == (3, "on_step ended it")
     assert f"loss={solution.loss[-1]:.4g}" in capsys.readouterr().err
+
+
+def test_on_step_may_return_a_numpy_bool():
+    solution = mx.solve(mx.Term(MLP.build(), X, Y), on_step=lambda s: np.min(s.loss) < np.inf)
+    assert len(solution.loss) == 1
+
+
+@pytest.mark.parametrize("solver", SOLVERS[:2], ids=repr)
+def test_no_gradient_is_computed_twice(solver, monkeypatch):
+    vectors, compute = [], Problem.loss_and_gradient
+
+    def noting(problem, vector):
+        vectors.append(vector.tobytes())
+        return compute(problem, vector)
+
+    monkeypatch.setattr(Problem, "loss_and_gradient", noting)
+    mx.solve(mx.Term(MLP.build(dtype="float64"), X, Y), solver=solver, steps=3)
+    assert len(set(vectors)) == len(vectors) > 3
+
+
+def test_the_base_class_is_not_a_solver():
+    with pytest.raises(mx.ConfigError, match="solver must be LBFGS"):
+        mx.solve(mx.Term(MLP.build(), X, Y), solver=mx.Solver())
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=repr)

@@ -21,10 +21,12 @@ _MOST_HISTORY = 1 << 29
 
 
 class _ForLineSearch:
-    """The loss and its gradient, computed once for each vector in a row."""
+    """The loss and its gradient, cached for the latest vector."""
 
     def __init__(self, descent: Descent) -> None:
-        self._descent, self._vector = descent, np.empty(0)
+        self._descent, self._vector = descent, descent.vector
+        # NaN is not replaced at the starting point, since the solver must report it.
+        self._found = descent.problem.loss_and_gradient(descent.vector)
 
     def __call__(self, vector: Array) -> tuple[float, Array]:
         if not np.array_equal(vector, self._vector):
@@ -64,7 +66,7 @@ class LBFGS(Solver):
             self._advance(descent, intermediate_result.x, float(intermediate_result.fun))
             self._check_gradient(evaluate(intermediate_result.x)[1])
 
-        self._check_gradient(descent.problem.loss_and_gradient(descent.vector)[1])
+        self._check_gradient(evaluate(descent.vector)[1])
         limits = {"maxiter": descent.steps, "maxfun": 2**31 - 1, "maxls": 50}
         options = {"maxcor": self.history_size, "ftol": 0, "gtol": 0, **limits}
         minimize(
@@ -99,7 +101,7 @@ class SSBroyden(Solver):
             from scipy.linalg import blas
             from scipy.optimize import line_search
         evaluate, size = _ForLineSearch(descent), descent.problem.size
-        self._check_gradient(gradient := descent.problem.loss_and_gradient(descent.vector)[1])
+        self._check_gradient(gradient := evaluate(descent.vector)[1])
         # The upper triangle of the inverse Hessian's estimate.
         inverse, is_fresh = np.empty((size, size), order="F"), True
         while descent.goes_on():

@@ -23,11 +23,12 @@ from minidx.solvers.descent import Descent, Finished, Solution
 from minidx.solvers.methods import Solver, descend
 from minidx.solvers.problem import Problem, Summand
 from minidx.solvers.quasi_newton import LBFGS
+from minidx.training.history import asks_to_stop
 from minidx.training.progress_bar import is_watched
 
 _SOLVER = Rule(
     "LBFGS(), SSBroyden(), LevenbergMarquardt() or an optimizer",
-    lambda v: isinstance(v, Solver | Optimizer),
+    lambda v: isinstance(v, Solver | Optimizer) and type(v) is not Solver,
 )
 
 # Shares of the first loss. Below the one, a solver that stalls in float32 has met that type's
@@ -142,7 +143,7 @@ def solve(
         if is_watched() if progress is None else progress:
             watchers.insert(0, resources.enter_context(_progress_bar(steps)))
         descent = Descent(
-            problem, int(steps), lambda s: any(watch(s) is True for watch in watchers)
+            problem, int(steps), lambda s: any(asks_to_stop(watch(s)) for watch in watchers)
         )
         if not math.isfinite(descent.loss):
             raise DivergenceError(

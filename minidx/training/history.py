@@ -34,6 +34,11 @@ class History:
     validation_rows: Array | None = field(default=None, repr=False, compare=False)
 
 
+def asks_to_stop(answer: object) -> bool:
+    """Whether a callback returned true. Other truthy values may be returned by accident."""
+    return answer is True or answer is np.True_
+
+
 class HistoryKeeper(Hook):
     """Adds each epoch to `history`, and then shows that to the user's `on_epoch`."""
 
@@ -44,7 +49,7 @@ class HistoryKeeper(Hook):
         self._first, self._answer = run.progress.position.epoch, object()
 
     def wants_stop(self) -> bool:
-        return self._answer is True or self._answer is np.True_
+        return asks_to_stop(self._answer)
 
     def after_epoch(self, end: EpochEnd) -> None:
         history, best = self._history, end.progress.stopping.best_epoch
