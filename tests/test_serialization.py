@@ -63,7 +63,7 @@ def test_every_fault_is_reported_with_its_path():
         "$.layers[3].init: must be 'default' or 'glorot' or 'he' or 'zeros', "
         "not \"glorrot\"; did you mean 'glorot'?",
         '$.layers[4]: this needs to be an object whose "type" names the layer class',
-        "$.layers[5]: MSE is no layer",
+        "$.layers[5]: MSE is not a valid layer",
     ]
 
 
@@ -121,7 +121,7 @@ def test_kind_and_like_check_the_result():
         "Linear(2, 4)"
         in faults(mx.to_json(net), mx.ShapeError, like=mx.Linear(2, 4) >> net.layers[1])[0]
     )
-    assert faults(mx.to_json(net), kind=mx.Loss) == ["$: Sequential is no loss"]
+    assert faults(mx.to_json(net), kind=mx.Loss) == ["$: Sequential is not a valid loss"]
 
 
 def test_a_users_class_is_read_once_it_is_defined():

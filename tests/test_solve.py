@@ -86,7 +86,7 @@ def test_a_step_into_nan_is_taken_back(solver):
 def test_on_step_may_end_it_and_a_bar_shows_the_loss(capsys):
     term = mx.Term(MLP.build(), X, Y)
     solution = mx.solve(term, on_step=lambda so_far: len(so_far.loss) == 3, progress=True)
-    assert (len(solution.loss), solution.reason) == (3, "on_step ended it")
+    assert (len(solution.loss), solution.reason) == (3, "on_step returned True")
     assert f"loss={solution.loss[-1]:.4g}" in capsys.readouterr().err
 
 
@@ -136,7 +136,7 @@ def test_mistakes_are_named():
     term, lm = mx.Term(MLP.build(), X, Y), mx.LevenbergMarquardt()
     for call, message in [
         (mx.solve, "term 0 must be"),
-        (lambda: mx.solve(term, mx.Term(MLP.build(), X)), "other parameters"),
+        (lambda: mx.solve(term, mx.Term(MLP.build(), X)), "share its parameters"),
         (lambda: mx.solve(term, solver="lbfgs"), "solver must be"),
         (lambda: mx.solve(mx.Term(mx.Frozen(MLP).build(), X)), "nothing to solve"),
         (lambda: mx.solve(mx.Term(MLP.build(), X, loss=mx.L1()), solver=lm), "use LBFGS"),

@@ -25,7 +25,7 @@ _NAME = Rule(
     lambda name: isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name)),
 )
 
-# As text, this many are about a gigabyte.
+# This many weights make about a gigabyte of text.
 _MOST_WEIGHTS = 1 << 26
 
 # The self-check's tolerance, as a share of the largest output. With integers, another C library
@@ -54,8 +54,9 @@ def _calibration_rows(model: Exportable, calibration: Data) -> Rows:
         x = rows.arrays[name]
         if not spec.is_index and len(fixed := np.flatnonzero(x.min(0) == x.max(0))):
             warnings.warn(
-                f"calibration never varies {len(fixed)} of the values in {name} (the first is "
-                f"{fixed[0]}), so other values there may be clipped; add rows that vary them",
+                f"{len(fixed)} of the features in {name} never vary in calibration (the first is "
+                f"feature {fixed[0]}), so other values there may be clipped; add rows in which "
+                "they vary",
                 stacklevel=3,
             )
     return rows
@@ -107,7 +108,7 @@ def export_c(
     """
     # Imported here, so that `import minidx` doesn't pay for the C writer.
     from minidx.export.c_header import Header
-    from minidx.export.c_self_check import made_up_rows, self_check
+    from minidx.export.c_self_check import self_check, synthetic_rows
     from minidx.export.integers import errors, quantised
 
     _NAME.check("name", name)
@@ -127,7 +128,7 @@ def export_c(
         net, stepper = _one_step(exact) if stream else (exact, None)
         header = Header(net, name, [], stream)
         report = header.report
-        ending = self_check(exact, name, made_up_rows(inner, None), _FLOAT_TOLERANCE, stepper)
+        ending = self_check(exact, name, synthetic_rows(inner, None), _FLOAT_TOLERANCE, stepper)
     else:
         rows, prefix = _calibration_rows(inner, calibration), f"{name}_{integers}"
         rounded, products = quantised(exact, integers, rows)
@@ -135,6 +136,6 @@ def export_c(
         largest, typical, same = errors(exact, rounded, rows)
         report = replace(header.report, max_error=largest, rms_error=typical, same_argmax=same)
         report = replace(report, limits=tuple(map(str, products)))
-        ending = self_check(rounded, prefix, made_up_rows(inner, rows), _INTEGER_TOLERANCE)
+        ending = self_check(rounded, prefix, synthetic_rows(inner, rows), _INTEGER_TOLERANCE)
     write_file(path, header.text(model.summary(), legend_of(inner), report, ending).encode())
     return report

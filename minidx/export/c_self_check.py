@@ -16,11 +16,11 @@ from minidx.shapes import Array
 _COUNT, _STEPS = 3, 64
 
 
-def made_up_rows(model: Exportable, calibration: Rows | None) -> Rows:
+def synthetic_rows(model: Exportable, calibration: Rows | None) -> Rows:
     """Inputs of a plausible size. They are never the user's rows, which may be private."""
     rng, traced, state = np.random.default_rng(0), model.traced, model.state_dict()
 
-    def made_up(spec: ArraySpec) -> Array:
+    def generate(spec: ArraySpec) -> Array:
         shape = (_COUNT, *spec.shape)
         if spec.is_index:
             is_free = np.less(spec.low, -1)
@@ -38,11 +38,11 @@ def made_up_rows(model: Exportable, calibration: Rows | None) -> Rows:
                 return np.asarray(rows * std + mean, FLOAT)
         return rows.astype(FLOAT)
 
-    return Rows.of(model.signature.inputs, [*map(made_up, model.signature.inputs)])
+    return Rows.of(model.signature.inputs, [*map(generate, model.signature.inputs)])
 
 
 def _tolerance(expected: Array, precise: Array, relative: float) -> str:
-    """Room for another C library, and for as much rounding as this net is seen to amplify."""
+    """Allows for another C library, and for the rounding error that this net shows in float32."""
     finite = np.isfinite(expected) & np.isfinite(precise)
     rounding = np.abs(expected[finite] - precise[finite]).max(initial=0)
     largest = np.abs(expected[finite]).max(initial=0)

@@ -1,4 +1,4 @@
-"""Pieces of C source: comments, strings, names and arrays. Users' text can't break out of them."""
+"""Pieces of C source: comments, strings, names and arrays. Users' text is always escaped."""
 
 import re
 import textwrap

@@ -1,4 +1,4 @@
-"""A model as exporters see it: the inference graph, with all that the input can't change folded."""
+"""A model as exporters see it: the inference graph, with its constants folded."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -121,7 +121,7 @@ def exportable(model: AnyModel) -> Exportable:
     return engine_of(model)
 
 
-def _refuse_batch_ops(nodes: list[Tensor], origins: Mapping[Tensor, Visit]) -> None:
+def _check_no_batch_ops(nodes: list[Tensor], origins: Mapping[Tensor, Visit]) -> None:
     for node in nodes:
         if sums_rows(node) or is_row_position(node) or isinstance(node.op, opset.RowCount):
             used = "ops.batch_sum or ops.batch_mean" if node.inputs else "ops.batch_size"
@@ -150,7 +150,7 @@ def _folded_name(node: Tensor, origins: Mapping[Tensor, Visit]) -> str:
 
 
 def finite_state(model: Exportable) -> Mapping[str, Array]:
-    """The state dict of a model that is fit to leave."""
+    """The state dict, after checking that the statistics are set and all values are finite."""
     model.check_statistics()
     state = model.state_dict()
     for name, array in state.items():
@@ -170,7 +170,7 @@ def freeze(model: Exportable) -> ExportGraph:
     net = ExportGraph(inputs, outputs, Constants(), origins_of(graph.trace.visits))
     net = net.rewritten(Simplifier(inputs.values()))
     nodes, origins = net.nodes(), net.origins
-    _refuse_batch_ops(nodes, origins)
+    _check_no_batch_ops(nodes, origins)
     fixed = [node for node in nodes if not node.batched]
     values = evaluate(
         fixed,

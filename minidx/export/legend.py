@@ -1,4 +1,4 @@
-"""What each place of a model's input and output means, where the model knows."""
+"""The meaning of each input and output element, if the model knows its column names."""
 
 from dataclasses import dataclass
 

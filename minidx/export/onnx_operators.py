@@ -77,7 +77,7 @@ _ACTIVATIONS: list[tuple[Callable[..., Tensor], str, tuple[str, ...]]] = [
 ]
 
 
-def whole(name: str, numbers: Iterable[int]) -> Initializer:
+def int64s(name: str, numbers: Iterable[int]) -> Initializer:
     return Initializer(name, np.array(list(numbers), np.int64))
 
 
@@ -86,7 +86,7 @@ def _number(value: float) -> Initializer:
 
 
 def reshaped(x: Value, shape: Shape) -> Call:
-    return Call("Reshape", x, whole("shape", (0, *shape)))  # 0 keeps the batch axis as it is
+    return Call("Reshape", x, int64s("shape", (0, *shape)))  # 0 keeps the batch axis as it is
 
 
 def _aligned(node: Tensor) -> list[Value]:
@@ -107,27 +107,27 @@ def _expm1(x: Value) -> Call:
 
 
 def _log1p(x: Value) -> Call:
-    """Near 0, what rounding added to 1 + x is taken off again."""
+    """Near 0, this corrects for the rounding error of 1 + x."""
     rounded = Call("Add", x, _number(1))
     plain, excess = Call("Log", rounded), Call("Sub", Call("Sub", rounded, _number(1)), x)
     corrected = Call("Sub", plain, Call("Div", excess, rounded))
     return Call("Where", Call("Less", Call("Abs", x), _number(0.5)), corrected, plain)
 
 
-def _places(mapping: opset.IndexMap, view: Shape, source: Shape) -> Array:
-    """Of each element of a view, in its flattened source."""
+def _flat_indices(mapping: opset.IndexMap, view: Shape, source: Shape) -> Array:
+    """The index in the flattened source of each element of a view."""
     offset, strides = mapping.locate(dense_strides(source))
     return np.asarray(offset + np.tensordot(strides, np.indices(view), 1), np.int64)
 
 
 def _fold(node: Tensor, mapping: opset.IndexMap) -> Value:
-    """Each element gathers those that fall on it, and an appended zero to make up their number."""
+    """Each element gathers and sums the values that map to it, padded with an appended zero."""
     (x,) = node.inputs
-    places = _places(mapping, x.shape, node.shape).ravel()
+    places = _flat_indices(mapping, x.shape, node.shape).ravel()
     order, counts = places.argsort(kind="stable"), np.bincount(places, minlength=size(node))
     sources = np.full((size(node), counts.max()), size(x))
     sources[np.arange(counts.max()) < counts[:, None]] = order
-    padded = Call("Pad", reshaped(x, (size(x),)), whole("pads", (0, 0, 0, 1)))
+    padded = Call("Pad", reshaped(x, (size(x),)), int64s("pads", (0, 0, 0, 1)))
     listed = Initializer("places", sources.reshape(*node.shape, -1))
     return _sum(Call("Gather", padded, listed, axis=1), [len(node.shape)])
 
@@ -136,7 +136,7 @@ def _view(node: Tensor, mapping: opset.IndexMap) -> Value:
     (source,) = node.inputs
     kept = [axis for axis, _ in mapping.steps]
     if len(set(kept)) < len(kept):
-        places = Initializer("places", _places(mapping, node.shape, source.shape))
+        places = Initializer("places", _flat_indices(mapping, node.shape, source.shape))
         return Call("Gather", reshaped(source, (size(source),)), places, axis=1)
     counts, steps = [1] * len(source.shape), [1] * len(source.shape)
     for (axis, step), count in zip(mapping.steps, node.shape, strict=True):
@@ -147,7 +147,7 @@ def _view(node: Tensor, mapping: opset.IndexMap) -> Value:
         # A negative end counts from the back, so one before the first element needs to be far out.
         ends = np.where(ends < 0, np.iinfo(np.int32).min, ends)
         bounds = {"starts": mapping.starts, "ends": ends, "axes": range(1, len(steps) + 1)}
-        value = Call("Slice", value, *map(whole, [*bounds, "steps"], [*bounds.values(), steps]))
+        value = Call("Slice", value, *map(int64s, [*bounds, "steps"], [*bounds.values(), steps]))
     if len(kept) < len(counts):
         value = reshaped(value, tuple(counts[axis] for axis in sorted(kept)))
     if kept != sorted(kept):
@@ -187,7 +187,7 @@ def _batched(axes: Sequence[int]) -> list[int]:
 
 
 def _sum(x: Value, axes: Sequence[int]) -> Call:
-    return Call("ReduceSum", x, whole("axes", _batched(axes)), keepdims=0)
+    return Call("ReduceSum", x, int64s("axes", _batched(axes)), keepdims=0)
 
 
 @dataclass(frozen=True)
@@ -261,7 +261,7 @@ class Translator:
                 return _fold(node, mapping)
             case opset.Pad(fill=fill):
                 before, after = padding_of(node)
-                return Call("Pad", x, whole("pads", (0, *before, 0, *after)), _number(fill))
+                return Call("Pad", x, int64s("pads", (0, *before, 0, *after)), _number(fill))
             case opset.Concat(axis):
                 return Call("Concat", *node.inputs, axis=axis + 1)
             case opset.Indices():
@@ -290,7 +290,7 @@ class Translator:
                 return x
             case "copy":
                 rows = Call("Shape", next(iter(self.net.inputs.values())), end=1)
-                return Call("Expand", x, Call("Concat", rows, whole("shape", node.shape), axis=0))
+                return Call("Expand", x, Call("Concat", rows, int64s("shape", node.shape), axis=0))
             case "to_float":
                 return Call("Cast", x, to=_FLOAT_CODE)
             case "less" | "less_equal" | "equal":

@@ -9,7 +9,7 @@ from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.scans import Body
 from minidx.compiler.graph.tensor import Tensor, rewritten
 from minidx.export.graph import FLOAT, ExportGraph
-from minidx.export.onnx_operators import Call, Initializer, Output, Subgraph, Value, whole
+from minidx.export.onnx_operators import Call, Initializer, Output, Subgraph, Value, int64s
 from minidx.ops.recurrent import CELLS, CellWeights
 
 # Where each of ONNX's gates is among PyTorch's.
@@ -41,12 +41,12 @@ def _recurrent(net: ExportGraph, scan: Tensor, body: Body, name: str) -> Value |
         Call("Transpose", *body.slices.values(), perm=[1, 0, 2]),
         *(Initializer(label, array[None]) for label, array in zip(names, arrays, strict=False)),
         None,
-        *(Call("Unsqueeze", x, whole("axes", [0])) for x in body.states.values()),
+        *(Call("Unsqueeze", x, int64s("axes", [0])) for x in body.states.values()),
         hidden_size=hidden,
         direction="reverse" if op.reverse else "forward",
         **{"linear_before_reset": 1} if name == "GRU" else {},
     )
-    return Call("Transpose", Call("Squeeze", call, whole("axes", [1])), perm=[1, 0, 2])
+    return Call("Transpose", Call("Squeeze", call, int64s("axes", [1])), perm=[1, 0, 2])
 
 
 def translate_scan(

@@ -44,12 +44,12 @@ def export_raw(
     Raises:
         DataError: A scaled value doesn't fit `dtype`.
     """
-    exportable(model)  # refuses what is no model
+    exportable(model)  # raises unless it is a model
     _SCALES.check("scales", scales)
     one_of("int8", "int16", "int32").check("dtype", dtype)
     by_rows = {row_major} if isinstance(row_major, str) else set(row_major)
-    if strangers := by_rows - set(scales):
-        raise ConfigError(f"row_major names {strangers.pop()!r}, which is not in scales")
+    if unknown := by_rows - set(scales):
+        raise ConfigError(f"row_major names {unknown.pop()!r}, which is not in scales")
     state, limits, content = model.state_dict(), np.iinfo(dtype), bytearray()
     for name, scale in scales.items():
         if name not in state:
@@ -57,8 +57,8 @@ def export_raw(
             raise ConfigError(f"the model has no {name!r}{advice}")
         POSITIVE.check(f"the scale of {name!r}", scale)
         whole = np.rint(state[name].astype(np.float64) * scale)
-        if len(misfits := np.argwhere(~((limits.min <= whole) & (whole <= limits.max)))):
-            place = misfits[0].tolist()
+        if len(overflows := np.argwhere(~((limits.min <= whole) & (whole <= limits.max)))):
+            place = overflows[0].tolist()
             raise DataError(
                 f"{name}{place} is {state[name][*place]:g}, which times {scale:g} doesn't fit "
                 f"{dtype}; train with the optimizer's weight_clip, or lower the scale"

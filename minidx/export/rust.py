@@ -62,41 +62,41 @@ _SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Names:
     """A parameter's name here and its key there. The crate's `LRDiv` neither saves nor loads."""
 
     name: str = ""
     key: str = ""
     in_lr_div: bool = False
 
-    def then(self, name: str, key: str) -> "_Place":
+    def then(self, name: str, key: str) -> "_Names":
         return replace(self, name=f"{self.name}.{name}".removeprefix("."), key=self.key + key)
 
 
-def _refusal(layer: AnyLayer, at: _Place, advice: str) -> ConfigError:
+def _unsupported(layer: AnyLayer, at: _Names, advice: str) -> ConfigError:
     where = f" (layer {at.name})" if at.name else ""
     return ConfigError(f"the Rust crate has no layer like {layer!r}{where}; {advice}")
 
 
-def _places(layer: AnyLayer, at: _Place) -> Iterator[_Place]:
+def _names_in(layer: AnyLayer, at: _Names) -> Iterator[_Names]:
     if isinstance(layer, Sequential):
         members = [(name, m) for name, m in layer._parts() if type(m) not in _ABSENT]
         for index, (name, member) in enumerate(members):
-            yield from _places(member, at.then(name, f".{index}"))
+            yield from _names_in(member, at.then(name, f".{index}"))
     elif isinstance(layer, Residual):
-        yield from _places(layer.inner, at.then("inner", ".inner"))
+        yield from _names_in(layer.inner, at.then("inner", ".inner"))
     elif isinstance(layer, LRScale):
-        yield from _places(layer.inner, replace(at, in_lr_div=True))
+        yield from _names_in(layer.inner, replace(at, in_lr_div=True))
     elif isinstance(layer, Frozen | FakeQuantize):
-        yield from _places(layer.inner, at)
+        yield from _names_in(layer.inner, at)
     elif type(layer) not in _SUFFIXES:
-        raise _refusal(layer, at, f"it has {', '.join(kind.__name__ for kind in _SUFFIXES)}")
+        raise _unsupported(layer, at, f"it has {', '.join(kind.__name__ for kind in _SUFFIXES)}")
     elif isinstance(layer, Conv1d) and not _is_plain_filter(layer):
-        raise _refusal(layer, at, "its convolution is Conv1d(1, 1, kernel_size, bias=False)")
+        raise _unsupported(layer, at, "its convolution is Conv1d(1, 1, kernel_size, bias=False)")
     else:
         yield from (at.then(name, key) for name, key in _SUFFIXES[type(layer)].items())
         if isinstance(layer, GLU):
-            yield from _places(layer.gate, at.then("gate", ".activation"))
+            yield from _names_in(layer.gate, at.then("gate", ".activation"))
 
 
 def _is_plain_filter(conv: Conv1d[Any, Any]) -> bool:
@@ -150,24 +150,24 @@ def _saved_dict(path: PathLike, step: int | None) -> Mapping[str, object]:
 
 
 def _restored(
-    saved: Mapping[str, object], places: list[_Place], state: Mapping[str, Array]
+    saved: Mapping[str, object], params: list[_Names], state: Mapping[str, Array]
 ) -> dict[str, Array]:
     """Our arrays for the crate's flat lists, in which matrices are `[in][out]`."""
-    known = {place.key for place in places}
+    known = {param.key for param in params}
     arrays, faults = {}, [f"{key!r} is not in the net" for key in sorted(saved.keys() - known)]
-    for place in places:
-        shape = state[place.name].shape
-        ours = f"{place.name!r} {shape}"
-        if place.key not in saved:
-            faults += [] if place.in_lr_div else [f"{place.key!r}, for {ours}, is missing"]
+    for param in params:
+        shape = state[param.name].shape
+        ours = f"{param.name!r} {shape}"
+        if param.key not in saved:
+            faults += [] if param.in_lr_div else [f"{param.key!r}, for {ours}, is missing"]
             continue
-        flat = as_numbers(repr(place.key), saved[place.key])
+        flat = as_numbers(repr(param.key), saved[param.key])
         if flat.ndim != 1:
-            raise DataError(f"{place.key!r} must be a flat list of numbers")
+            raise DataError(f"{param.key!r} must be a flat list of numbers")
         if flat.size != math.prod(shape):
-            faults.append(f"{place.key!r} has {flat.size} numbers, which don't fill {ours}")
+            faults.append(f"{param.key!r} has {flat.size} numbers, which don't fill {ours}")
         else:
-            arrays[place.name] = flat.reshape(shape[::-1]).T
+            arrays[param.name] = flat.reshape(shape[::-1]).T
     if faults:
         raise ShapeError(f"the parameters don't fit the net: {'; '.join(faults)}")
     return arrays
@@ -189,10 +189,10 @@ def import_rust(model: Model[Any, Any, Any], path: PathLike, *, step: int | None
     """
     state = exportable(model).state_dict()
     optional(WHOLE).check("step", step)
-    places = list(_places(model.net, _Place()))
+    params = list(_names_in(model.net, _Names()))
     saved = _saved_dict(path, step)
     with blaming(path):
-        arrays = _restored(saved, places, state)
+        arrays = _restored(saved, params, state)
         model.load_state_dict(state | arrays)
     if kept := [name for name in state if name not in arrays]:
         warnings.warn(f"the crate's LRDiv saves nothing, so {kept} are unchanged", stacklevel=2)
@@ -207,9 +207,9 @@ def export_rust(model: Model[Any, Any, Any], path: PathLike) -> None:
         ConfigError: The crate has no equivalent of a layer.
     """
     inner = exportable(model)
-    places, state = list(_places(model.net, _Place())), finite_state(inner)
-    write_file(path, json.dumps({p.key: state[p.name].T.ravel().tolist() for p in places}).encode())
-    if any(place.in_lr_div for place in places):
+    params, state = list(_names_in(model.net, _Names())), finite_state(inner)
+    write_file(path, json.dumps({p.key: state[p.name].T.ravel().tolist() for p in params}).encode())
+    if any(param.in_lr_div for param in params):
         warnings.warn(
             "the crate's LRDiv loads nothing, so declare the net there without it", stacklevel=2
         )

@@ -39,7 +39,7 @@ def import_torch(model: Model[Any, Any, Any], path: PathLike) -> None:
         CheckpointError: The file can't be read, or doesn't fit the model. The message lists every
             name and shape that differs.
     """
-    exportable(model)  # refuses what is no model
+    exportable(model)  # raises unless it is a model
     try:
         # Opening checks the header, so that a huge file of another kind is never read.
         with failing_to(f"read {path}"), open(path, "rb"), safetensors.safe_open(path, "numpy"):

@@ -70,7 +70,8 @@ def extremes(array: Array) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """What the rows of one array must be. `high` may give a bound for each place of a row."""
+    """The required shape, dtype and range of an array's rows. `low` and `high` are scalars, or have
+    a bound for each element of a row. `wants` describes a valid value, for error messages."""
 
     name: str
     shape: Shape
@@ -86,7 +87,8 @@ class ArraySpec:
 
     @classmethod
     def indices(cls, name: str, low: Array, high: Array) -> ArraySpec:
-        """With bounds for each place. One that is not read as an index may hold any int32."""
+        """An int32 array with bounds per element. Elements that are not used as indices are
+        unbounded."""
         low, high = np.maximum(low, np.iinfo(INDEX).min), np.minimum(high, np.iinfo(INDEX).max)
         wants = "a whole number from {low} to {high}, since the net takes it as an index"
         if low.max() < 0:
@@ -104,7 +106,7 @@ class ArraySpec:
         return feed(self.name, self.shape, is_index=self.is_index)
 
     def check(self, array: Array) -> None:
-        """Refuse the first value that is out of range, naming its row."""
+        """Raise `DataError` for the first value that is out of range, naming its row."""
         bounds = self.plain_bounds(array.dtype)
         if bounds and array.dtype.kind in "iu":
             possible = np.iinfo(array.dtype)
@@ -150,7 +152,7 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Signature:
-    """The arrays that a net takes and gives."""
+    """The input and output arrays of a net."""
 
     inputs: tuple[ArraySpec, ...]
     outputs: tuple[ArraySpec, ...]
@@ -192,7 +194,7 @@ def as_batch(spec: ArraySpec, values: object) -> tuple[Array, bool]:
 
 
 def _rearranging(spec: ArraySpec, row: Shape) -> str:
-    """Advice for a batch whose rows have the right values in another shape."""
+    """A hint for a batch that only needs to be reshaped or transposed."""
     if len(row) > 2 and (row[-1], *row[:-1]) == spec.shape:
         return f"; channels come first, so pass np.moveaxis({spec.name}, -1, 1)"
     if math.prod(row) == math.prod(spec.shape) and sorted(row) != sorted(spec.shape):

@@ -18,15 +18,15 @@ from minidx.models.objective import SAMPLE_WEIGHT, TARGET, Objective
 from minidx.shapes import Array, NestedShape, Shape, ceil_div, leaves, map_leaves
 
 LIGHT, HEAVY = 1e-18, 1e18
-"""The range of the largest sample weight, in which weighted sums keep clear of float32's limits."""
+"""Bounds on the largest sample weight, so that weighted sums stay within float32's range."""
 
 _RESCALE = "divide the weights by their largest"
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Arrays of one length, under the names of the feeds that read them: all their rows, or those
-    that `chosen` lists. With `is_single`, the user gave one sample."""
+    """Equally long arrays, by feed name. `chosen` selects a subset of the rows without copying.
+    `is_single` means that the user passed one sample, without a batch axis."""
 
     specs: Mapping[str, ArraySpec]
     arrays: Mapping[str, Array]
@@ -87,7 +87,7 @@ class Rows:
         return max(1, arrays.PIECE_BYTES // (2 * self.row_bytes))
 
     def pieces(self, most: int | None = None) -> Iterator[slice]:
-        """Of like sizes, since a last piece of one row would need a program of its own."""
+        """Slices of about equal size, since a last piece of one row would need its own program."""
         count = ceil_div(len(self), most or self.rows_a_piece)
         return (slice(len(self) * k // count, len(self) * (k + 1) // count) for k in range(count))
 
@@ -97,7 +97,7 @@ class Rows:
         return Rows(specs, {**self.arrays, spec.name: array}, self.is_single)
 
     def fingerprint(self) -> int:
-        """Tells most data sets apart, from three of their rows, alike for every model's dtype."""
+        """A hash of the length and of three rows, which doesn't depend on the model's dtype."""
         sampled = np.array([0, len(self) // 2, -1])
         rows = self.ready(sampled if self.chosen is None else self.chosen[sampled])
         with np.errstate(over="ignore"):
@@ -193,7 +193,7 @@ def _same_length(name: str, values: object, inputs: Rows) -> Array:
 def _form(
     name: str, y: Shape, forms: list[Target], loss: Loss, output_shape: NestedShape
 ) -> Target:
-    """The form that has the shape `y` or, failing that, has it but for an axis of one value."""
+    """The target form that matches the shape `y`, exactly or else up to an axis of length 1."""
     given = y[1:]
     fitting = [form for form in forms if form.shape == given]
     fitting += [form for form in forms if {form.shape, given} == {(), (1,)}]

@@ -32,13 +32,13 @@ class Derived:
         return self.shape
 
     def _shape_after(self, shape: NestedShape | None) -> None:
-        """Only tracing tells."""
+        """The output shape is unknown until the function is traced."""
 
     def _parts(self) -> list[tuple[str, Traceable]]:
         return []
 
     def _trace(self, x: Value, scope: Scope) -> tuple[Value, Structure]:
-        # What is derived from an output is in the user's units.
+        # A function of the output works in the targets' units, after any `Unstandardize`.
         scope = replace(scope, _shows_units=False)
 
         def net(x: object) -> Any:

@@ -1,4 +1,4 @@
-"""A model's insides: its traced net, memory and back end. `Model` is the typed face of this."""
+"""A model's internals: its traced net, memory and back end. `Model` is the typed wrapper."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from minidx.models.objective import GRADS, Objective, gradient_program
 from minidx.models.traced import INPUT, OUTPUT, TracedNet
 from minidx.shapes import Array, NestedShape, nested_as, shape_of
 
-# A native call can't be interrupted. This much `work` takes a core some tens of milliseconds.
+# A native call can't be interrupted. This much `work` takes tens of milliseconds on one core.
 _WORK_A_CALL = 1_000_000_000
 _LEAST_ROWS = 16
 
@@ -114,7 +114,9 @@ class Engine:
             initial, shape = variable.initial, variable.tensor.shape
             values = np.asarray(initial(rng, shape) if callable(initial) else initial, np.float64)
             if values.shape not in ((), shape):
-                raise ShapeError(f"{name!r} has shape {shape}, but starts as {values.shape}")
+                raise ShapeError(
+                    f"{name!r} has shape {shape}, but its initial value has shape {values.shape}"
+                )
             is_matrix = variable.grad_class.should_regularize
             with np.errstate(over="ignore"):
                 self.view(variable)[...] = values * scale if is_matrix else values
@@ -129,7 +131,7 @@ class Engine:
         return {name: np.array(self.view(v), order="C") for name, v in variables.items()}
 
     def assign(self, state: Mapping[str, Array]) -> None:
-        """Take a state dict that is known to fit."""
+        """Copy in a state dict that has already been checked."""
         for name, variable in self.traced.variables.items():
             self.view(variable)[...] = state[name]
 
@@ -138,7 +140,7 @@ class Engine:
         return aligned_zeros(self.arenas[PARAMS].shape, self.dtype)
 
     def inputs(self, x: object, *, finite: bool = True) -> Rows:
-        """The user's input, checked. Unless it must be `finite`, it may hold NaN, or no rows."""
+        """Check the user's input. With `finite=False`, NaN and an empty batch are allowed."""
         check_columns(self.columns, x)
         rows = Rows.of(
             self.signature.inputs, user_arrays(INPUT, self.traced.inference.input, x).values()
@@ -224,7 +226,8 @@ class Engine:
         return nested_as(shape_of(value), outputs.values())
 
     def rows_a_call(self, compiled: Compiled, rows: Rows) -> int:
-        """Few enough that Ctrl-C is soon seen, and that rows to be converted take little memory."""
+        """The rows per native call: few enough to notice Ctrl-C soon, and to convert in little
+        memory."""
         if compiled.mixes_rows:
             return max(1, len(rows))
         most = max(_LEAST_ROWS, _WORK_A_CALL // compiled.work_a_row)

@@ -1,4 +1,4 @@
-"""The graphs of a net's derivatives by its input and by its parameters."""
+"""The graphs of a net's Jacobians with respect to its input and its parameters."""
 
 import math
 
@@ -26,7 +26,7 @@ def by_input(net: Pass) -> Value:
 
 
 def by_variables(y: Tensor, variables: list[Variable]) -> Tensor:
-    """With one last axis for the elements of all `variables`."""
+    """The Jacobian of `y`, with all `variables` flattened into its last axis."""
     parts = jacobians(y, [variable.tensor for variable in variables])
     sizes = (math.prod(variable.tensor.shape) for variable in variables)
     return ops.concat([ops.reshape(x, (*y.shape, n)) for x, n in zip(parts, sizes, strict=True)])

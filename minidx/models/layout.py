@@ -35,7 +35,7 @@ class _Leaf:
 
 
 def layout_of(structure: Structure) -> tuple[slice, Layout]:
-    """The stretch of the buffer that holds these parameters, and what makes a container of it."""
+    """The slice of the buffer that holds these parameters, and a function that wraps that slice."""
     slots = [variable.place.slot for variable in leaves(structure)]
     start = min((slot.offset for slot in slots), default=0)
     relative = map_leaves(
@@ -45,7 +45,7 @@ def layout_of(structure: Structure) -> tuple[slice, Layout]:
     return slice(start, extent(slots)), _shared_layout(relative)
 
 
-@functools.lru_cache(maxsize=256)  # so that the containers of like models know each other
+@functools.lru_cache(maxsize=256)  # so that equal models share one layout
 def _shared_layout(structure: Nested[_Leaf]) -> Layout:
     make = _maker(structure) if structure != () else lambda flat: TupleGrads()
 
@@ -58,12 +58,12 @@ def _shared_layout(structure: Nested[_Leaf]) -> Layout:
 
 
 def _maker(structure: Nested[_Leaf]) -> Layout:
-    """Loops make a container in every step, so these closures do as little as they can."""
+    """Training loops build a container in every step, so these closures do the minimum."""
     if structure == ():
         return lambda flat: _EMPTY
     if isinstance(structure, tuple):
         members = [_maker(member) for member in structure]
-        if len(members) == 2:  # as most layers have, and a comprehension takes a call of its own
+        if len(members) == 2:  # the common case; a comprehension would cost another call
             first, second = members
             return lambda flat: TupleGrads((first(flat), second(flat)))
         return lambda flat: tuple.__new__(TupleGrads, [member(flat) for member in members])

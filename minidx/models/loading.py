@@ -25,7 +25,7 @@ TRAINER = "trainer"
 
 @contextmanager
 def blaming(path: PathLike) -> Iterator[None]:
-    """Report a fault in what a file holds as a fault of that file."""
+    """Turn an error about a file's contents into a `CheckpointError` that names the file."""
     try:
         yield
     except KeyError as error:

@@ -63,7 +63,7 @@ class Model(Generic[In, Out, G]):
         self._params = cast(G, engine.traced.tree(engine.arenas[PARAMS]))
         self._staging = Staging[Call](engine, _MOST_STAGED_BYTES)
         self._jacobians: dict[str, Value] = {}
-        # One sample of floats that needs no checks has a still shorter path.
+        # Bound calls for the fastest path: one sample of floats that needs no checks.
         self._idle: list[tuple[Array, Call]] = []
         needs_checks = engine.traced.index_inputs or engine.traced.inference.trace.moments
         self._unchecked_shape = None if needs_checks else self.input_shape
@@ -138,7 +138,7 @@ class Model(Generic[In, Out, G]):
             self._idle.append(sample)
             return output
         purpose = (OUTPUT, bool(training))
-        if (stage := self._staging.familiar(purpose, (x,))) is None:
+        if (stage := self._staging.cached(purpose, (x,))) is None:
             engine, rows = self._engine, self._engine.inputs(x, finite=False)
             engine.check_statistics()
             compiled = engine.forward(self._pass(training).output)
@@ -192,7 +192,7 @@ class Model(Generic[In, Out, G]):
             DataError: The data contains NaN or infinity, or a target is out of range.
         """
         engine, given = self._engine, (x, y, sample_weight)
-        if not isinstance(loss, Loss) or (stage := self._staging.familiar(loss, given)) is None:
+        if not isinstance(loss, Loss) or (stage := self._staging.cached(loss, given)) is None:
             objective.check_loss(loss, engine.traced.training)
             data = engine.dataset(loss, *given)
             engine.check_statistics()
@@ -230,7 +230,7 @@ class Model(Generic[In, Out, G]):
             parameter gradients are summed over the rows, not averaged.
         """
         engine, purpose, given = self._engine, (OUTPUT_GRADS, bool(training)), (x, output_grads)
-        if (stage := self._staging.familiar(purpose, given)) is None:
+        if (stage := self._staging.cached(purpose, given)) is None:
             net, rows = self._pass(training), engine.inputs(x)
             incoming = user_arrays(OUTPUT_GRADS, net.output, output_grads).items()
             for (name, values), spec in zip(incoming, engine.signature.outputs, strict=True):
@@ -438,7 +438,7 @@ def build(
 
 
 def engine_of(model: Model[Any, Any, Any]) -> Engine:
-    """The one way to a model's insides."""
+    """The model's internals. Other packages use this, and never the private attribute."""
     if not isinstance(model, Model):
         raise ConfigError(
             f"this takes a model, not a {type(model).__name__}; net.build(), minidx.load(path) "

@@ -20,8 +20,8 @@ GRADS, OUTPUT_GRADS = "grads", "output_grads"
 
 @dataclass(frozen=True)
 class Objective:
-    """A loss, with the form that the data has: its targets, and sample weights or not. Unless it is
-    `in_users_units`, it is taken before any `Unstandardize`."""
+    """A loss, with the form of the targets and whether there are sample weights. The loss is
+    computed before any `Unstandardize`, unless `in_users_units` is set."""
 
     loss: Loss
     targets: Nested[Target]
@@ -42,38 +42,38 @@ class Objective:
         if not self.is_weighted:
             return self.loss._mean(output, target, None)
         loss, denominator = self.loss._mean(output, target, feed(SAMPLE_WEIGHT, ()))
-        new = rewritten([loss, denominator], _without_weightless_rows)
+        new = rewritten([loss, denominator], _without_zero_weight_rows)
         return new[loss], new[denominator]
 
     def statistics(self, net: Pass) -> dict[Stored, Tensor]:
         """The new value of each statistic that a step changes."""
         if not self.is_weighted:
             return net.trace.updates
-        new = rewritten(net.trace.updates.values(), _without_weightless_rows)
+        new = rewritten(net.trace.updates.values(), _without_zero_weight_rows)
         return {
-            place: ops.where(_rows_that_count(), new[value], stored(place))
+            place: ops.where(_weighted_row_count(), new[value], stored(place))
             for place, value in net.trace.updates.items()
         }
 
 
-def _rows_that_count() -> Tensor:
+def _weighted_row_count() -> Tensor:
     return ops.batch_sum(feed(SAMPLE_WEIGHT, ()) > 0)
 
 
-def _without_weightless_rows(_: Tensor, node: Tensor) -> Tensor:
+def _without_zero_weight_rows(_: Tensor, node: Tensor) -> Tensor:
     """A rewrite after which no sum over the batch, such as BatchNorm's, sees rows of weight 0."""
     if isinstance(node.op, RowCount):
-        return ops.maximum(_rows_that_count(), 1)
+        return ops.maximum(_weighted_row_count(), 1)
     if not sums_rows(node):
         return node
     return replace(node, inputs=(ops.where(feed(SAMPLE_WEIGHT, ()), node.inputs[0], 0),))
 
 
 def _in_standard_units(net: Pass, target: Value) -> tuple[Value, Value]:
-    """The output and the target, without the units that the net's last layers give them.
+    """The output before any final `Unstandardize`, and the target standardized to match.
 
-    A layer's target is at its output's place in the targets. If that target also scores other
-    outputs, all stay in the user's units.
+    Targets are nested like the outputs. If one target also scores other outputs, none of them is
+    standardized.
     """
     standard: dict[Tensor, Tensor] = {}
     for visit, path in net.units:
@@ -94,7 +94,7 @@ def _in_standard_units(net: Pass, target: Value) -> tuple[Value, Value]:
 
 
 def reported(loss: Tensor, denominator: Tensor) -> dict[Stored, Tensor]:
-    """The writes that leave both in the step's row of `LOSSES`."""
+    """The writes that store the loss and its denominator in the step's row of `LOSSES`."""
     places = (scalar_place(LOSSES, name, k) for k, name in enumerate(("loss", "denominator")))
     return dict(zip(places, (loss, denominator), strict=True))
 
@@ -137,6 +137,6 @@ def check_loss(loss: object, net: Pass, stacklevel: int = 3) -> None:
     if not isinstance(loss, Loss):
         advice = "; decorate a function with @mx.loss_function" if callable(loss) else ""
         raise ConfigError(f"{loss!r} is not a loss{advice}")
-    loss._targets(shape_of(net.output))  # refuses an output that it can't take
+    loss._targets(shape_of(net.output))  # raises if the output doesn't fit the loss
     for message in loss._mistakes(net.output, lambda y: [v.layer._gives for v in net.endings(y)]):
         warnings.warn(message, stacklevel=stacklevel)

@@ -1,4 +1,4 @@
-"""What is saved of a model, and the checks on taking it back."""
+"""The contents of a model file, and the checks on a state dict that is loaded."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ NET, HEADER = "net", "model"
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """The section of a model file that says what the net alone does not."""
+    """The section of a model file with the input shape, the dtype and the column names."""
 
     input_shape: NestedShape
     dtype: Precision
@@ -34,8 +34,8 @@ def contents_of(engine: Engine) -> Contents:
     traced = engine.traced
     if isinstance(traced.net, Derived):
         raise ConfigError(
-            "a derived model holds a function, which no file can; save the model that it came "
-            "from, and derive it again after loading"
+            "a derived model can't be saved, since it contains a Python function; save the model "
+            "that it came from, and derive it again after loading"
         )
     header = Header(traced.input_shape, traced.precision, engine.columns)
     net = to_json(cast(Config, traced.net), indent=None)
@@ -76,7 +76,7 @@ def checked_state(
         if np.isnan(arrays[mean]).all() and np.isnan(arrays[std]).all():
             unset |= {mean, std}
         elif moments.estimate != "bins" and (arrays[std] <= 0).any():
-            raise DataError(f"{std!r} must be above 0; give a constant column a spread of 1")
+            raise DataError(f"{std!r} must be above 0; use 1 for a constant column")
     for name, array in arrays.items():
         if name not in unset and not np.isfinite(array).all():
             raise DataError(f"{name!r} holds NaN or a number too large for {dtype}")

@@ -1,6 +1,7 @@
-"""The short path for loops written in Python: buffers that stay bound, for each form of batch.
+"""The fast path for training loops written in Python: reusable buffers, bound to a program.
 
-A batch of a form that has passed the full checks before needs only its values checked.
+A batch's *form* is its nesting, shapes and dtypes. Once a form has passed the full checks, later
+batches of that form only have their values checked.
 """
 
 import math
@@ -24,15 +25,15 @@ _MOST_FORMS = 8
 
 
 class _Feed(NamedTuple):
-    """`buffer` is shaped as the user's array. With `bounds`, that array's values must lie from the
-    first to the second, and the largest must reach the third."""
+    """An input buffer, shaped like the user's array. `bounds` are the lowest and highest valid
+    value, and the least that the array's maximum may be."""
 
     buffer: Array
     bounds: tuple[float, float, float] | None
 
 
 class Stage(NamedTuple, Generic[T]):
-    """`call` is bound to `feeds`. Its user has it alone, and then appends the stage to `idle`."""
+    """A `call` bound to `feeds`. A thread uses it exclusively, and then returns it to `idle`."""
 
     call: T
     feeds: list[_Feed]
@@ -40,7 +41,7 @@ class Stage(NamedTuple, Generic[T]):
 
 
 def _form(values: tuple[object, ...], arrays: list[Any]) -> list[Any]:
-    """All that the full checks look at, but for the numbers. Collects the members in `arrays`."""
+    """The types, shapes and dtypes in `values`. Also collects the arrays in `arrays`."""
     form: list[Any] = []
     for value in values:
         if type(value) is np.ndarray:
@@ -52,24 +53,24 @@ def _form(values: tuple[object, ...], arrays: list[Any]) -> list[Any]:
 
 
 class Staging(Generic[T]):
-    """Batches of more than `most_bytes` are read where they are, and not remembered."""
+    """A cache of stages. Batches larger than `most_bytes` are read in place, and not cached."""
 
     def __init__(self, engine: Engine, most_bytes: float = math.inf) -> None:
         self._engine, self._most_bytes = engine, most_bytes
         self._has_moments = bool(engine.traced.inference.trace.moments)
-        self._familiar: dict[Hashable, list[Stage[T]]] = {}
+        self._cached: dict[Hashable, list[Stage[T]]] = {}
         self._idle: dict[Hashable, list[Stage[T]]] = {}
 
-    def familiar(self, purpose: Hashable, given: tuple[object, ...]) -> Stage[T] | None:
+    def cached(self, purpose: Hashable, given: tuple[object, ...]) -> Stage[T] | None:
         """A stage that holds the user's arrays, if they are valid and of a known form."""
         arrays: list[Array] = []
         try:
-            stage = self._familiar[purpose, *_form(given, arrays)].pop()
+            stage = self._cached[purpose, *_form(given, arrays)].pop()
         except (KeyError, IndexError):
             return None
-        for array, (buffer, bounds) in zip(arrays, stage.feeds):  # noqa: B905  # the form saw to it
+        for array, (buffer, bounds) in zip(arrays, stage.feeds):  # noqa: B905  # same length
             if bounds:
-                # As `extremes` does; a call would take as long again.
+                # `extremes`, inlined: calling it would double the time.
                 least, most = array.item(array.argmin()), array.item(array.argmax())
                 if not (bounds[0] <= least and bounds[2] <= most <= bounds[1]):
                     break
@@ -98,7 +99,7 @@ class Staging(Generic[T]):
         if bounds is None:
             key = (purpose, rows.is_single, *(array.shape for array in rows.arrays.values()))
             key, arrays = (*key, getattr(rows, "objective", None)), [*rows.arrays.values()]
-        known = self._idle if bounds is None else self._familiar
+        known = self._idle if bounds is None else self._cached
         if key not in known and len(known) >= _MOST_FORMS:
             known.pop([*known][0], None)  # noqa: RUF015  # a copy, since other threads may add
         idle = known.setdefault(key, [])
@@ -120,7 +121,7 @@ class Staging(Generic[T]):
     def _bounds(
         rows: Rows, arrays: list[Array], finite: bool
     ) -> list[tuple[float, float, float] | None] | None:
-        """Those of each feed, or `None` if such arrays always need the full checks."""
+        """The bounds of each feed, or `None` if such arrays always need the full checks."""
         if [a.size for a in arrays] != [a.size for a in rows.arrays.values()]:
             return None
         found: list[tuple[float, float, float] | None] = []

@@ -25,7 +25,7 @@ _MOST_SAMPLED = 1 << 21
 def _mean_and_std(
     name: str, parts: Iterable[Array], dtype: np.dtype[np.floating]
 ) -> tuple[Array, Array]:
-    """Of each place on the last axis. Parts are merged by the update of Chan, Golub and LeVeque."""
+    """For each column (last axis). Parts are merged by the update of Chan, Golub and LeVeque."""
     count, mean, squares, rounding = 0, np.zeros(1), np.zeros(1), np.zeros(1)
     ends = np.empty(0)
     for part in parts:
@@ -50,7 +50,7 @@ def _mean_and_std(
             'with dtype="float64"',
             stacklevel=2,
         )
-    # A deviation that may be only rounding error is never used to magnify its column.
+    # Dividing by a standard deviation that is only rounding error would amplify noise.
     noise = max(4 * float(np.finfo(dtype).eps), 1e-13) * np.abs(mean) + np.finfo(dtype).tiny
     return mean, np.where(std > noise, std, np.maximum(std, 1))
 
@@ -75,7 +75,7 @@ def _estimated(
     sample = _sample(_values(engine, moments.mean, chunks()), shape[0])
     shares = [0.25, 0.5, 0.75] if moments.estimate == "robust" else np.linspace(0, 1, shape[1] + 1)
     edges = np.quantile(sample, shares, axis=0)
-    # A range that may be only rounding error is never used to magnify its column.
+    # Dividing by a range that is only rounding error would amplify noise.
     noise = 1e-6 * (np.abs(mean) + std)
     if moments.estimate == "robust":
         return edges[1], np.where(edges[2] - edges[0] > noise, edges[2] - edges[0], std)
@@ -84,7 +84,7 @@ def _estimated(
 
 
 def _unrounded(engine: Engine, rows: Rows, value: Tensor) -> Array:
-    """In float64 if `value` comes from the input alone, so that the model's dtype loses nothing."""
+    """Evaluate `value`, in float64 if it depends only on the input, to avoid rounding."""
     nodes = topological([value])
     if any(isinstance(node.op, Stored) for node in nodes):
         return np.asarray(engine.predict(rows, value))
@@ -92,7 +92,7 @@ def _unrounded(engine: Engine, rows: Rows, value: Tensor) -> Array:
 
 
 def _target_name(rows: Rows, path: Path) -> str:
-    """The target at this place of the output, or the one that scores all of a tuple around it."""
+    """The name of the target for the output at `path`, or for a tuple that contains that output."""
     for depth in range(len(path), -1, -1):
         if (name := TARGET + "".join(f"[{k}]" for k in path[:depth])) in rows.arrays:
             return name
@@ -100,7 +100,8 @@ def _target_name(rows: Rows, path: Path) -> str:
 
 
 def _values(engine: Engine, mean: Variable, chunks: Iterable[Rows]) -> Iterator[Array]:
-    """All that a layer sees, in every call if it is shared, unless that depends on the layer."""
+    """The values that a layer's statistics describe, over all uses of a shared layer. Uses that
+    depend on the layer's own output are skipped."""
     net = engine.traced.inference
     seen = [m.source for m in net.trace.moments if m.mean is mean and m.source is not None]
     sources = [as_float(source) for source in seen if mean.tensor not in topological([source])]
@@ -135,12 +136,12 @@ def set_unset_moments(engine: Engine, chunks: Callable[[], Iterable[Rows]]) -> N
 def learn_from_first_data(
     engine: Engine, chunks: Callable[[], Iterable[Dataset]], columns: tuple[str, ...] | None
 ) -> None:
-    """Take from training data what is taken only once: statistics and column names."""
+    """Set the statistics and the column names from training data, if they are not set yet."""
 
     def checked() -> Iterator[Dataset]:
         for index, data in enumerate(chunks()):
             if not index:
-                data.objective.mean(engine.traced.training)  # refuses unfit targets
+                data.objective.mean(engine.traced.training)  # raises if the targets don't fit
             yield data
 
     if engine.unset_statistic():

@@ -22,14 +22,14 @@ from minidx.shapes import Array, FloatArray, NestedShape, PartialShape, leaves, 
 In = TypeVar("In", bound=NestedShape)
 Out = TypeVar("Out", bound=NestedShape)
 
-# In one native call, between which Ctrl-C is seen.
+# The most time steps in one native call. Ctrl-C is seen only between calls.
 _MOST_STEPS = 4096
 
 
 def stepper_for(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], origins: Mapping[Tensor, Visit]
 ) -> Stepper:
-    """The time axis is the one that reaches a scan or a convolution as its own."""
+    """Find the time axis, along which a scan or a convolution runs, and rewrite for one step."""
     attempts: list[tuple[Stepper, NotCausal | None]] = []
     for axes in itertools.product(*(range(len(x.shape)) for x in inputs)):
         if len({x.shape[axis] for x, axis in zip(inputs, axes, strict=True)}) == 1:
@@ -41,7 +41,7 @@ def stepper_for(
                 attempts.append((stepper, error))
     if not attempts:
         raise ConfigError("a stream needs a time axis of one length in every array of the input")
-    # Failing that, the axis that gets furthest tells best what is wrong.
+    # If no axis works, the one that got furthest gives the most useful error.
     stepper, fault = max(attempts, key=lambda a: (a[0].has_met_time_op, not a[1], len(a[0].steps)))
     if fault is not None:
         layer = describe(origins[fault.node]) if fault.node in origins else "the net"

@@ -62,7 +62,8 @@ class Pass:
 
     @cached_property
     def units(self) -> list[tuple[Visit, Path]]:
-        """Each use of a layer that states units, with its first array's place in the output."""
+        """Each use of a layer such as `Unstandardize`, with the path to its first array in the
+        output."""
         places = dict(zip(leaves(self.output), _paths(self.output), strict=True))
         stating = [visit for visit in self.trace.visits if visit.units]
         for visit in stating:
@@ -101,9 +102,9 @@ class TracedNet:
         """Trace `net` and lay its variables out. Nothing of the variables' size is allocated."""
         shape = input_shape or net.input_shape()
         if not is_known(shape):
-            stated = "open" if shape is None else show(shape)
+            stated = "unknown" if shape is None else show(shape)
             raise ShapeError(
-                f"the input shape of {net!r} is {stated}; state it first, as in "
+                f"the input shape of {net!r} is {stated}; declare it first, as in "
                 "`Input(1, 28, 28) >> ...`"
             )
         net._shape_after(shape)
@@ -154,7 +155,7 @@ class TracedNet:
         if any(leaf.is_index for leaf in leaves(output)):
             output = map_leaves(as_float, output)
         found = Pass(x, output, trace, scope._members[0])
-        _ = found.units  # refuses those that are out of place
+        _ = found.units  # raises if a layer such as Unstandardize is not last
         return found
 
     @cached_property
@@ -194,12 +195,12 @@ class TracedNet:
 
     @staticmethod
     def _index_nodes(found: Pass) -> list[Tensor]:
-        """Of every layer, even one whose output is dropped."""
+        """The nodes that read indices, even in layers whose output is unused."""
         outputs = [output for visit in found.trace.visits for output in leaves(visit.output)]
         return [node for node in topological(outputs) if isinstance(node.op, opset.Indices)]
 
     def _index_specs(self, shapes: Mapping[str, Shape]) -> dict[str, ArraySpec]:
-        """Each place of an array gets the narrowest range of the ops that read it."""
+        """Each input element gets the narrowest index range of the ops that read it."""
         lows, highs = ({n: np.full(s, end) for n, s in shapes.items()} for end in (-np.inf, np.inf))
         selections = opset.Feed | opset.View | opset.Reshape | opset.Indices
         for node in self._index_nodes(self.inference) + self._index_nodes(self.training):

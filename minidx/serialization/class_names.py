@@ -63,8 +63,11 @@ def _by_origin(name: str, classes: Sequence[type[Config]]) -> dict[str, type[Con
 
 @dataclass(frozen=True)
 class ClassFinder:
-    """Users' classes are looked for among `expected` first. JSON that `is_saved` by minidx, and
-    not typed by hand, means a newer built-in class only where it says so."""
+    """Finds the class for a JSON type name, looking among `expected` first.
+
+    If minidx wrote the JSON (`is_saved`), a name outside `_FIRST_NAMES` is a built-in class only if
+    its origin says so. Hand-written JSON may leave the origin out.
+    """
 
     expected: Sequence[type[Config]] = ()
     is_saved: bool = False

@@ -20,7 +20,7 @@ def _first_difference(found: object, wanted: object) -> tuple[object, object] | 
 
 
 def check_like(net: AnyLayer, like: AnyLayer, source: str) -> None:
-    """Refuse a net whose layers or sizes differ from `like`'s. Rates, slopes and the like may."""
+    """Raise if the layers or sizes differ from `like`'s. Float and string options may differ."""
     if not isinstance(like, AnyLayer):
         raise ConfigError(f"like takes a net, not {like!r}; for a model, pass model.net")
     if difference := _first_difference(net, like):

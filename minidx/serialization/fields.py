@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Section(Config, abstract=True):
-    """A part of a config whose place says what it is, so that its JSON has no "type" field."""
+    """A part of a config whose class follows from its position, so its JSON has no "type" field."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__(abstract=True)
@@ -56,7 +56,7 @@ def json_type(hint: Any) -> Any:
 
 
 def _checked(rule: Rule, value: object) -> object:
-    """Numbers out of range are faults of their field. Whole descriptions check the rest."""
+    """Check a number's range, so that the error names its field. Constructors check the rest."""
     if is_number(value):
         rule.check("", value)
     return value

@@ -1,4 +1,4 @@
-"""Pickles name classes by module. New ones get the public path, and old paths go on importing."""
+"""Pickles name classes by module. Public classes use their public path; old paths still import."""
 
 import importlib
 import inspect

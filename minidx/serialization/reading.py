@@ -1,4 +1,4 @@
-"""From JSON to a description, or to a list of its faults with their paths."""
+"""From JSON to a config object, or to a list of errors with their JSON paths."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _class_of(data: object, kind: type[Config], path: str, classes: ClassFinder)
         source = f" from {origin}" if origin else ""
         raise ConfigError(f"{path}.type: there is no {noun} {name!r}{source}{advice}")
     if not issubclass(found, kind):
-        raise ConfigError(f"{path}: {name} is no {noun}")
+        raise ConfigError(f"{path}: {name} is not a valid {noun}")
     return found
 
 
@@ -77,8 +77,8 @@ def _holds_objects(value: object) -> TypeGuard[list[object]]:
     return isinstance(value, list) and any(isinstance(member, dict) for member in value)
 
 
-def _hollow(value: object) -> object:
-    """A field's value without the insides of the objects that it holds."""
+def _outline(value: object) -> object:
+    """A field's value, with every nested object replaced by an empty one."""
     if _holds_objects(value):
         return [member if is_number(member) else {} for member in value]
     return {} if isinstance(value, dict) else value
@@ -87,11 +87,11 @@ def _hollow(value: object) -> object:
 def _checked_fields(
     cls: type[Config], data: dict[str, object], path: str, faults: list[MinidxError]
 ) -> dict[str, object]:
-    """The given fields as Python values, with inner descriptions left hollow."""
+    """The given fields as Python values. Nested configs are left empty, to be read in turn."""
     import pydantic
 
     hints = field_types(cls)
-    outline = {n: _hollow(v) if described_class(hints.get(n)) else v for n, v in data.items()}
+    outline = {n: _outline(v) if described_class(hints.get(n)) else v for n, v in data.items()}
     try:
         checked = json_model(cls).model_validate_json(json.dumps(outline))
     except pydantic.ValidationError as error:
@@ -150,11 +150,11 @@ def _read(
     try:
         return cls._from_fields(values)
     except MinidxError as error:
-        faults.append(_placed(error, cls, path))
+        faults.append(_with_path(error, cls, path))
         return None
 
 
-def _placed(error: MinidxError, cls: type[Config], path: str) -> MinidxError:
+def _with_path(error: MinidxError, cls: type[Config], path: str) -> MinidxError:
     """`error`, with the JSON path of the part at fault in front."""
     if isinstance(error, FieldError):
         return ConfigError("\n".join(f"{path}.{line}" for line in str(error).splitlines()))

@@ -25,7 +25,7 @@ class Solution:
 
 
 class Finished(Exception):
-    """Ends a solver from wherever it is. With `is_stalled`, it could gain nothing more."""
+    """Raised to stop a solver. `is_stalled` means that it could not lower the loss any further."""
 
     def __init__(self, reason: str, *, converged: bool = False, is_stalled: bool = False) -> None:
         super().__init__(reason)
@@ -53,7 +53,7 @@ class Descent:
         self.solution.loss.append(loss)
         self.problem.assign(vector)
         if self._after_step(self.solution):
-            raise Finished("on_step ended it")
+            raise Finished("on_step returned True")
 
     def goes_on(self) -> bool:
         return len(self.solution.loss) < self.steps

@@ -34,13 +34,13 @@ class Solver(Config, abstract=True):
     tolerance_change: NonNegative = 1e-10
 
     def _check_problem(self, problem: Problem) -> None:
-        """Refuse at once what would take too long or too much memory."""
+        """Raise `ConfigError` if the problem would take too much time or memory."""
 
     def _check_dense(self, problem: Problem) -> None:
         if problem.size > _MOST_DENSE:
             raise ConfigError(
                 f"{type(self).__name__} takes up to {_MOST_DENSE:,} parameters, since it keeps a "
-                f"matrix of their pairs, but this net has {problem.size:,}; use LBFGS"
+                f"dense Hessian estimate, but this net has {problem.size:,}; use LBFGS"
             )
 
     def _minimise(self, descent: Descent) -> None:
@@ -129,7 +129,7 @@ def descend(optimizer: Optimizer, descent: Descent) -> None:
     for step in range(descent.steps):
         compiled.fill(memory[PER_STEP], 0, step)
         with np.errstate(over="ignore"):
-            memory[GRADS][problem.places], given_loss[0] = gradient, loss
+            memory[GRADS][problem.offsets], given_loss[0] = gradient, loss
         update(0, 1, 0)
         loss, gradient = problem.loss_and_gradient(vector := problem.vector())
         descent.advance(vector, loss if np.isfinite(vector).all() else math.nan)

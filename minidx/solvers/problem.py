@@ -27,8 +27,8 @@ _LEAST_JACOBIAN_ROWS = 128
 
 @dataclass
 class Summand:
-    """`weight` times the mean loss of a model, in inference mode, on checked data. One that
-    `is_whole` can't be taken as the mean of its pieces' means."""
+    """`weight` times the mean loss of a model on checked data, in inference mode. `is_whole` means
+    that the rows must be one batch, because the loss is not an average over pieces."""
 
     engine: Engine
     data: Dataset
@@ -95,8 +95,8 @@ class Summand:
         return Program({"jacobian": jacobian, "residual": residual})
 
     def linearised(self, variables: Sequence[Variable]) -> Iterator[tuple[float, Array, Array]]:
-        """In pieces: a factor, residuals whose squares times it add up to the loss, and their
-        Jacobian. The next piece overwrites both arrays."""
+        """For each piece of the rows: a factor, the residuals and their Jacobian. The loss is the
+        sum of the factor times the squared residuals. The next piece overwrites both arrays."""
         key = ("residuals", self.goal, *(variable.place for variable in variables))
         compiled = self.engine.compiled(key, lambda: self._residual_program(variables))
         outputs, size = compiled.program.results["jacobian"].shape
@@ -117,7 +117,7 @@ def _flat(value: Value) -> list[Tensor]:
 
 
 class Problem:
-    """`variables` are the parameters that no summand has frozen. A vector has their elements."""
+    """`variables` are the parameters that no summand has frozen. A vector concatenates them."""
 
     def __init__(self, summands: Sequence[Summand]) -> None:
         self.summands, self.engine = summands, summands[0].engine
@@ -125,8 +125,9 @@ class Problem:
         for k, summand in enumerate(summands):
             if summand.engine.arenas[PARAMS] is not self._arena:
                 raise ConfigError(
-                    f"term {k} has other parameters than term 0; use one model and those that "
-                    "its derive and part give, and put several nets side by side with Fork"
+                    f"term {k} doesn't share its parameters with term 0; use one model and those "
+                    "that its derive and part return. To solve for several nets, combine them "
+                    "with Fork"
                 )
         declared = [v for summand in summands for v in summand.net.trace.parameters]
         frozen = {variable.place for variable in declared if variable.frozen}
@@ -138,17 +139,17 @@ class Problem:
         self.size = sum(math.prod(variable.tensor.shape) for variable in self.variables)
 
     @cached_property
-    def places(self) -> Array:
-        """Where each element of a vector lies in the parameters' buffer."""
-        places = np.arange(len(self._arena))
-        return np.concatenate([v.place.slot.view(places) for v in self.variables], axis=None)
+    def offsets(self) -> Array:
+        """The index in the parameter buffer of each element of a vector."""
+        offsets = np.arange(len(self._arena))
+        return np.concatenate([v.place.slot.view(offsets) for v in self.variables], axis=None)
 
     def vector(self) -> Array:
-        return self._arena[self.places].astype(np.float64)
+        return self._arena[self.offsets].astype(np.float64)
 
     def assign(self, vector: Array) -> None:
         with np.errstate(over="ignore"):
-            self._arena[self.places] = vector
+            self._arena[self.offsets] = vector
 
     def loss(self, vector: Array, gradient: Array | None = None) -> float:
         self.assign(vector)
@@ -157,4 +158,4 @@ class Problem:
 
     def loss_and_gradient(self, vector: Array) -> tuple[float, Array]:
         gradient = np.zeros(len(self._arena))
-        return self.loss(vector, gradient), gradient[self.places]
+        return self.loss(vector, gradient), gradient[self.offsets]

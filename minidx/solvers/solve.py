@@ -31,8 +31,8 @@ _SOLVER = Rule(
     lambda v: isinstance(v, Solver | Optimizer) and type(v) is not Solver,
 )
 
-# Shares of the first loss. Below the one, a solver that stalls in float32 has met that type's
-# rounding and not the data's noise; below the other, so has any.
+# Fractions of the initial loss. A float32 result is limited by rounding, and not by noise in the
+# data, if the solver stalls below the first, or stops for any reason below the second.
 _STALLS_ON_ROUNDING, _MOSTLY_ROUNDING = 1e-4, 1e-9
 
 
@@ -162,7 +162,7 @@ def solve(
             problem.assign(descent.best[1])
             raise
     problem.assign(descent.vector)
-    return _finish(descent, Finished(f"it took all {steps:,} steps"))
+    return _finish(descent, Finished(f"the limit of {steps:,} steps was reached"))
 
 
 @contextmanager

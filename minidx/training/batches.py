@@ -10,7 +10,7 @@ from minidx.shapes import Array, ceil_div
 from minidx.training.call_splitter import CallSplitter
 from minidx.training.run import Run, Steps
 
-# The order is made in pieces, so that nothing else is as long as it.
+# The row order is built in pieces, so that no temporary array is as long as the data.
 _ROWS_AT_ONCE = 8192
 
 
@@ -42,7 +42,7 @@ class Batches:
         return self._calls.gather(row, row + self._size)
 
     def advance(self, most: int) -> Array:
-        """Take from one to `most` steps. Gives a view of each one's loss and its denominator."""
+        """Take between one and `most` steps. Returns a view of each step's loss and denominator."""
         most = min(most, self._run.steps_left_in_window)
         while True:
             began = time.perf_counter()
@@ -51,5 +51,5 @@ class Batches:
             if reported is not None:
                 self._pace.note(stop - start, began, self._run.state.dense_bytes)
                 return reported
-            # Steps repeat exactly, so halving closes in on the one that fails, which raises.
+            # Steps are deterministic, so bisection finds the failing one, which then raises.
             most = ceil_div(stop - start, self._size) // 2

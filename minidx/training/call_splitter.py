@@ -1,4 +1,4 @@
-"""Cutting a pass over rows into calls that are brief, and that convert only a piece of the data."""
+"""Splits a pass over the rows into short native calls, converting the data piece by piece."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -14,8 +14,8 @@ from minidx.shapes import Array
 SECONDS_A_CALL = 0.05
 """Python sees Ctrl-C only between two native calls."""
 
-# The state is backed up and checked around each call, at about this rate. A large one gets longer
-# calls, so that this takes a tenth of the time.
+# Weights and optimizer state are backed up and checked around each call, at about this speed. A
+# large model gets longer calls, so that this overhead stays at a tenth of the time.
 _BYTES_A_SECOND = 3e9
 _MOST_SECONDS_A_CALL = 1.0
 
@@ -24,7 +24,7 @@ Bound = TypeVar("Bound")
 
 @dataclass
 class Pace:
-    """How many rows the next call may take, going by the last."""
+    """How many rows the next call may process, estimated from the speed of the last call."""
 
     rows: float = 0
 

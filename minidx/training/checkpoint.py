@@ -1,4 +1,4 @@
-"""What a checkpoint holds beyond the model, and the folder of a run's last few."""
+"""The trainer's part of a checkpoint file, and the folder of recent checkpoints."""
 
 import dataclasses
 import json
@@ -64,7 +64,7 @@ def contents_of(run: Run) -> file.Contents:
 
 
 def resume(run: Run, progress: Progress, arrays: Mapping[str, Array]) -> None:
-    """Bring a new run to where another had this `progress` and these `state_arrays`."""
+    """Restore the `progress` and the `state_arrays` of a saved run into a new run."""
     at = progress.position
     for name, count in {
         "steps": progress.steps,
@@ -105,7 +105,7 @@ def latest(path: PathLike) -> PathLike:
 
 @contextmanager
 def keeping_if_open() -> Iterator[None]:
-    """Windows won't replace a checkpoint that another process has open. That ends no run."""
+    """Warn and go on if Windows can't replace a checkpoint because another process has it open."""
     try:
         yield
     except CheckpointError as error:
@@ -122,7 +122,7 @@ class Saver(Hook):
         self._run, self._keep = run, settings.keep
         self._folder = folder = Path(settings.folder).absolute()
         self._timer = Timer(settings.every, run.progress.steps)
-        contents_of(run)  # What can't be saved is refused now, not after an hour of training.
+        contents_of(run)  # If the run can't be saved, fail now and not after an hour of training.
         with failing_to(f"keep checkpoints in {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
             found = _by_step(folder)
@@ -148,7 +148,7 @@ class Saver(Hook):
 
     def _prune(self) -> None:
         old = [path for _, path in _by_step(self._folder)[: -self._keep]]
-        # Drafts are left only by a process that was killed while it saved.
+        # Temporary files are left behind only by a process that was killed while saving.
         for path in [*old, *self._folder.glob(DRAFT.format("step-*"))]:
             with suppress(OSError):  # Windows keeps an open file; the next save tries again
                 path.unlink()

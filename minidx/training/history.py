@@ -1,4 +1,4 @@
-"""What `fit` gives back, and the hook that keeps it."""
+"""The result of `fit`, and the hook that fills it in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The epoch loop. All that differs between its users is in the hooks that they give it."""
+"""The epoch loop. Callers customize it only through hooks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from minidx.training.run import Run
 
 @dataclass
 class EpochEnd:
-    """What epoch `number` gave, with a draft of the `progress` and `best_weights` to go on from."""
+    """The results of epoch `number`, with drafts of the next `progress` and `best_weights`."""
 
     number: int
     loss: float
@@ -24,7 +24,7 @@ class EpochEnd:
 
 
 class Hook:
-    """Steers or watches a run. Each method is called on all hooks, in their order."""
+    """A callback that controls or observes a run. Each method is called on all hooks in order."""
 
     def start(self) -> None:
         """Before the first epoch."""
@@ -41,10 +41,10 @@ class Hook:
         """`reported` has the loss of each step, and its denominator."""
 
     def judge(self, end: EpochEnd) -> None:
-        """Fill in `end`, and change nothing else: after Ctrl-C the epoch is judged again."""
+        """Fill in `end`, with no other side effects: after Ctrl-C, this is called again."""
 
     def after_epoch(self, end: EpochEnd) -> None:
-        """The run has taken on the draft in `end`."""
+        """After the run has adopted the drafts in `end`."""
 
     def finish(self) -> None:
         """After the last epoch, unless there was an error or an interrupt."""
@@ -56,7 +56,7 @@ class Hook:
 def run_epochs(
     run: Run, epoch: Callable[[], Iterable[Batches]], count: int, hooks: Sequence[Hook]
 ) -> bool:
-    """Train `count` times on what `epoch` gives. Gives whether a hook wants the run to stop."""
+    """Train for `count` epochs on the batches from `epoch()`. Returns whether a hook stopped it."""
 
     def is_stopped() -> bool:
         return any(hook.wants_stop() for hook in hooks)

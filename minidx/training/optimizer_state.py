@@ -93,7 +93,7 @@ class OptimizerState:
         self._state_tables = [table for table in self.tables if table not in self._weight_tables]
 
     def back_up(self, indices: Array | None = None) -> None:
-        """The call names no rows of a table but those among `indices`, if they are given."""
+        """If `indices` are given, the next call changes only those rows of a sparse table."""
         self.buffers.back_up()
         for table in self.tables:
             table.back_up(indices)
@@ -110,7 +110,7 @@ class OptimizerState:
         return not self.tables or all(_is_finite(table.changed()) for table in self._weight_tables)
 
     def has_finite_state(self) -> bool:
-        """A sum of squares that overflows would stall its weight for good, with no other sign."""
+        """A sum of squares that overflows would silently freeze its weight."""
         for array in self._states:
             if not _is_bounded_above(self.buffers.non_finite(array)):
                 return False

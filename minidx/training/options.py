@@ -22,7 +22,7 @@ _Interval: TypeAlias = Annotated[int | timedelta, _INTERVAL]
 NO_LIMIT = 1 << 62
 
 
-# These are `abstract` only in that they have no JSON form.
+# These classes can be instantiated. `abstract` only means that they have no JSON form.
 class Patience(Config, abstract=True):
     """A rule that fires after `patience` epochs in a row without improvement."""
 
@@ -107,7 +107,8 @@ class Recording(Config, abstract=True):
 
 
 class Timer:
-    """Says when an interval has passed. Steps fall due at its multiples, wherever a run began."""
+    """Tells when an interval has passed. A step interval is due at its multiples, even after a
+    resume."""
 
     def __init__(self, every: int | timedelta, step: int) -> None:
         self._every = every

@@ -1,4 +1,4 @@
-"""What a run must remember, beyond its weights, to go on exactly as it would have."""
+"""The counters that a run needs, besides its weights, to resume exactly."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Any
 
 @dataclass
 class Position:
-    """Where a run stands: after `epoch` whole epochs, `chunk` whole chunks and `row` rows.
+    """The position in the data: after `epoch` whole epochs, `chunk` whole chunks and `row` rows.
 
-    `rows` and `fingerprint` identify the data, so that a place in one set is not taken for a place
-    in another. The sums are those of the epoch's loss so far.
+    `rows` and `fingerprint` identify the data, so that an epoch is never resumed on other data.
+    `loss_sum` and `denominator` accumulate the epoch's mean loss.
     """
 
     epoch: int = 0
@@ -28,7 +28,7 @@ class Position:
 
 @dataclass(frozen=True)
 class BestSoFar:
-    """The lowest value of `subject`, its epoch, and the number of epochs since the last gain."""
+    """The lowest value of the monitored `subject`, its epoch, and the epochs without a gain."""
 
     subject: str = ""
     best: float | None = None
@@ -46,7 +46,7 @@ class BestSoFar:
 
 @dataclass
 class Progress:
-    """The numbers of a run. `steps` counts the updates, and `rate_scale` multiplies the rate.
+    """The counters of a run. `steps` counts the updates, and `rate_scale` scales the learning rate.
 
     Fields that belong together are assigned in one statement, which Ctrl-C can't split.
     """

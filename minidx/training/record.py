@@ -31,8 +31,9 @@ class Moment:
 
 @dataclass(frozen=True)
 class StepLine(Moment):
-    """`loss` is the mean since the last such line. The rest is of the last step alone: its rate,
-    each layer's gradient norm, and its gradients' cosine with those of the step before."""
+    """`loss` is the mean since the previous such line. The other fields describe the last step: its
+    learning rate, each layer's gradient norm, and the cosine similarity with the previous
+    gradients."""
 
     loss: float | None
     rate: float | None
@@ -86,7 +87,7 @@ class Record:
 
 
 def check_start(path: PathLike, line: bytes) -> None:
-    """Refuse all but a start line, with which a record and each call of `fit` in it begin."""
+    """Raise `DataError` unless this is a start line, which each call of `fit` writes first."""
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError):
@@ -137,7 +138,7 @@ def read_record(path: PathLike) -> Record:
 
 
 def _whole_lines(path: PathLike) -> Iterator[tuple[int, bytes, object, object]]:
-    """The number, the text, the kind and the parsed JSON of each line that is not torn."""
+    """The number, text, kind and parsed JSON of each line that was not cut short by a kill."""
     with failing_to(f"read {path}", DataError), open(path, "rb") as file:
         check_start(path, file.read(LONGEST_START).lstrip().partition(b"\n")[0])
         file.seek(0)

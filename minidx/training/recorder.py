@@ -1,4 +1,4 @@
-"""Writing the record of a run. It only looks on: the run has the same bits without it."""
+"""Writes the record of a run. Recording never changes the results of training."""
 
 import functools
 import json
@@ -35,7 +35,7 @@ def _shortest(array: Array) -> object:
 
 
 class Recorder(Hook):
-    """Gradients come from a program of their own, run on the two batches before each step line."""
+    """Gradients come from a separate program, run on the two batches before each step line."""
 
     def __init__(self, settings: Recording, run: Run) -> None:
         self._path, self._run, every = settings.path, run, settings.weights_every
@@ -49,7 +49,7 @@ class Recorder(Hook):
             self._file = open(self._path, "ab")  # noqa: SIM115  # closed by `close`
 
     def _check_earlier_lines(self) -> bool:
-        """Refuse a file that is not a record. Gives whether its last line lacks its end."""
+        """Raise if the file is not a record. Returns whether its last line lacks a newline."""
         if not os.path.isfile(self._path) or not os.path.getsize(self._path):
             return False
         with open(self._path, "rb") as file:

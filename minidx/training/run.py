@@ -1,4 +1,4 @@
-"""The state of a run, and the one way in which it advances: whole steps that stay finite."""
+"""The state of a run. It advances only by whole steps, and a non-finite step is undone."""
 
 from __future__ import annotations
 
@@ -56,25 +56,26 @@ class Run:
         self.best_weights: dict[str, Array] | None = None
         self.paces: defaultdict[Hashable, Pace] = defaultdict(Pace)
         self.is_in_loop = False
-        self.state = OptimizerState(engine, self._take(optimizer))
+        self.state = OptimizerState(engine, self._use(optimizer))
 
-    def _take(self, optimizer: Optimizer, required: Collection[str] | None = None) -> list[str]:
-        """Step with `optimizer` from now on. Gives the names of its states."""
+    def _use(self, optimizer: Optimizer, required: Collection[str] | None = None) -> list[str]:
+        """Switch to `optimizer`. Returns the names of its states."""
         places = update.apply_program(self.engine.traced.training, optimizer).places()
         names = [*dict.fromkeys(p.arena for p in places if p.arena.startswith(STATE_PREFIX))]
         if required is not None and set(names) != set(required):
             raise ConfigError(
-                f"{optimizer!r} needs other states, so set it between two calls of fit"
+                f"{optimizer!r} needs different optimizer state from the current one, so it can't "
+                "be set during fit; set it between two calls of fit"
             )
         self.optimizer, self._tables = optimizer, dict[Objective | None, _Tables]()
         self.needs_loss = update.GIVEN_LOSS in places
-        self.heeds_rate_scale = clock("rate_scale").op in places
+        self.uses_rate_scale = clock("rate_scale").op in places
         return names
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
         """The states that it shares with the old one stay, and any others start at 0."""
         old = self.state.arenas
-        if set(names := self._take(optimizer, old if self.is_in_loop else None)) != set(old):
+        if set(names := self._use(optimizer, old if self.is_in_loop else None)) != set(old):
             self.state = OptimizerState(self.engine, names)
             for name in old.keys() & names:
                 self.state.arenas[name][...] = old[name]
@@ -84,7 +85,8 @@ class Run:
         return self.state.buffers
 
     def tables_for(self, goal: Objective | None) -> _Tables:
-        """For steps on data or, without a goal, on given gradients."""
+        """The program and tables for steps on data or, if `goal` is `None`, on the user's
+        gradients."""
         if goal not in self._tables:
             net, dtype = self.engine.traced.training, self.engine.dtype
             program = (
@@ -168,7 +170,7 @@ class Steps:
         self._back_up(0, self._batch_size)
         try:
             loss: float = self._tables.losses.item(self._attempt(0, self._batch_size), 0)
-            if not self._is_sound(loss, loss):
+            if not self._is_valid(loss, loss):
                 raise self._failure(loss)
             run.progress.steps = first + 1
         finally:
@@ -189,7 +191,7 @@ class Steps:
         try:
             row = self._attempt(start, stop)
             reported = self._tables.losses[row : row + count]
-            if not self._is_sound(*extremes(reported[:, 0])):
+            if not self._is_valid(*extremes(reported[:, 0])):
                 if count == 1:
                     raise self._failure(reported.item(0))
                 return None
@@ -214,7 +216,7 @@ class Steps:
         self._call(start, stop, row)
         return row
 
-    def _is_sound(self, least_loss: float, most_loss: float) -> bool:
+    def _is_valid(self, least_loss: float, most_loss: float) -> bool:
         in_range = least_loss > self._least_loss and most_loss < inf
         return (
             in_range and self._run.state.has_finite_weights() and self._run.state.has_finite_state()
@@ -224,7 +226,9 @@ class Steps:
         """The error for the step that has just run. It is undone."""
         run = self._run
         if -inf < loss <= self._least_loss:
-            return uphill(run.optimizer, f"the loss is {loss:.4g} at step {run.progress.steps}")
+            return negative_loss_error(
+                run.optimizer, f"the loss is {loss:.4g} at step {run.progress.steps}"
+            )
         if not isfinite(loss):
             what = f"has a loss of {loss}"
         elif run.state.has_finite_weights():
@@ -242,7 +246,7 @@ class Steps:
         run = self._run
         data = "scale the inputs and targets, and look for a log or root of 0 or less"
         if not run.progress.steps and not isfinite(loss):
-            return f"No update had been made, so the rate is not the cause: {data}"
+            return f"No update had been made, so the learning rate is not the cause: {data}"
         rate = run.rate(run.progress.steps)
         shown = "" if rate is None else f", {rate:.3g},"
         return f"The learning rate{shown} may be too high: lower it or set grad_clip; else {data}"
@@ -258,7 +262,7 @@ def add_losses(loss_sum: float, denominator: float, reported: Array) -> tuple[fl
     return sums.item(0, -1), sums.item(1, -1)
 
 
-def uphill(optimizer: Optimizer, fault: str) -> ConfigError:
+def negative_loss_error(optimizer: Optimizer, fault: str) -> ConfigError:
     return ConfigError(
         f"{fault}, but {type(optimizer).__name__} scales its step by the loss, so it needs one "
         "of 0 or more; shift the loss, or use an optimizer such as Adam"

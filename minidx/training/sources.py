@@ -34,8 +34,8 @@ def checked_chunk(run: Run, chunk: object, where: str, columns: tuple[str, ...] 
         raise type(error)(f"in {where}, {error}") from None
 
 
-def _place_in(run: Run, rows: int, fingerprint: int, shuffle: bool) -> Position:
-    """Where the run stands if it was left in the middle of this data; else its start."""
+def _position_in(run: Run, rows: int, fingerprint: int, shuffle: bool) -> Position:
+    """The run's position if it was interrupted in this data, and otherwise the epoch's start."""
     position, fingerprint = run.progress.position, 2 * fingerprint + int(shuffle)
     if position.rows == rows and position.fingerprint == fingerprint:
         return position
@@ -49,7 +49,7 @@ class ArraySource:
         self.columns, self.fingerprint = data.columns, data.fingerprint()
 
     def _position(self) -> Position:
-        return _place_in(self._run, len(self._data), self.fingerprint, self._shuffle)
+        return _position_in(self._run, len(self._data), self.fingerprint, self._shuffle)
 
     def epoch(self) -> Iterable[Batches]:
         self._run.progress.position = self._position()
@@ -118,7 +118,9 @@ class ChunkSource:
             if data is None:
                 return
             if not index:
-                run.progress.position = _place_in(run, len(data), data.fingerprint(), self._shuffle)
+                run.progress.position = _position_in(
+                    run, len(data), data.fingerprint(), self._shuffle
+                )
             if index == (position := run.progress.position).chunk:
                 batches = Batches(run, data, self._size)
                 batches.arrange(shuffle=self._shuffle)

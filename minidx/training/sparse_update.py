@@ -1,7 +1,7 @@
-"""Updating only the rows of a sparse table that a batch names.
+"""Updates only the rows of a sparse table that a batch looks up: its *named rows*.
 
 The optimizer's rule is traced on the whole table, as for any weight. Its graph is then rewritten to
-work on the named rows, so no optimizer needs to know of them.
+work on the named rows, so optimizers need no code for sparse tables.
 """
 
 import math
@@ -59,7 +59,7 @@ class NamedRows:
         return self._gathered(ops.transpose(table))
 
     def sum(self, values: Tensor) -> Tensor:
-        """Over the named rows, each once."""
+        """The sum of `values` over the named rows, counting each row once."""
         repeats = self._totals(ops.broadcast_to(ops.splat(constant(1)), self._indices.shape))
         return ops.batch_sum(ops.sum(ops.where(repeats > 0, values / repeats, 0)))
 
@@ -95,8 +95,9 @@ def sparse_values(
                 has_old_values.update([node] if is_old else [])
             elif op != opset.Reduce("sum", (0, 1)) or is_old:
                 raise ConfigError(
-                    f"{name!r} is sparse, so a step sees only the rows that its batch names, but "
-                    f"{optimizer!r} looks at the whole table; use another, or sparse=False"
+                    f"{name!r} is sparse, so a step sees only the rows that its batch looks up, "
+                    f"but {optimizer!r} needs the whole table; use another optimizer, or "
+                    "sparse=False"
                 )
     return tables
 

@@ -17,7 +17,7 @@ def _after(best: BestSoFar, end: EpochEnd, rule: Patience) -> BestSoFar:
 
 
 class StoppingPolicy(Hook):
-    """`rows` is the fingerprint of the rows that are watched; chunks have none."""
+    """`rows` is the fingerprint of the monitored data, or `None` for chunks."""
 
     def __init__(
         self,
@@ -30,10 +30,10 @@ class StoppingPolicy(Hook):
         for rule in (stopping, plateau):
             if rule is not None and rule.monitor == "metric" and not has_metric:
                 raise ConfigError(f"{rule!r} watches the metric, so fit needs metric=...")
-        if plateau is not None and not run.heeds_rate_scale:
+        if plateau is not None and not run.uses_rate_scale:
             raise ConfigError(
-                f"Plateau can't lower the rate of {run.optimizer!r}; an optimizer must take its "
-                "rate from step.learning_rate(...), and have weights to update"
+                f"Plateau can't lower the learning rate of {run.optimizer!r}; an optimizer must "
+                "get it from step.learning_rate(...), and have weights to update"
             )
         self._run, self._stopping, self._plateau, self._rows = run, stopping, plateau, rows
 
@@ -41,7 +41,7 @@ class StoppingPolicy(Hook):
         return rule.monitor if self._rows is None else f"{rule.monitor} on {self._rows:08x}"
 
     def start(self) -> None:
-        # A best value says nothing about another measure, or about other rows.
+        # The best value so far is void if the monitored quantity or the data has changed.
         progress = self._run.progress
         if self._plateau is not None and progress.plateau.subject != self._subject(self._plateau):
             progress.plateau = BestSoFar(self._subject(self._plateau))

@@ -37,7 +37,7 @@ from minidx.training.options import Checkpoints, EarlyStopping, Plateau, Recordi
 from minidx.training.progress import Progress
 from minidx.training.progress_bar import ProgressBar, is_watched
 from minidx.training.recorder import Recorder
-from minidx.training.run import Run, Steps, uphill
+from minidx.training.run import Run, Steps, negative_loss_error
 from minidx.training.sources import ArraySource, Chunk, Chunks, ChunkSource, checked_chunk
 from minidx.training.stopping import StoppingPolicy
 from minidx.training.update import GIVEN_LOSS
@@ -151,7 +151,7 @@ class Trainer(Generic[In, Out, G]):
             DivergenceError: The step produced NaN or infinity. The step is undone.
         """
         run, given = self._run, (x, y, sample_weight)
-        if (stage := self._staging.familiar(None, given)) is None:
+        if (stage := self._staging.cached(None, given)) is None:
             data = run.engine.dataset(run.loss, *given)
             learn_from_first_data(run.engine, lambda: [data], data.columns)
             bind = functools.partial(Steps, run, data.objective, batch_size=len(data))
@@ -192,7 +192,7 @@ class Trainer(Generic[In, Out, G]):
         if loss is None and self._run.needs_loss:
             raise ConfigError(f"{type(self.optimizer).__name__} needs the loss: apply(grads, loss)")
         if loss is not None and loss < 0 and self.optimizer._scales_with_loss:
-            raise uphill(self.optimizer, f"the loss is {loss}")
+            raise negative_loss_error(self.optimizer, f"the loss is {loss}")
         self._run.engine.check_statistics()
         given_grads, flat, given_loss, steps = self._applying
         with np.errstate(over="ignore"):
@@ -275,7 +275,10 @@ class Trainer(Generic[In, Out, G]):
             if not isinstance(validation, tuple | list | None):
                 raise ConfigError("chunks can't be split by a fraction; pass validation=(x, y)")
             if sample_weight is not None:
-                raise ConfigError("chunks bring their own weights, as (x, y, sample_weight)")
+                raise ConfigError(
+                    "sample_weight can't be used with chunks; put the weights in each chunk, as "
+                    "(x, y, sample_weight)"
+                )
             source = ChunkSource(run, x, epochs, int(batch_size), shuffle)
         else:
             data = run.engine.dataset(run.loss, x, y, sample_weight).with_small_arrays_ready()
@@ -294,7 +297,7 @@ class Trainer(Generic[In, Out, G]):
         with ExitStack() as resources:
             if record is not None:
                 hooks.append(resources.enter_context(closing(Recorder(record, run))))
-            # All is checked, and from here on the model may change.
+            # Every argument has been checked. Only from here on may the model change.
             learn_from_first_data(run.engine, source.for_statistics, source.columns)
             if is_watched() if progress is None else progress:
                 bar = ProgressBar(run, epochs, source.total_steps(epochs))
@@ -402,7 +405,7 @@ class Trainer(Generic[In, Out, G]):
 
 
 def run_of(trainer: Trainer[Any, Any, Any]) -> Run:
-    """The one way to a trainer's state, for a policy that calls `run_epochs` itself."""
+    """The trainer's state, for a caller that uses `run_epochs` directly."""
     return trainer._run
 
 

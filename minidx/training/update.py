@@ -67,7 +67,8 @@ def step_program(net: Pass, goal: Objective, optimizer: Optimizer) -> Program:
 
 
 def apply_program(net: Pass, optimizer: Optimizer) -> Program:
-    """Given gradients name the rows of a sparse table in which they are not all zero."""
+    """The update from the user's gradients. In a sparse table, rows with a zero gradient are
+    skipped."""
     grads = [(variable, stored(grad_place(variable))) for variable in objective.trainable(net)]
     named = {v.place.name: ops.max(abs(g), 1, keepdims=True) for v, g in grads if v.is_sparse}
     update, _ = _update(optimizer, grads, stored(GIVEN_LOSS))

@@ -41,10 +41,10 @@ class HeldRows:
 def held_out(
     rows: int, fraction: float, seed: int, classes: Array | None = None, fold: int = 0
 ) -> Array:
-    """A mask of `fraction` of the rows, with each of `classes` in proportion. Each `fold` takes
-    the rows after the last one's.
+    """A mask of `fraction` of the rows, stratified by `classes`.
 
-    A class gives up its last row only if all others have.
+    Consecutive folds take consecutive parts of one random order. A class loses its last training
+    row only after every other class is down to one.
     """
     count = max(1, round(fraction * rows))
     if count >= rows:

@@ -165,7 +165,7 @@ def test_bad_options(integers, calibration, cause, tmp_path):
 
 def test_an_input_that_calibration_never_varies_gets_a_warning(tmp_path):
     rows = np.column_stack([np.linspace(-1, 1, 100), np.zeros(100)])
-    with pytest.warns(UserWarning, match=r"calibration never varies 1 .* first is 1"):
+    with pytest.warns(UserWarning, match=r"^1 of .* never vary in calibration .* is feature 1"):
         mx.export_c(mx.Dense(2, 2).build(), tmp_path / "net.h", integers="int8", calibration=rows)
 
 

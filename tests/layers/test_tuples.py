@@ -39,7 +39,7 @@ def numpy_model(net, **options):
         (lambda: mx.Linear(2, 3) >> mx.Stack(), "takes a tuple, but layer 0"),
         (lambda: mx.Concat(AGENT, mx.Linear(3, 1)), "Concat joins"),
         (lambda: mx.Ensemble(mx.Linear(3, 2), mx.Linear(3, 1)), "must have one shape"),
-        (lambda: (mx.Each(mx.Linear(2, 2)) >> mx.Add()).build(), "is open; state it first"),
+        (lambda: (mx.Each(mx.Linear(2, 2)) >> mx.Add()).build(), "is unknown; declare it first"),
     ],
 )
 def test_shapes_that_do_not_fit(make, message):

@@ -65,7 +65,7 @@ def test_the_schema_is_valid_and_takes_every_layer():
         (["net", "layers", 1, "inner", "layers", 0, "type"], "Tan", "did you mean 'Tanh'?"),
         (["net", "layers", 0, "in_features"], 0, "$.net.layers[0].in_features: must be"),
         (["optimizer", "lr", "stepz"], 1, "$.optimizer.lr.stepz: CosineDecay has no such field"),
-        (["loss"], {"type": "Adam"}, "$.loss: Adam is no loss"),
+        (["loss"], {"type": "Adam"}, "$.loss: Adam is not a valid loss"),
     ],
 )
 def test_the_reader_and_the_schema_refuse_alike(path, value, fault, tmp_path):
@@ -88,7 +88,7 @@ def test_the_reader_and_the_schema_refuse_alike(path, value, fault, tmp_path):
         (["columns"], [], "one or more columns"),
         (["target", "size"], 3, "$.net: it gives shape (2,), but the target has size 3"),
         (["loss"], {"type": "MSE"}, "$.loss: a category as the target needs CrossEntropy"),
-        (["net"], {"type": "ReLU"}, "$.net: the input shape of ReLU() is open"),
+        (["net"], {"type": "ReLU"}, "$.net: the input shape of ReLU() is unknown"),
         (["net", "layers", 0, "in_features"], 10**9, "$.net: the net has 5,000,000,047 parameters"),
         (["net"], json.loads(mx.to_json(mx.SparseLinear(9, 2, 4))), "sparse indices"),
     ],

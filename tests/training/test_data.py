@@ -122,7 +122,7 @@ def test_each_chunk_is_checked_as_it_comes_and_the_epoch_can_go_on():
         ([], {}, "no chunks"),
         (lambda: 3, {}, "must give chunks"),
         (CHUNKS, {"validation": 0.1}, "can't be split"),
-        (CHUNKS, {"sample_weight": Y}, "their own weights"),
+        (CHUNKS, {"sample_weight": Y}, "put the weights in each chunk"),
     ],
 )
 def test_what_is_not_chunks_is_refused(chunks, options, message):

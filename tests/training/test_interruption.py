@@ -139,7 +139,7 @@ def test_divergence_names_the_step_and_keeps_the_weights_before_it(backend):
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [(1e30, "the rate is not the cause"), (1e11, "state overflow")]
+    ("size", "message"), [(1e30, "the learning rate is not the cause"), (1e11, "state overflow")]
 )
 def test_divergence_from_huge_data(size, message):
     trainer = mx.Trainer(mx.Linear(4, 1).build(backend="numpy"), mx.MSE(), mx.Adam())

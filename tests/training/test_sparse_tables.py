@@ -82,8 +82,8 @@ class TrustRatio(mx.Optimizer):
         (mx.SGD(0.1, 0.9), "momentum must update every row"),
         (mx.RMSProp(momentum=0.5), "momentum must update every row"),
         (mx.TrainParams(0.1).momentum(0.5), "momentum must update every row"),
-        (mx.TrainParams(0.1).momentum(0, similarity_penalty=1), "looks at the whole table"),
-        (TrustRatio(), "looks at the whole table"),
+        (mx.TrainParams(0.1).momentum(0, similarity_penalty=1), "needs the whole table"),
+        (TrustRatio(), "needs the whole table"),
     ],
     ids=str,
 )
