@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import Self
 
-from minidx.layers.branching import Ensemble
 from minidx.layers.scope import Visit
 from minidx.models.traced import TracedNet
 from minidx.shapes import shape_of
@@ -42,13 +41,13 @@ class Summary(str):
 
 
 def _layer_rows(traced: TracedNet) -> list[tuple[str, str, str, int]]:
-    """Name, layer, output shape and parameter count. A repeated ensemble member gets one row."""
+    """Name, layer, output shape and parameter count. A repeated branch gets one row."""
     visits, rows = traced.inference.trace.visits, list[tuple[str, str, str, int]]()
 
     def shown(name: str) -> str:
         return f"{name}.".removeprefix(traced.prefix).removesuffix(".")
 
-    repeats = dict(_repeated_members(visits))
+    repeats = dict(_repeated_branches(visits))
     for visit in visits:
         name, shape = shown(visit.name), str(shape_of(visit.output))
         count = sum(math.prod(variable.tensor.shape) for variable in visit.parameters)
@@ -63,14 +62,17 @@ def _layer_rows(traced: TracedNet) -> list[tuple[str, str, str, int]]:
     return rows
 
 
-def _repeated_members(visits: list[Visit]) -> Iterator[tuple[str, str]]:
-    """The name of each ensemble member that equals an earlier one, and the name of that one."""
-    for visit in visits:
-        members = visit.layer.members if isinstance(visit.layer, Ensemble) else ()
-        prefix = f"{visit.name}.".removeprefix(".")
-        for k, member in enumerate(members):
-            if (first := members.index(member)) < k:
-                yield f"{prefix}{k}", f"{prefix}{first}"
+def _repeated_branches(visits: list[Visit]) -> Iterator[tuple[str, str]]:
+    """The name of each container that equals an earlier sibling with the same input, as an
+    ensemble's members do, and that sibling's name."""
+    siblings: dict[tuple[str, int], list[Visit]] = {}
+    # A wrapper has the name of its inner layer, and is visited after it.
+    for name, visit in {visit.name: visit for visit in visits}.items():
+        earlier = siblings.setdefault((name.rpartition(".")[0], id(visit.input)), [])
+        same = [other.name for other in earlier if other.layer == visit.layer]
+        if same and not visit.is_leaf:
+            yield name, same[0]
+        earlier.append(visit)
 
 
 def _adds_work(container: Visit, visits: list[Visit]) -> bool:
