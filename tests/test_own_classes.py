@@ -172,7 +172,10 @@ def update_by_rows(x, scope):
         (lambda x, scope: x * scope.uniform((2,)), "test scope.training"),
         (lambda x, scope: x * scope.parameter("a", (0,), 1.0), "shape of '0.a'"),
         (lambda x, scope: x * scope.parameter("a", 2, 1.0), "shape of '0.a' must be a tuple"),
-        (lambda x, scope: x * scope.parameter("a", (2,), lambda r, s: [1] * 3), "starts as"),
+        (
+            lambda x, scope: x * scope.parameter("a", (2,), lambda r, s: [1] * 3),
+            "its initial value has shape",
+        ),
         (lambda x, s: x * s.parameter("a", (2,), 1.0, mx.GradClass.CONNECTIVE), "rank 1"),
         (lambda x, s: x * s.parameter("a", (2,), 1.0) if s.training else x, "in both training"),
         (lambda x, scope: scope.layer("inner", mx.ReLU, x), "'0.inner' is .*not a layer"),
