@@ -39,6 +39,7 @@ plugins:
             line_length: 88
             merge_init_into_class: true
             docstring_section_style: list
+            docstring_options: {warn_missing_types: false}
             filters: ["!^_", "!^set_.*_request$", "^__call__$", "^__rshift__$"]
 
 nav:
@@ -55,15 +56,15 @@ nav:
   - Concepts:
       - typing.md
       - gradients.md
-      - tuples.md
       - training.md
+      - tuples.md
+      - custom-layers.md
       - precision.md
       - performance.md
       - architecture.md
   - Reference:
       - layers.md
       - losses.md
-      - custom-layers.md
       - optimizers.md
       - configs.md
       - command-line.md

@@ -110,7 +110,7 @@ def main(folder, names):
         "Log loss ratio",
         "CPU ratio",
     )
-    print_table((*header, "Reported less fresh", "Coverage"), map(row, names or TARGETS))
+    print_table((*header, "Reported minus test", "Coverage"), map(row, names or TARGETS))
     for measure, values in ratios.items():
         print(f"geometric mean of the {measure} ratios: {np.exp(np.log(values or [1]).mean()):.3f}")
     for measure, values in ours.items():

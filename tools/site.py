@@ -68,6 +68,12 @@ def reference():
     return pages
 
 
+def entry(name):
+    # The estimators get `fit` from a private base. Other classes' bases have entries of their own.
+    inherits = name.startswith("minidx.sklearn.")
+    return f"::: {name}\n    options: {{inherited_members: {inherits}}}"
+
+
 def path_of(title):
     return f"api/{title.removeprefix('minidx.').split()[0].lower()}.md"
 
@@ -80,5 +86,5 @@ def on_files(files, config):
     readme = Path(config.config_file_path).with_name("README.md").read_text("utf-8")
     files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
     for title, names in reference().items():
-        content = "\n\n".join([f"# {title}", *(f"::: {name}" for name in sorted(names))])
+        content = "\n\n".join([f"# {title}", *map(entry, sorted(names))])
         files.append(File.generated(config, path_of(title), content=content))

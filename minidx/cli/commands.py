@@ -107,7 +107,7 @@ def init(
             "Repeatable.",
         ),
     ] = None,
-    dates: options.Dates = None,
+    date_order: options.DateOrder = None,
 ) -> None:
     """Inspect a table, and write a run config for it.
 
@@ -122,7 +122,7 @@ def init(
         categories=category or (),
         ignore=ignore or (),
         format=options.table_format(
-            TableFormat(), separator, decimal, encoding, missing, dates, not_missing or ()
+            TableFormat(), separator, decimal, encoding, missing, date_order, not_missing or ()
         ),
         report=messages.append,
         small=small,
@@ -209,7 +209,7 @@ def train(
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
-    dates: options.Dates = None,
+    date_order: options.DateOrder = None,
 ) -> None:
     """Train a model on a table, and print its held-out scores."""
     options.check_outputs([output], [config, data])
@@ -221,7 +221,7 @@ def train(
     run = RunConfig.load(config)
     checkpoints = checkpoint_files(saved, run.members)
     options.check_outputs([*checkpoints, record], [config, data, output])
-    form = options.table_format(run.table, separator, decimal, encoding, missing, dates)
+    form = options.table_format(run.table, separator, decimal, encoding, missing, date_order)
     try:
         result = tables.train(
             dataclasses.replace(run, table=form),
@@ -266,10 +266,10 @@ def predict(
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
-    dates: options.Dates = None,
+    date_order: options.DateOrder = None,
 ) -> None:
     """Predict each row of a table, and print the results as CSV."""
-    form = options.table_format(TableFormat(), separator, decimal, encoding, missing, dates)
+    form = options.table_format(TableFormat(), separator, decimal, encoding, missing, date_order)
     loaded, messages = mx.load(model, backend=backend), list[str]()
     # Spooled, so that an error in the last row leaves no partial output.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as spool:
@@ -293,10 +293,10 @@ def evaluate(
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
-    dates: options.Dates = None,
+    date_order: options.DateOrder = None,
 ) -> None:
     """Score a model on a table that includes the target column."""
-    form = options.table_format(TableFormat(), separator, decimal, encoding, missing, dates)
+    form = options.table_format(TableFormat(), separator, decimal, encoding, missing, date_order)
     loaded = mx.load(model, backend=backend)
     found = tables.evaluate(loaded, table, importance=importance, format=form)
     print(printing.evaluation(encoding_in(loaded).target.name, found))
@@ -353,7 +353,7 @@ def export(
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
-    dates: options.Dates = None,
+    date_order: options.DateOrder = None,
 ) -> None:
     """Export a model as one C header, or to ONNX."""
     options.check_outputs([output], [model, data])
@@ -366,7 +366,9 @@ def export(
         raise ConfigError("--integers needs --data to calibrate on, and --data has no other use")
     loaded, calibration = mx.load(model, backend="numpy"), None
     if data:
-        form = options.table_format(TableFormat(), separator, decimal, encoding, missing, dates)
+        form = options.table_format(
+            TableFormat(), separator, decimal, encoding, missing, date_order
+        )
         if not (pieces := [x for _, x in inputs(loaded, data, form, to_stderr)]):
             raise mx.DataError(f"{data} has a header but no rows")
         calibration = np.concatenate(pieces)

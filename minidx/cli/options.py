@@ -48,7 +48,7 @@ Missing: TypeAlias = Annotated[
     list[str] | None,
     Option(metavar="WORD", help="Also read this word as a missing value. Repeatable."),
 ]
-Dates: TypeAlias = Annotated[
+DateOrder: TypeAlias = Annotated[
     Literal["dmy", "mdy", "ymd"] | None,
     Option(help="The order of day, month and year, if it can't be detected."),
 ]
@@ -60,7 +60,7 @@ def table_format(
     decimal: Decimal,
     encoding: TextEncoding,
     missing: Missing,
-    dates: Dates,
+    date_order: DateOrder,
     not_missing: Sequence[str] = (),
 ) -> TableFormat:
     """`base`, changed by the options that were given."""
@@ -73,7 +73,7 @@ def table_format(
         missing=tuple(
             word for word in words if word.casefold() not in map(str.casefold, not_missing)
         ),
-        dates=dates or base.dates,
+        date_order=date_order or base.date_order,
     )
 
 

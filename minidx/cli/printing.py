@@ -23,7 +23,7 @@ def scores(target: str, rows: str, found: Result | Evaluation) -> str:
         return f"{value:.1%}" if "accuracy" in name else f"{float(f'{value:.{digits}g}'):g}"
 
     def row(name: str) -> Sequence[str]:
-        score, error, guess = found.scores[name], found.uncertainty[name], found.baseline[name]
+        score, error, guess = found.scores[name], found.standard_errors[name], found.baseline[name]
         return name, shown(name, score), shown(name, error, 2), shown(name, round(guess, 12))
 
     header = ("", "model", "standard error", "constant guess")
@@ -33,9 +33,10 @@ def scores(target: str, rows: str, found: Result | Evaluation) -> str:
 
 def evaluation(target: str, found: Evaluation) -> str:
     parts = [scores(target, counted(found.rows, "row"), found)]
-    if found.labels and found.confusion is not None and len(found.labels) <= _MOST_LABELS:
+    if found.labels and found.confusion_matrix is not None and len(found.labels) <= _MOST_LABELS:
         rows = (
-            (label, *counts) for label, counts in zip(found.labels, found.confusion, strict=True)
+            (label, *counts)
+            for label, counts in zip(found.labels, found.confusion_matrix, strict=True)
         )
         parts += ["Confusion matrix, with a row for each true label:"]
         parts += [_aligned([("", *found.labels), *rows])]

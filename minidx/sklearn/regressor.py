@@ -43,7 +43,7 @@ class MLPRegressor(RegressorMixin, Perceptron, _LossArgument):
 
     Attributes:
         model_ (Model): The fitted model, to save or export. With `loss="poisson"` it outputs the
-        logarithm of the prediction.
+            logarithm of the prediction.
     """
 
     @available_if(Perceptron._has_partial_fit)

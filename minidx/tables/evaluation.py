@@ -29,21 +29,21 @@ class Evaluation:
     Args:
         scores: The scores by name, with the same names as `Result.scores`.
         baseline: The same scores for the best constant prediction on these rows.
-        uncertainty: The bootstrap standard error of each score.
+        standard_errors: The bootstrap standard error of each score.
         rows: The number of rows that were scored.
         labels: The model's labels, followed by any that only this table has. `None` for regression.
-        confusion: The confusion matrix. `confusion[i, j]` counts the rows with the true label
-            `labels[i]` that were predicted as `labels[j]`. `None` for regression.
+        confusion_matrix: Element `[i, j]` counts the rows with the true label `labels[i]`
+            that were predicted as `labels[j]`. `None` for regression.
         importance: The permutation importance of each column, largest first: how much the log loss
             or the RMSE grows when the column is shuffled. `None` unless it was requested.
     """
 
     scores: Mapping[str, float]
     baseline: Mapping[str, float]
-    uncertainty: Mapping[str, float]
+    standard_errors: Mapping[str, float]
     rows: int
     labels: tuple[str, ...] | None
-    confusion: Array | None
+    confusion_matrix: Array | None
     importance: Mapping[str, float] | None
 
 

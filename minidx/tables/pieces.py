@@ -80,7 +80,7 @@ class Piece:
             order.assumed = True
         else:
             index = next(k for k, cell in enumerate(cells) if orders_of([cell]))
-            ways = option("dates", *possible)
+            ways = option("date_order", *possible)
             raise self.error_at(name, index, f"can be read in several ways; use {ways}")
         return order.known or order.usual
 

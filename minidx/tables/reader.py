@@ -73,15 +73,15 @@ class TableFormat(Section):
         missing: The strings that mean a missing value, in any letter case. They replace the default
             list. `predict` and `evaluate` add them to the list that the model was trained with. An
             empty cell is always missing.
-        dates: The order of day, month and year: "dmy", "mdy" or "ymd". `None` detects it from the
-            dates.
+        date_order: The order of day, month and year: "dmy", "mdy" or "ymd". `None` detects it
+            from the dates.
     """
 
     separator: Annotated[str | None, optional(_SEPARATOR)] = None
     decimal: Literal[".", ",", None] = None
     encoding: Annotated[str, _ENCODING] = "utf-8"
     missing: Annotated[tuple[str, ...], WORDS] = MISSING
-    dates: Literal["dmy", "mdy", "ymd", None] = new_option(default=None)
+    date_order: Literal["dmy", "mdy", "ymd", None] = new_option(default=None)
 
 
 DEFAULT_FORMAT = TableFormat()
@@ -129,7 +129,7 @@ class Table:
         self.path, self._form, self._report = name_of(source), form, report
         self._separator: str | None = None
         self._rows: Iterator[Sequence[str]]
-        self.date_order = DateOrders(form.dates)
+        self.date_order = DateOrders(form.date_order)
         self.categorical: set[int] = set()
         if isinstance(source, str | os.PathLike):
             self._open(Path(source), wanted)
@@ -268,7 +268,8 @@ class Table:
         if self.date_order.assumed:
             self._report(
                 f"some dates in {self.path} don't show their order, so they are read as in "
-                f"training, {self.date_order.usual}; use {option('dates', '...')} to change that"
+                f"training, {self.date_order.usual}; use {option('date_order', '...')} "
+                "to change that"
             )
 
     def _notation(self, columns: Mapping[str, Sequence[str]]) -> Notation | None:

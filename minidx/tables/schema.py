@@ -50,7 +50,7 @@ def _reference(kind: type[Config], definitions: dict[str, Any]) -> dict[str, str
 def _object(cls: type[Config], definitions: dict[str, Any]) -> dict[str, Any]:
     schema = json_model(cls).model_json_schema()
     definitions.update(schema.pop("$defs", {}))
-    schema["description"] = inspect.getdoc(cls) or cls.__name__
+    schema["description"] = (inspect.getdoc(cls) or cls.__name__).partition("\n\nArgs:")[0]
     for field in dataclasses.fields(cls):
         hint, entry = field_types(cls)[field.name], schema["properties"][field.name]
         entry.pop("title", None)

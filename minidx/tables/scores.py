@@ -47,12 +47,11 @@ def scores_of(predictions: FloatArray, y: Array) -> dict[str, float]:
 
 
 class Scored(NamedTuple):
-    """`baseline` has the scores of the best constant guess, and `uncertainty` each score's standard
-    error, by the bootstrap."""
+    """Scores, those of the best constant guess, and the scores' bootstrap standard errors."""
 
     scores: Mapping[str, float]
     baseline: Mapping[str, float]
-    uncertainty: Mapping[str, float]
+    standard_errors: Mapping[str, float]
 
 
 def scored(predictions: FloatArray, y: Array) -> Scored:

@@ -43,7 +43,7 @@ class Result:
         held_out: Whether those rows were held out. If false, the scores are on the training rows.
         baseline: The same scores for a constant prediction: the target's mean, or the labels'
             frequencies.
-        uncertainty: The bootstrap standard error of each score.
+        standard_errors: The bootstrap standard error of each score.
     """
 
     model: Model[Any, Any, Any]
@@ -52,7 +52,7 @@ class Result:
     rows: int
     held_out: bool
     baseline: Mapping[str, float] = field(default_factory=dict)
-    uncertainty: Mapping[str, float] = field(default_factory=dict)
+    standard_errors: Mapping[str, float] = field(default_factory=dict)
 
 
 def train(
@@ -160,5 +160,5 @@ def _result(
     elif not labels:
         Intervals.of(outputs[:, 0], y[:, 0]).attach_to(model)
     predictions = probabilities(gain * outputs[:, : len(labels)]) if labels else outputs
-    scores, baseline, uncertainty = scored(predictions, y)
-    return Result(model, history, scores, len(y), bool(is_held.any()), baseline, uncertainty)
+    scores, baseline, standard_errors = scored(predictions, y)
+    return Result(model, history, scores, len(y), bool(is_held.any()), baseline, standard_errors)

@@ -60,14 +60,14 @@ def test_each_row_is_scored_by_the_member_that_did_not_see_it(grades):
     assert result.baseline["accuracy"] == np.bincount(examples.y).max() / 300
     assert result.baseline["AUC"] == 0.5
     binomial = np.sqrt(expected["accuracy"] * (1 - expected["accuracy"]) / 300)
-    assert result.uncertainty["accuracy"] == pytest.approx(binomial, rel=0.25)
+    assert result.standard_errors["accuracy"] == pytest.approx(binomial, rel=0.25)
 
 
 def test_the_reported_score_is_that_of_fresh_rows(sales):
     found = tables.evaluate(sales.model, shop(4000, 1), importance=True)
     assert found.scores["R2"] == pytest.approx(sales.scores["R2"], abs=0.01)
     assert found.scores["R2"] > 0.93 and found.baseline["R2"] == pytest.approx(0, abs=1e-9)
-    assert list(found.importance) == ["day", "noise"] and found.confusion is None
+    assert list(found.importance) == ["day", "noise"] and found.confusion_matrix is None
     assert found.importance["day"] > 100 * abs(found.importance["noise"])
 
 
@@ -106,7 +106,7 @@ def test_the_confusion_matrix_counts_a_new_label_as_wrong(grades):
     predicted = np.delete(tables.predict(grades[2].model, fresh).values, 1)
     assert found.labels == ("fine", "poor", "rotten")
     expected = metrics.confusion_matrix(np.delete(fresh["grade"], 1), predicted)
-    np.testing.assert_array_equal(found.confusion, expected)
+    np.testing.assert_array_equal(found.confusion_matrix, expected)
     assert found.scores["accuracy"] == expected.trace() / 49
     with pytest.raises(mx.ConfigError, match="no intervals"):
         tables.predict(grades[2].model, fresh, interval=0.9)

@@ -336,8 +336,8 @@ def test_dates_as_people_write_them(form, moments):
 
 def test_other_dates_and_times():
     assert dates(["25570.5", "1970-01-01 07:00+01:00", "6:00 PM"]).tolist() == [1.5, 0.25, 0.75]
-    with pytest.raises(mx.DataError, match=r'dates="dmy"\) or TableFormat\(dates="mdy"'):
+    with pytest.raises(mx.DataError, match=r'date_order="dmy"\) or TableFormat\(date_order="mdy"'):
         dates(["01/02/1970"])
-    assert [dates(["01/02/1970"], dates=order)[0] for order in ("dmy", "mdy")] == [31, 1]
+    assert [dates(["01/02/1970"], date_order=order)[0] for order in ("dmy", "mdy")] == [31, 1]
     with pytest.raises(mx.DataError, match=r"row 2.*not a date"):
         dates(["2024-01-31", "2024-02-31"])

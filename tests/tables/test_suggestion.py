@@ -74,7 +74,11 @@ def test_the_kind_of_a_column(suggest, name, cells, kind, size):
         ("n", np.sort(RNG.choice(300, ROWS, replace=False)), "numbers the rows"),
         ("n", RNG.choice(75, ROWS, replace=False), "numbers the rows"),
         ("RowNumber", range(8000, 8000 + ROWS), "an identifier"),
-        ("when", cycle("01/02/2024", "03/04/2024"), 'dates="dmy") or TableFormat(dates="mdy")'),
+        (
+            "when",
+            cycle("01/02/2024", "03/04/2024"),
+            'date_order="dmy") or TableFormat(date_order="mdy")',
+        ),
         ("same", cycle(1, 1.0), "same value"),
         ("void", cycle("", "NA"), "empty"),
     ],

@@ -24,8 +24,8 @@ CASES = [
     ),
     (
         ["01/02/2024", "03/04/2024"] * 15,
-        "use --dates dmy or --dates mdy",
-        'use TableFormat(dates="dmy") or TableFormat(dates="mdy")',
+        "use --date-order dmy or --date-order mdy",
+        'use TableFormat(date_order="dmy") or TableFormat(date_order="mdy")',
         "use a datetime dtype\n",
     ),
     (
