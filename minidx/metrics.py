@@ -87,7 +87,8 @@ def _batches(
 ) -> tuple[Array, Array]:
     predicted, actual = _batch("outputs", outputs, are_scores), _batch(name, truth)
     if len(predicted) != len(actual):
-        raise DataError(f"outputs has {len(predicted)} rows, but {name} has {len(actual)}")
+        hint = "; if the model has several outputs, pass only one" * isinstance(outputs, tuple)
+        raise DataError(f"outputs has {len(predicted)} rows, but {name} has {len(actual)}{hint}")
     return predicted, actual
 
 

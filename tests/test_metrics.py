@@ -57,6 +57,7 @@ def test_r2_of_a_constant_column():
         (accuracy, [], [], mx.DataError, "one or more rows"),
         (confusion_matrix, SCORES, SCORES[:, :3], mx.ShapeError, r"\(50, 3\)"),
         (confusion_matrix, [10**6], [0], mx.DataError, "1,000,001 classes"),
+        (r2, (SCORES, SCORES), SCORES, mx.DataError, "several outputs, pass only one"),
         (r2, SCORES, LABELS, mx.ShapeError, r"\(50, 4\).*\(50,\)"),
     ],
 )

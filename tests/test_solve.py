@@ -146,3 +146,8 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(mx.MinidxError, match=message):
             call()
+
+
+def test_a_classification_term_needs_labels():
+    with pytest.raises(mx.DataError, match="CrossEntropy needs labels"):
+        mx.Term(MLP.build(), X, loss=mx.CrossEntropy())

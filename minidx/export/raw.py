@@ -44,13 +44,14 @@ def export_raw(
     Raises:
         DataError: A scaled value doesn't fit `dtype`.
     """
-    exportable(model)  # raises unless it is a model
+    source = exportable(model)
+    state = source.state_dict() | source.rounded_parameters()
     _SCALES.check("scales", scales)
     one_of("int8", "int16", "int32").check("dtype", dtype)
     by_rows = {row_major} if isinstance(row_major, str) else set(row_major)
     if unknown := by_rows - set(scales):
         raise ConfigError(f"row_major names {unknown.pop()!r}, which is not in scales")
-    state, limits, content = model.state_dict(), np.iinfo(dtype), bytearray()
+    limits, content = np.iinfo(dtype), bytearray()
     for name, scale in scales.items():
         if name not in state:
             advice = nearest(str(name), state) or f"; it has {', '.join(state)}"
@@ -60,8 +61,8 @@ def export_raw(
         if len(overflows := np.argwhere(~((limits.min <= whole) & (whole <= limits.max)))):
             place = overflows[0].tolist()
             raise DataError(
-                f"{name}{place} is {state[name][*place]:g}, which times {scale:g} doesn't fit "
-                f"{dtype}; train with the optimizer's weight_clip, or lower the scale"
+                f"{name}{place} is {float(state[name][*place]):g}, which times {scale:g} doesn't "
+                f"fit {dtype}; train with the optimizer's weight_clip, or lower the scale"
             )
         stored = whole.astype(np.dtype(dtype).newbyteorder("<"))
         content += stored.tobytes("C" if name in by_rows else "F")

@@ -18,7 +18,7 @@ from minidx.compiler.graph.passes import clock, hoist_scalars, round_factors
 from minidx.compiler.graph.program import LOSSES, PER_STEP, Program, named
 from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.tensor import Tensor, Value, topological, work
-from minidx.compiler.precision import arithmetic, precision_of
+from minidx.compiler.precision import arithmetic, bfloat16, precision_of
 from minidx.compiler.storage import aligned_zeros, extent
 from minidx.config import cached_property
 from minidx.errors import ConfigError, DataError, ShapeError
@@ -129,6 +129,14 @@ class Engine:
     def state_dict(self) -> dict[str, Array]:
         variables = self.traced.variables
         return {name: np.array(self.view(v), order="C") for name, v in variables.items()}
+
+    def rounded_parameters(self) -> dict[str, Array]:
+        """The parameters as a bfloat16 model's layers see them. Other models have none."""
+        if self.traced.precision != "bfloat16":
+            return {}
+        variables = self.traced.variables.items()
+        parameters = {name: self.view(v) for name, v in variables if v.place.arena == PARAMS}
+        return {name: array.astype(bfloat16(), order="C") for name, array in parameters.items()}
 
     def assign(self, state: Mapping[str, Array]) -> None:
         """Copy in a state dict that has already been checked."""

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minidx.compiler.graph.program import Program
 from minidx.compiler.graph.tensor import Value
-from minidx.compiler.precision import Precision, bfloat16
+from minidx.compiler.precision import Precision
 from minidx.compiler.storage import aligned_zeros
 from minidx.config import NUMBER, VALUE_SHAPE, WHOLE, Rule, is_whole, one_of, optional, plain
 from minidx.errors import ConfigError
@@ -343,7 +343,7 @@ class Model(Generic[In, Out, G]):
             ConfigError: The net can't be streamed. A layer looks ahead in time (a bidirectional
                 layer) or has a state that grows (attention), or no layer works along time.
         """
-        return Stream(self._engine)
+        return Stream(self._engine, self)
 
     def summary(self) -> Summary:
         """Return a table of the layers, with their output shapes and parameter counts.
@@ -381,12 +381,9 @@ class Model(Generic[In, Out, G]):
         Raises:
             CheckpointError: The file can't be written.
         """
-        contents, variables = saved.contents_of(self._engine), self._engine.traced.variables
-        if self.dtype == "bfloat16":
-            names = (name for name, variable in variables.items() if variable.place.arena == PARAMS)
-            narrow = {name: contents.arrays[name].astype(bfloat16()) for name in names}
-            contents = replace(contents, arrays={**contents.arrays, **narrow})
-        file.write(path, contents)
+        contents = saved.contents_of(self._engine)
+        arrays = {**contents.arrays, **self._engine.rounded_parameters()}
+        file.write(path, replace(contents, arrays=arrays))
 
     def to(
         self, *, backend: str | None = None, dtype: DTypeLike | None = None

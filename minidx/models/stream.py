@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Generic, NoReturn, TypeVar, cast
+from operator import methodcaller
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 
@@ -43,7 +44,8 @@ def stepper_for(
         raise ConfigError("a stream needs a time axis of one length in every array of the input")
     # If no axis works, the one that got furthest gives the most useful error.
     stepper, fault = max(attempts, key=lambda a: (a[0].has_met_time_op, not a[1], len(a[0].steps)))
-    if fault is not None:
+    has_no_time = not stepper.has_met_time_op and all(len(x.shape) == 1 for x in inputs)
+    if fault is not None and not has_no_time:
         layer = describe(origins[fault.node]) if fault.node in origins else "the net"
         raise ConfigError(f"can't stream {layer}: {fault.why}")
     if not stepper.has_met_time_op:
@@ -71,10 +73,12 @@ class Stream(Generic[In, Out]):
 
     Create a stream with `Model.stream()`. It keeps the hidden state and the past inputs that later
     steps need, so the outputs don't depend on how the signal is split into blocks. It always uses
-    the model's current weights.
+    the model's current weights. `copy.copy(stream)` gives a stream of the same model that continues
+    from the same state.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, model: object) -> None:
+        self._model = model
         engine.check_statistics()
         net = engine.traced.inference
         inputs, outputs = leaves(net.input), leaves(net.output)
@@ -91,9 +95,12 @@ class Stream(Generic[In, Out]):
         """Clear the state, to start a new signal."""
         self._state[...] = 0
 
-    def __getstate__(self) -> NoReturn:
-        # A copy's buffers would no longer be the ones that its bound programs read.
-        raise TypeError("a stream can't be copied or pickled; call model.stream() for another")
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy is a new stream, since bound programs hold the addresses of this one's buffers.
+        return methodcaller("stream"), (self._model,), (self._state,)
+
+    def __setstate__(self, state: tuple[Array]) -> None:
+        self._state[...] = state[0]
 
     def _steps(self, spec: ArraySpec, axis: int, values: object) -> Array:
         """The checked block, with its time axis first."""

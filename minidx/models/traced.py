@@ -100,7 +100,7 @@ class TracedNet:
         precision: Precision = "float32",
     ) -> TracedNet:
         """Trace `net` and lay its variables out. Nothing of the variables' size is allocated."""
-        shape = input_shape or net.input_shape()
+        shape = net.input_shape() if input_shape is None else input_shape
         if not is_known(shape):
             stated = "unknown" if shape is None else show(shape)
             raise ShapeError(

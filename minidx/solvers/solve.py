@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minidx.config import FLAG, NON_NEGATIVE, WHOLE, Rule, instance_of, optional
-from minidx.errors import DivergenceError
+from minidx.errors import DataError, DivergenceError
 from minidx.losses import MSE, Loss, MultiLoss
 from minidx.models.aliases import AnyModel
 from minidx.models.model import Data, engine_of
@@ -72,6 +72,8 @@ class Term:
         NON_NEGATIVE.check("weight", weight)
         check_loss(loss := _for_each_member(loss, model.output_shape), engine.traced.inference)
         if y is None:
+            if any(f.classes for forms in leaves(loss._targets(model.output_shape)) for f in forms):
+                raise DataError(f"{type(loss).__name__} needs labels; pass them to Term as y")
             rows, shape = engine.inputs(x), loss.target_shape(model.output_shape)
             leading = () if rows.is_single else (len(rows),)
             zeros = (np.zeros(leading + sizes) for sizes in array_shapes("", shape).values())

@@ -11,7 +11,6 @@ from minidx.errors import ConfigError, MinidxError
 from minidx.files import PathLike, failing_to, write_file
 from minidx.layers.base import AnyLayer
 from minidx.losses import Loss
-from minidx.losses.base import Target
 from minidx.models.traced import TracedNet
 from minidx.optimizers.base import Optimizer
 from minidx.serialization import limits
@@ -169,14 +168,13 @@ class RunConfig(Section):
         if scales_targets and self.target.kind == "category":
             yield "net: Unstandardize is for regression, but the target is a category; remove it"
 
-    def _target_forms(self) -> list[Target]:
-        try:
-            return leaves(self.loss._targets((self.target.size,)))[0]
-        except MinidxError as error:
-            raise FieldError(f"loss: {error}") from None
-
     def _loss_errors(self) -> Iterator[str]:
-        takes_labels = any(form.classes for form in self._target_forms())
+        try:
+            forms = leaves(self.loss._targets((self.target.size,)))[0]
+        except MinidxError as error:
+            yield f"loss: the target needs one output of size {self.target.size}, but {error}"
+            return
+        takes_labels = any(form.classes for form in forms)
         if takes_labels and self.target.kind == "number":
             name = type(self.loss).__name__
             yield f"loss: {name} needs a category as the target; for a number use MSE"

@@ -61,3 +61,10 @@ def test_a_refusal_leaves_the_old_file(scales, options, message, tmp_path):
     with pytest.raises(mx.MinidxError, match=message):
         mx.export_raw(model, path, scales, **options)
     assert path.read_bytes() == b"old"
+
+
+def test_a_bfloat16_model_exports_the_integers_that_it_uses(tmp_path):
+    model = mx.FakeQuantize(mx.Dense(30, 30), 255).build(dtype="bfloat16", backend="numpy")
+    mx.export_raw(model, tmp_path / "raw", {"weight": 255})
+    used = np.rint(model(np.eye(30)) * 255).ravel()
+    np.testing.assert_array_equal(np.fromfile(tmp_path / "raw", "<i2")[:900], used)

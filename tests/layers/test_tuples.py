@@ -300,3 +300,11 @@ def test_gaussian_noise_is_normal(backend):
     moments = [np.mean(noise**power) for power in (1, 2, 3, 4)]
     assert moments == pytest.approx([0, 1, 0, 3], abs=0.05)
     assert abs(np.corrcoef(noise[:, 1:].ravel(), noise[:, :-1].ravel())[0, 1]) < 0.01
+
+
+def test_a_part_that_takes_a_scalar_can_be_saved(tmp_path):
+    net = mx.Input((), (4,)) >> mx.Parallel(mx.Embedding(50, 8), mx.Identity()) >> mx.Join()
+    embedding = net.build(backend="numpy").part(0).part(0)
+    embedding.save(tmp_path / "part.safetensors")
+    for again in (mx.load(tmp_path / "part.safetensors"), embedding.to()):
+        np.testing.assert_array_equal(again([3, 4]), embedding([3, 4]))

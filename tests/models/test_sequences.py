@@ -1,6 +1,7 @@
 """`ops.scan`, and streams in Python and in C."""
 
 import copy
+import pickle
 import subprocess
 
 import numpy as np
@@ -207,7 +208,16 @@ def test_a_net_that_is_not_causal_is_refused_by_layer(net, message, tmp_path):
             refused()
 
 
-def test_a_stream_cannot_be_copied():
-    stream = (mx.Input(8, 2) >> mx.GRU(2, 3)).build(backend="numpy").stream()
-    with pytest.raises(TypeError, match=r"can't be copied or pickled; call model\.stream"):
-        copy.deepcopy(stream)
+def test_a_dense_net_needs_no_stream():
+    with pytest.raises(mx.ConfigError, match="needs no stream"):
+        mx.Linear(3, 2).build().stream()
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+def test_a_copy_of_a_stream_continues_on_its_own(backend):
+    model = (mx.Input(8, 2) >> mx.GRU(2, 3)).build(backend=backend)
+    x, stream = np.random.default_rng(0).normal(size=(8, 2)), model.stream()
+    stream(x[:4])
+    clones = copy.copy(stream), copy.deepcopy(stream), pickle.loads(pickle.dumps(stream))
+    for each in (*clones, stream):
+        np.testing.assert_allclose(each(x[4:]), model(x)[4:], atol=1e-6)

@@ -110,3 +110,11 @@ def test_a_config_made_in_python_is_checked_too():
         dataclasses.replace(CONFIG, batch_size=0)
     with pytest.raises(mx.ConfigError, match="give its first layers 4 inputs"):
         dataclasses.replace(CONFIG, net=mx.Linear(3, 2))
+
+
+def test_a_loss_for_two_outputs_is_refused_with_its_net():
+    heads = mx.Fork(mx.Linear(4, 2), mx.Linear(4, 2))
+    with pytest.raises(
+        mx.ConfigError, match=r"(?s)net: it gives shape.*needs one output of size 2"
+    ):
+        dataclasses.replace(CONFIG, net=heads, loss=mx.GaussianNLL())
