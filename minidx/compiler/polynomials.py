@@ -1,4 +1,4 @@
-"""The polynomials behind the vector functions, derived from their series. Lowest power first."""
+"""Polynomial approximations for vector math, derived from power series. Lowest power first."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ import numpy as np
 _TERMS = 26
 
 
-def _economised(
+def _economized(
     term: Callable[[int], float], low: float, high: float, tolerance: float
 ) -> list[float]:
-    """Shorten a power series by subtracting Chebyshev polynomials of the interval from its top,
-    for as long as the error that this adds stays within `tolerance`."""
+    """Chebyshev economization: drop the series' highest terms while the added error on `[low,
+    high]` stays within `tolerance`."""
     series = np.array([term(n) for n in range(_TERMS)])
     scale, shift = 2 / (high - low), (high + low) / (low - high)
     basis = [np.array([1.0]), np.array([shift, scale])]
@@ -28,26 +28,26 @@ def _economised(
 @functools.cache
 def exp_tail(eps: float) -> Sequence[float]:
     """P with exp(r) = 1 + r + r²P(r), for |r| up to ln(2)/2."""
-    return _economised(lambda n: 1 / math.factorial(n + 2), -0.35, 0.35, eps)
+    return _economized(lambda n: 1 / math.factorial(n + 2), -0.35, 0.35, eps)
 
 
 @functools.cache
 def log_tail(eps: float) -> Sequence[float]:
     """P with log((1 + s)/(1 - s)) = 2s + s³P(s²), for |s| up to 3 - √8."""
-    return _economised(lambda n: 2 / (2 * n + 3), 0, 0.0295, 8 * eps)
+    return _economized(lambda n: 2 / (2 * n + 3), 0, 0.0295, 8 * eps)
 
 
 @functools.cache
 def sin_tail(eps: float) -> Sequence[float]:
     """P with sin(r) = r + r³P(r²), for |r| up to π/2."""
-    return _economised(lambda n: -((-1) ** n) / math.factorial(2 * n + 3), 0, 2.5, eps / 8)
+    return _economized(lambda n: -((-1) ** n) / math.factorial(2 * n + 3), 0, 2.5, eps / 8)
 
 
 @functools.cache
 def erf_near_zero(eps: float) -> Sequence[float]:
     """P with erf(x) = xP(x²), for |x| up to 1."""
     scale = 2 / math.sqrt(math.pi)
-    return _economised(lambda n: scale * (-1) ** n / math.factorial(n) / (2 * n + 1), 0, 1, eps / 4)
+    return _economized(lambda n: scale * (-1) ** n / math.factorial(n) / (2 * n + 1), 0, 1, eps / 4)
 
 
 ERF_REACH = 6
@@ -63,13 +63,14 @@ def erfc_scaled(eps: float) -> Sequence[float]:
     arguments = (17 + 5 * points) / (7 - 5 * points)
     values = np.array([math.erfc(x) * math.exp(x * x) for x in arguments])
     powers, found = np.vander(points, degree + 1, increasing=True), np.zeros(degree + 1)
-    for _ in range(2):  # the second round fits what rounding left of the first
+    for _ in range(2):  # one round of iterative refinement
         found += np.linalg.lstsq(powers, values - powers @ found)[0]
     return list(found.tolist())
 
 
 def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
-    """Floats that sum to `number`. All but the last have `bits` bits, so multiples are exact."""
+    """A Cody-Waite split: floats that sum to `number`. All but the last have `bits` significant
+    bits, so their small multiples are exact."""
     pieces = []
     for _ in range(count - 1):
         unit = Fraction(2) ** (math.frexp(number)[1] - bits)

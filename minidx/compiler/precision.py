@@ -29,5 +29,5 @@ def precision_of(dtype: DTypeLike) -> Precision:
 
 
 def arithmetic(precision: Precision) -> np.dtype[Any]:
-    """The type of sums, and of the weights that the optimizer updates."""
+    """The dtype of accumulators and of the master weights."""
     return np.dtype(np.float64 if precision == "float64" else np.float32)

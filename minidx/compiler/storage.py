@@ -1,4 +1,4 @@
-"""Flat buffers, and where each named array lies in them."""
+"""Flat buffers (arenas), and the layout of named arrays in them."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,13 +12,13 @@ from minidx.shapes import Array, Shape, ceil_div, dense_strides, round_up
 LINE = 64
 """Bytes in a cache line, and in the widest vector."""
 
-# Rows this far apart share a few cache sets, and a kernel that reads a dozen of them thrashes.
+# Rows at a multiple of this pitch map to few cache sets, so reading a dozen of them thrashes.
 _ALIASING_BYTES = 512
 
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of a logical array in a flat buffer, in elements."""
+    """The offset and strides of a logical array in a flat buffer, in elements."""
 
     shape: Shape
     offset: int
@@ -43,7 +43,7 @@ def lay_out(
 ) -> dict[str, Slot]:
     """Give each array a slot that starts on a cache line. Padding is never written.
 
-    The matrices named in `tables` are read a column at a time, if true, or else a row at a time.
+    `tables` fixes the layout of the matrices that it names: column-major if true, else row-major.
     """
     lanes = LINE // itemsize
     slots: dict[str, Slot] = {}
@@ -57,9 +57,9 @@ def lay_out(
 
 
 def _matrix_strides(shape: Shape, lanes: int, by_column: bool | None) -> Shape:
-    """Make contiguous the axis that fills vectors best."""
+    """Make the axis that wastes the fewest SIMD lanes contiguous."""
     rows, columns = shape
-    # Between equals, avoid a single vector, with which no other shares a broadcast's load.
+    # On a tie, avoid an axis of one vector: each broadcast would then be used only once.
     down = columns * ceil_div(rows, lanes), rows <= lanes
     is_better = down <= (rows * ceil_div(columns, lanes), columns <= lanes)
     transposed = is_better if by_column is None else by_column
@@ -68,7 +68,7 @@ def _matrix_strides(shape: Shape, lanes: int, by_column: bool | None) -> Shape:
 
 
 def padded_pitch(run: int, lanes: int) -> int:
-    """The distance between rows of `run` elements, where `lanes` of them fill a cache line."""
+    """The padded stride between rows of `run` elements. `lanes` elements fill a cache line."""
     pitch = round_up(run, lanes) if 2 * run > lanes else run
     return pitch + lanes if pitch * (LINE // lanes) % _ALIASING_BYTES == 0 else pitch
 
@@ -79,8 +79,8 @@ def extent(slots: Iterable[Slot]) -> int:
 
 
 def aligned_zeros(shape: Shape, dtype: DTypeLike) -> Array:
-    """A contiguous array of zeros that starts on a cache line. A vector may be loaded from its
-    last element: a line is to spare."""
+    """A contiguous array of zeros, aligned to a cache line. A spare line follows, so a whole vector
+    can be loaded at the last element."""
     length = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(length + 2 * LINE, np.uint8)
     start = -raw.ctypes.data % LINE

@@ -35,25 +35,28 @@ from minidx.mypy.unknowns import Undecided
 _Call = TypeVar("_Call", FunctionContext, MethodContext)
 
 _FLAG = "MINIDX_PLUGIN"
-"""Hides the overloads of `>>`, which are slow on long chains and refuse what they can't prove."""
+"""Hides the overloads of `>>`, which are slow on long chains and reject what they can't prove."""
 
 _MODEL, _TRAINER = full_name(minidx.Model), full_name(minidx.Trainer)
 _SHAPES = (f"{_MODEL}.input_shape", f"{_MODEL}.output_shape")
 _LOADERS = {full_name(minidx.load), full_name(minidx.from_json)}
 _METHODS: dict[str, Callable[[MethodContext], Type]] = {
-    f"{_TRAINER}.load": models.loaded,
-    f"{_MODEL}.part": models.part_taken,
-    f"{_MODEL}.to": models.moved,
-    f"{_MODEL}.derive": derived.derived,
-    f"{_MODEL}.jacobian": derived.jacobian_taken,
-    f"{_MODEL}.stream": derived.stream_made,
-    f"{full_name(Stream)}.__call__": derived.streamed,
+    f"{_TRAINER}.load": models.load_hook,
+    f"{_MODEL}.part": models.part_hook,
+    f"{_MODEL}.to": models.to_hook,
+    f"{_MODEL}.derive": derived.derive_hook,
+    f"{_MODEL}.jacobian": derived.jacobian_hook,
+    f"{_MODEL}.stream": derived.stream_hook,
+    f"{full_name(Stream)}.__call__": derived.stream_call_hook,
 }
 
 
 def _or_default(hook: Callable[[_Call], Type]) -> Callable[[_Call], Type]:
-    """Where the rules can't decide, or refuse an argument, mypy's own type stands. So it does
-    after a fault of the plugin itself, since mypy must not crash; the tests have those raised."""
+    """Fall back on mypy's own type if the rules can't decide, or reject an argument.
+
+    A bug in the plugin falls back too, so that mypy never crashes. Tests set
+    `MINIDX_PLUGIN_RAISES`.
+    """
 
     def guarded(ctx: _Call) -> Type:
         try:
@@ -82,7 +85,7 @@ class _ShapePlugin(Plugin):
             options.always_true.append(_FLAG)
 
     def report_config_data(self, ctx: ReportConfigContext) -> str:
-        # A change of a rule changes no signature, so mypy would go on trusting its cache.
+        # Changing a shape rule changes no signature, so mypy's cache must be invalidated here.
         return _rules_digest()
 
     def _class(self, fullname: str) -> TypeInfo | None:
@@ -111,37 +114,39 @@ class _ShapePlugin(Plugin):
         self, fullname: str
     ) -> Callable[[FunctionSigContext], FunctionLike] | None:
         if self._has_arithmetic(fullname):
-            return arithmetic.taken
+            return arithmetic.loosen_signature
         return nets.constructor_signature if self._is_layer_class(fullname) else None
 
     def get_type_analyze_hook(self, fullname: str) -> Callable[[AnalyzeTypeContext], Type] | None:
         return (
-            functools.partial(arithmetic.annotated, fullname) if fullname in (PLUS, TIMES) else None
+            functools.partial(arithmetic.analyze_type, fullname)
+            if fullname in (PLUS, TIMES)
+            else None
         )
 
     def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
         if fullname in _LOADERS:
-            return _or_default(models.loaded)
+            return _or_default(models.load_hook)
         if fullname == full_name(minidx.ensemble):
-            return _or_default(derived.ensemble_made)
+            return _or_default(derived.ensemble_hook)
         if self._has_arithmetic(fullname):
-            return _or_default(arithmetic.given)
+            return _or_default(arithmetic.simplify_result)
         if fullname == _TRAINER:
-            return _or_default(data.trainer_made)
-        return _or_default(nets.constructed) if self._is_layer_class(fullname) else None
+            return _or_default(data.trainer_hook)
+        return _or_default(nets.constructor_hook) if self._is_layer_class(fullname) else None
 
     def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
         if fullname in _METHODS:
             return _or_default(_METHODS[fullname])
         if fullname.rpartition(".")[0] in (_MODEL, _TRAINER):
-            return _or_default(data.fed)
+            return _or_default(data.data_hook)
         if self._is_inherited(fullname, "__rshift__"):
-            return _or_default(nets.chained)
-        return _or_default(models.built) if self._is_inherited(fullname, "build") else None
+            return _or_default(nets.rshift_hook)
+        return _or_default(models.build_hook) if self._is_inherited(fullname, "build") else None
 
     def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
         if fullname in _SHAPES:
-            return functools.partial(models.shape_read, _SHAPES.index(fullname))
+            return functools.partial(models.shape_hook, _SHAPES.index(fullname))
         return None
 
 

@@ -14,8 +14,8 @@ from minidx.mypy.symbols import PLUS, TIMES, Simplifier
 from minidx.mypy.writing import instance
 
 
-def annotated(name: str, ctx: AnalyzeTypeContext) -> Type:
-    """`Plus[...]` or `Times[...]`, in the one form that equal sizes have."""
+def analyze_type(name: str, ctx: AnalyzeTypeContext) -> Type:
+    """Analyze `Plus[...]` or `Times[...]` into a canonical form, so equal sizes are equal types."""
     if len(ctx.type.args) != 2:
         ctx.api.fail(f"{ctx.type.name} takes two sizes", ctx.context, code=SHAPE)
         return ANY
@@ -23,7 +23,7 @@ def annotated(name: str, ctx: AnalyzeTypeContext) -> Type:
     return written.accept(Simplifier(ctx.api.named_type, lambda kept: kept))
 
 
-def taken(ctx: FunctionSigContext) -> CallableType:
+def loosen_signature(ctx: FunctionSigContext) -> CallableType:
     """mypy can't infer `N` from a `Times[Literal[2], N]`, so any size fits such a parameter."""
     named = functools.partial(instance, api=cast(TypeChecker, ctx.api))
 
@@ -35,5 +35,5 @@ def taken(ctx: FunctionSigContext) -> CallableType:
     return signature.copy_modified(arg_types=[t.accept(opener) for t in signature.arg_types])
 
 
-def given(ctx: FunctionContext) -> Type:
+def simplify_result(ctx: FunctionContext) -> Type:
     return writing.simplified(ctx.default_return_type, cast(TypeChecker, ctx.api))

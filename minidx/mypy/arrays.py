@@ -1,4 +1,4 @@
-"""The shape of an array, where the program proves it."""
+"""Infers the shape of an array, where the source proves it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from minidx.shapes import PartialShape
 
 NDARRAY = "numpy.ndarray"
 
-# NumPy's types give no sizes, so they are read from the call: its argument by name and by place.
+# NumPy's types have no sizes, so they are read from the call: the keyword and position of `shape`.
 _SHAPE_ARGUMENT = {
     **dict.fromkeys(("zeros", "ones", "empty", "full"), ("shape", 0)),
     **dict.fromkeys(("random", "standard_normal"), ("size", 0)),
@@ -26,15 +26,17 @@ _SHAPE_ARGUMENT = {
 
 
 def shapes_of_array(expr: Expression, typ: Type, api: TypeChecker) -> tuple[PartialShape, ...]:
-    """The shapes that an array may have; none if it may have any."""
+    """The shapes that an array may have. Empty if nothing is known."""
     if note := note_on(typ, expr, api):
         return tuple(ast.literal_eval(note))
-    shape = _written_out(expr, api) or _made(expr, api) or _annotated(expr, typ)
+    shape = (
+        _literal_shape(expr, api) or _constructed_shape(expr, api) or _annotated_shape(expr, typ)
+    )
     return (shape,) if shape else ()
 
 
-def _annotated(expr: Expression, typ: Type) -> PartialShape | None:
-    """Only a user's annotation counts: to NumPy's own types, `x.T` has the shape of `x`."""
+def _annotated_shape(expr: Expression, typ: Type) -> PartialShape | None:
+    """Only a user's annotation counts, since NumPy's stubs give `x.T` the shape of `x`."""
     source = expr.callee if isinstance(expr, CallExpr) else expr
     node = source.node if isinstance(source, RefExpr) else None
     if isinstance(node, Var) and node.type and not node.is_inferred:
@@ -45,16 +47,16 @@ def _annotated(expr: Expression, typ: Type) -> PartialShape | None:
     return shape_of(declared[0]) if declared else None
 
 
-def _written_out(expr: Expression, api: TypeChecker) -> PartialShape | None:
-    """The shape of a display of numbers. A list in a variable may have grown since."""
+def _literal_shape(expr: Expression, api: TypeChecker) -> PartialShape | None:
+    """The shape of a nested literal of numbers. A list in a variable may have been mutated."""
     if not isinstance(expr, nodes.ListExpr | nodes.TupleExpr):
         return () if isinstance(fold(expr, api), int | float) else None
-    row = agreed(_written_out(item, api) for item in expr.items) if expr.items else None
+    row = agreed(_literal_shape(item, api) for item in expr.items) if expr.items else None
     return None if row is None else (len(expr.items), *row)
 
 
 def _is_numpy(expr: Expression) -> bool:
-    """Whether `expr` is something of NumPy's, or is called or taken from such a thing."""
+    """Whether `expr` is a NumPy object, or an attribute or a call of one."""
     if isinstance(expr, CallExpr):
         return _is_numpy(expr.callee)
     if isinstance(expr, RefExpr) and expr.fullname.startswith("numpy."):
@@ -65,8 +67,8 @@ def _is_numpy(expr: Expression) -> bool:
     return isinstance(expr, MemberExpr) and _is_numpy(expr.expr)
 
 
-def _made(expr: Expression, api: TypeChecker) -> PartialShape | None:
-    """The shape that a call of NumPy asks for."""
+def _constructed_shape(expr: Expression, api: TypeChecker) -> PartialShape | None:
+    """The shape of the array that a NumPy call creates."""
     *_, call = bindings(api).origins(expr)
     if not isinstance(call, CallExpr) or not _is_numpy(call.callee):
         return None
@@ -77,9 +79,9 @@ def _made(expr: Expression, api: TypeChecker) -> PartialShape | None:
     placed = [arg for arg, key in zip(call.args, call.arg_names, strict=True) if key is None]
     method_of = callee.expr if isinstance(callee, MemberExpr) and not callee.fullname else None
     if name in ("array", "asarray") and placed and "ndmin" not in named:
-        return _written_out(placed[0], api)
+        return _literal_shape(placed[0], api)
     if name in ("astype", "copy") and method_of:
-        return _made(method_of, api)
+        return _constructed_shape(method_of, api)
     if name == "reshape" and method_of and placed:
         sizes = tuple(fold(arg, api) for arg in placed)
         return _as_shape(sizes if len(sizes) > 1 else sizes[0])

@@ -1,4 +1,4 @@
-"""What every hook needs of the call that it is shown."""
+"""Helpers that read the call which a hook is given."""
 
 from mypy import nodes
 from mypy.errorcodes import ErrorCode

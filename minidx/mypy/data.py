@@ -1,4 +1,4 @@
-"""Checks the arrays that go into a model or a trainer, and types those that come out."""
+"""Checks the arrays passed to a model or a trainer, and infers the types of those returned."""
 
 from __future__ import annotations
 
@@ -46,9 +46,9 @@ from minidx.shapes import (
 )
 
 _FLOAT = np.dtype(np.float32)
-_SOME = 104_729
-"""Stands for a size that is not known while the run-time checks run, and is shown as "?"."""
-_MOST_SCANNED = 1 << 27
+_UNKNOWN_SIZE = 104_729
+"""A placeholder for an unknown size in the run-time checks. Messages show it as "?"."""
+_MAX_SCANNED = 1 << 27
 _ANY_ROWS: list[PartialShape] = [(), (None,)]
 
 
@@ -71,23 +71,23 @@ def _loss(ctx: Call) -> str | None:
     return repr(found) if isinstance(found, list) else None
 
 
-def _made(described: Any) -> Any:
+def _build_loss(described: Any) -> Any:
     if not isinstance(described, list):
         return described
     name, args, keywords = described
-    return REGISTRY[name](*map(_made, args), **keywords)
+    return REGISTRY[name](*map(_build_loss, args), **keywords)
 
 
-def trainer_made(ctx: FunctionContext) -> Type:
-    """Note the trainer's loss, which decides the shape of its targets."""
+def trainer_hook(ctx: FunctionContext) -> Type:
+    """Record the trainer's loss, which determines the shape of its targets."""
     made = instance_of(ctx.default_return_type)
     if made is None:
         return ctx.default_return_type
     return writing.result(made, _loss(ctx), ctx.context, cast(TypeChecker, ctx.api))
 
 
-def _blank(shape: PartialShape) -> Array:
-    return np.broadcast_to(_FLOAT.type(0), [size or _SOME for size in shape])
+def _dummy_array(shape: PartialShape) -> Array:
+    return np.broadcast_to(_FLOAT.type(0), [size or _UNKNOWN_SIZE for size in shape])
 
 
 def _filled(shape: PartialShape, like: PartialShape) -> PartialShape:
@@ -97,12 +97,12 @@ def _filled(shape: PartialShape, like: PartialShape) -> PartialShape:
 
 
 def _spec(sample: PartialShape, name: str = INPUT) -> ArraySpec:
-    return ArraySpec.finite(name, _blank(sample).shape, _FLOAT)
+    return ArraySpec.finite(name, _dummy_array(sample).shape, _FLOAT)
 
 
 @dataclass(frozen=True)
 class _Data:
-    """The check of one `(x, y)`. `place` starts its messages, as at run time."""
+    """Checks one `(x, y)` against input and output shapes. `place` prefixes its messages."""
 
     ctx: MethodContext
     takes: NestedShape | None
@@ -110,7 +110,7 @@ class _Data:
     place: str = ""
 
     def check(self, x: Argument, y: Argument | None) -> list[PartialShape]:
-        """Each leading part that `x` may have: `()` or `(rows,)`. None of them, if it is wrong."""
+        """The batch shapes that `x` may have, each `()` or `(rows,)`. Empty if `x` is wrong."""
         rows = self._rows(x, self.takes)
         if rows and y and is_known(self.gives):
             self._check_targets(y, rows, self.gives)
@@ -128,10 +128,12 @@ class _Data:
         if takes is None or not shapes:
             return _ANY_ROWS
         checks = (
-            partial(as_batch, _spec(_filled(takes, shape), name), _blank(_filled(shape, takes)))
+            partial(
+                as_batch, _spec(_filled(takes, shape), name), _dummy_array(_filled(shape, takes))
+            )
             for shape in shapes
         )
-        if self._refused(checks, x[0]):
+        if self._fails(checks, x[0]):
             return []
         return [s[: len(s) - len(takes)] for s in shapes if len(s) - len(takes) in (0, 1)]
 
@@ -140,9 +142,9 @@ class _Data:
         list is empty unless the value is a tuple literal."""
         expr, typ = value
         types = axes(typ)
-        found = _blank(()) if is_named_instance(typ, NDARRAY) else types
+        found = _dummy_array(()) if is_named_instance(typ, NDARRAY) else types
         check = partial(user_arrays, name, (0,) * count, found)
-        if found is not None and self._refused([check], expr):
+        if found is not None and self._fails([check], expr):
             return None
         if types and isinstance(expr, nodes.TupleExpr) and len(expr.items) == count:
             return list(zip(expr.items, types, strict=True))
@@ -154,7 +156,7 @@ class _Data:
         described = note_on(ctx.type, receiver(ctx.context), api) if is_trainer else _loss(ctx)
         if not described:
             return
-        loss = cast(Loss, _made(ast.literal_eval(described)))
+        loss = cast(Loss, _build_loss(ast.literal_eval(described)))
         try:
             allowed = loss._targets(gives)
         except ShapeError:
@@ -162,14 +164,14 @@ class _Data:
 
         def check(count: PartialShape, forms: list[Target], name: str, shape: PartialShape) -> None:
             first = _filled(shape[:1], count or forms[0].shape[:1])
-            x = Rows.of([_spec((1,))], [_blank((*_filled(count, first), 1))])
-            with_targets(x, name, _blank((*first, *shape[1:])), forms, loss, gives, _FLOAT)
+            x = Rows.of([_spec((1,))], [_dummy_array((*_filled(count, first), 1))])
+            with_targets(x, name, _dummy_array((*first, *shape[1:])), forms, loss, gives, _FLOAT)
 
         for name, forms, member in self._arrays_in(y, allowed, TARGET):
             shapes = shapes_of_array(*member, api)
-            if not any(None in s[1:] or _blank(s).size > _MOST_SCANNED for s in shapes):
+            if not any(None in s[1:] or _dummy_array(s).size > _MAX_SCANNED for s in shapes):
                 pairs = ((count, shape) for count in reversed(rows) for shape in shapes)
-                if self._refused((partial(check, c, forms, name, s) for c, s in pairs), member[0]):
+                if self._fails((partial(check, c, forms, name, s) for c, s in pairs), member[0]):
                     return
 
     def check_output_grads(self, given: Argument, rows: list[PartialShape]) -> None:
@@ -177,8 +179,8 @@ class _Data:
             shape = (
                 _filled(shape, (*count, *gives)) if len(shape) == len((*count, *gives)) else shape
             )
-            x = Rows.of([_spec((1,))], [_blank((*_filled(count, shape[:1]), 1))])
-            with_array_like(x, _spec(gives, name), _blank(shape))
+            x = Rows.of([_spec((1,))], [_dummy_array((*_filled(count, shape[:1]), 1))])
+            with_array_like(x, _spec(gives, name), _dummy_array(shape))
 
         if not is_known(self.gives):
             return
@@ -186,29 +188,27 @@ class _Data:
         for name, gives, member in self._arrays_in(given, outputs, OUTPUT_GRADS):
             shapes = shapes_of_array(*member, cast(TypeChecker, self.ctx.api))
             pairs = ((count, s) for count in reversed(rows) for s in shapes if None not in s[1:])
-            if self._refused(
-                (partial(check, c, name, tuple(gives), s) for c, s in pairs), member[0]
-            ):
+            if self._fails((partial(check, c, name, tuple(gives), s) for c, s in pairs), member[0]):
                 return
 
     def _arrays_in(
         self, value: Argument, like: Nested[T], name: str
     ) -> Iterator[tuple[str, T, Argument]]:
-        """Each array of a value that must nest as `like`, as far as the source shows them."""
+        """The arrays in a value that must be nested like `like`, as far as the source shows."""
         if not isinstance(like, tuple):
             yield name, like, value
             return
         for k, item in enumerate(self._members(value, len(like), name) or ()):
             yield from self._arrays_in(item, like[k], f"{name}[{k}]")
 
-    def _refused(self, checks: Iterable[Callable[[], object]], expr: nodes.Expression) -> bool:
-        """Report the first error, if every one of `checks` fails."""
+    def _fails(self, checks: Iterable[Callable[[], object]], expr: nodes.Expression) -> bool:
+        """If every one of `checks` fails, report the first error and return `True`."""
         errors = []
         for check in checks:
             try:
                 check()
             except (ShapeError, DataError) as error:
-                errors.append(str(error).replace(str(_SOME), "?"))
+                errors.append(str(error).replace(str(_UNKNOWN_SIZE), "?"))
             else:
                 return False
         if errors:
@@ -216,13 +216,13 @@ class _Data:
         return bool(errors)
 
 
-def fed(ctx: MethodContext) -> Type:
-    """Check the `x` and `y` that a model or a trainer is given, and type `model(x)`."""
+def data_hook(ctx: MethodContext) -> Type:
+    """Check the `x` and `y` passed to a model or a trainer, and infer the type of `model(x)`."""
     api, owner = cast(TypeChecker, ctx.api), instance_of(ctx.type)
     x, y, validation = (argument(ctx, name) for name in ("x", "y", "validation"))
     is_call = ctx.callee_arg_names[:2] == ["x", "training"]
     is_backprop = "output_grads" in ctx.callee_arg_names
-    # Without `y`, `fit` takes any iterable but an array for chunks.
+    # Without `y`, `fit` treats any iterable other than an array as chunks of data.
     if not (owner and x and (y or is_call or is_backprop or is_named_instance(x[1], NDARRAY))):
         return ctx.default_return_type
     takes, gives = map(shape_of, owner.args[:2])
@@ -245,8 +245,8 @@ def rows_of(ctx: MethodContext, x: Argument, takes: NestedShape | None) -> list[
 
 
 def in_dtype(like: Type, ctx: MethodContext) -> Type:
-    """The type of an array from the model that is called. A model's type doesn't hold its dtype, so
-    where that is not known, any float that the context wants will do."""
+    """`like` with the dtype of the called model. A model's type doesn't include its dtype, so if
+    that is unknown, any float dtype that the context expects is accepted."""
     api, array = cast(TypeChecker, ctx.api), instance_of(like)
     if array is None or (dtype := instance_of(array.args[1])) is None:
         return like
@@ -259,7 +259,7 @@ def in_dtype(like: Type, ctx: MethodContext) -> Type:
 
 
 def arrays(like: Type, shape: Type, rows: list[PartialShape], api: TypeChecker) -> Type:
-    """The type of a value of this shape, from that of any array. `rows` are its leading parts."""
+    """The type of a value of `shape`, from the array type `like` and its possible batch shapes."""
     array, sizes = instance_of(like), axes(shape)
     if sizes is not None and is_tuple(shape_of(shape)):
         return TupleType(
@@ -274,7 +274,7 @@ def arrays(like: Type, shape: Type, rows: list[PartialShape], api: TypeChecker) 
 
 
 def output(ctx: MethodContext, rows: list[PartialShape], out: Type) -> Type:
-    """The type of what the call gives: samples of shape `out`, after one of the `rows`."""
+    """The call's return type: samples of shape `out`, with one of the batch shapes in `rows`."""
     api, gives = cast(TypeChecker, ctx.api), shape_of(out)
     if is_tuple(gives):
         return arrays(in_dtype(ctx.default_return_type, ctx), out, rows, api)

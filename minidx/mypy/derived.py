@@ -1,4 +1,4 @@
-"""Types what is made from a model: derived models, Jacobians, ensembles and streams."""
+"""Infers the types of derived models, Jacobians, ensembles and streams."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from minidx.mypy.syntax import bindings, fold
 from minidx.shapes import NestedShape, is_tuple, leaves, nested_as
 
 
-def derived(ctx: MethodContext) -> Type:
-    """Its input is known. Its output is what the user's function makes."""
+def derive_hook(ctx: MethodContext) -> Type:
+    """Type `model.derive`. The output shape depends on the user's function, so it is `Any`."""
     api, model = cast(TypeChecker, ctx.api), instance_of(ctx.type)
     if model is None:
         return ctx.default_return_type
@@ -39,13 +39,13 @@ def derived(ctx: MethodContext) -> Type:
     return Known(Known.of_receiver(ctx).dtype).on(made, ctx)
 
 
-def _by(outputs: NestedShape | None, inputs: NestedShape | None) -> NestedShape | None:
+def _jacobian_shape(outputs: NestedShape | None, inputs: NestedShape | None) -> NestedShape | None:
     if is_tuple(outputs):
-        return tuple(_by(member, inputs) for member in outputs)
+        return tuple(_jacobian_shape(member, inputs) for member in outputs)
     return None if outputs is None or inputs is None else with_leading(outputs, inputs)
 
 
-def jacobian_taken(ctx: MethodContext) -> Type:
+def jacobian_hook(ctx: MethodContext) -> Type:
     api, model, x = cast(TypeChecker, ctx.api), instance_of(ctx.type), argument(ctx, "x")
     if model is None or x is None:
         return ctx.default_return_type
@@ -54,12 +54,12 @@ def jacobian_taken(ctx: MethodContext) -> Type:
     rows = data.rows_of(ctx, x, takes)
     if wrt not in ("input", "params"):
         return ANY if is_tuple(takes) or is_tuple(gives) else ctx.default_return_type
-    shape = _by(gives, takes if wrt == "input" else (None,))
+    shape = _jacobian_shape(gives, takes if wrt == "input" else (None,))
     return data.output(ctx, rows, writing.shape_type(shape, api))
 
 
-def ensemble_made(ctx: FunctionContext) -> Type:
-    """For models of one type. Their number is known if they are written out."""
+def ensemble_hook(ctx: FunctionContext) -> Type:
+    """Type `ensemble` for models of one class. Their number is known only in a literal."""
     api, given = cast(TypeChecker, ctx.api), argument(ctx, "models")
     if given is None:
         return ctx.default_return_type
@@ -76,7 +76,7 @@ def ensemble_made(ctx: FunctionContext) -> Type:
     if not made or not members or any(getattr(m, "type", None) is not made.type for m in members):
         return ctx.default_return_type
     models = cast(list[Instance], members)
-    # A list in a variable may have grown since.
+    # A list in a variable may have been mutated.
     is_counted = isinstance(given[0], nodes.ListExpr | nodes.TupleExpr)
     takes, gives = (agreed(shape_of(m.args[side]) for m in models) for side in (0, 1))
     gives = None if gives is None else with_leading((len(models) if is_counted else None,), gives)
@@ -88,8 +88,8 @@ def ensemble_made(ctx: FunctionContext) -> Type:
     return Known().on(Instance(made.type, [*shapes, TupleType(each, grads)]), ctx)
 
 
-def stream_made(ctx: MethodContext) -> Type:
-    """A stream's shapes are its model's, with the time axis open."""
+def stream_hook(ctx: MethodContext) -> Type:
+    """A stream's shapes are its model's, with an unknown size on the time axis."""
     api, known = cast(TypeChecker, ctx.api), Known.of_receiver(ctx)
     model, made = instance_of(ctx.type), instance_of(ctx.default_return_type)
     if not model or not made:
@@ -116,19 +116,19 @@ def stream_made(ctx: MethodContext) -> Type:
             )
             sides[k] = cast(NestedShape, nested_as(sides[k] or (), shapes))
     else:
-        sides = [*map(_opened, sides)]
+        sides = [*map(_with_unknown_sizes, sides)]
     return Known(known.dtype).on(
         made.copy_modified(args=[writing.shape_type(s, api) for s in sides]), ctx
     )
 
 
-def _opened(shape: NestedShape | None) -> NestedShape | None:
+def _with_unknown_sizes(shape: NestedShape | None) -> NestedShape | None:
     if shape is None:
         return None
-    return tuple(map(_opened, shape)) if is_tuple(shape) else (None,) * len(shape)
+    return tuple(map(_with_unknown_sizes, shape)) if is_tuple(shape) else (None,) * len(shape)
 
 
-def streamed(ctx: MethodContext) -> Type:
+def stream_call_hook(ctx: MethodContext) -> Type:
     api, stream, block = cast(TypeChecker, ctx.api), instance_of(ctx.type), argument(ctx, "block")
     if stream is None or block is None:
         return ctx.default_return_type

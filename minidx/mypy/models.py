@@ -1,4 +1,4 @@
-"""Carries shapes on from a net to its model: `build`, `load`, `from_json` and `part`."""
+"""Propagates shapes from a net to its model: `build`, `load`, `from_json` and `part`."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ from minidx.mypy.syntax import fold
 from minidx.shapes import is_known, is_tuple
 
 
-def built(ctx: MethodContext) -> Type:
+def build_hook(ctx: MethodContext) -> Type:
     """Check `net.build()`, which needs the whole input shape, and type its model."""
     api = cast(TypeChecker, ctx.api)
     net = Member.of(ctx.type, receiver(ctx.context), api)
     layer = net.sketch.layer
     try:
-        # Tracing is slow, so it is kept for the nets that it may well refuse.
+        # Tracing is slow, so only the nets that are likely to fail it are traced.
         if net.sketch.is_certain and (
-            not is_known(layer.input_shape()) or _may_go_on_after_units(net.sketch.text)
+            not is_known(layer.input_shape()) or _may_continue_after_unstandardize(net.sketch.text)
         ):
             TracedNet.of(layer)
     except MinidxError as error:
@@ -43,7 +43,7 @@ def built(ctx: MethodContext) -> Type:
     return _of_net(net, ctx, _dtype(ctx, "float32"))
 
 
-def _may_go_on_after_units(text: str) -> bool:
+def _may_continue_after_unstandardize(text: str) -> bool:
     return "(" in text.partition(f"{Unstandardize.__name__}(")[2]
 
 
@@ -59,7 +59,7 @@ def _dtype(ctx: Call, default: str) -> str:
 
 
 class Known(NamedTuple):
-    """What is known of a model beyond its type: its dtype and its net's sketch, or ""."""
+    """The note on a model: its dtype and the text of its net's sketch. Each is "" if unknown."""
 
     dtype: str = ""
     net: str = ""
@@ -75,15 +75,15 @@ class Known(NamedTuple):
         return writing.result(model, note, ctx.context, cast(TypeChecker, ctx.api))
 
 
-def moved(ctx: MethodContext) -> Type:
+def to_hook(ctx: MethodContext) -> Type:
     known, model = Known.of_receiver(ctx), instance_of(ctx.default_return_type)
     if model is None:
         return ctx.default_return_type
     return Known(_dtype(ctx, known.dtype), known.net).on(model, ctx)
 
 
-def loaded(ctx: Call) -> Type:
-    """Type what `load` or `from_json` gives for `like=net`."""
+def load_hook(ctx: Call) -> Type:
+    """Infer the return type of `load` or `from_json` from `like=net`."""
     api, like = cast(TypeChecker, ctx.api), argument(ctx, "like")
     if like is None or not is_layer(like[1]):
         return ctx.default_return_type
@@ -94,7 +94,7 @@ def loaded(ctx: Call) -> Type:
 
 
 def _of_net(net: Member, ctx: Call, dtype: str = "") -> Type:
-    """The model or trainer that the call gives, with the shapes that `net` is built for."""
+    """The call's return type, a model or a trainer, with the shapes of `net`."""
     api, made = cast(TypeChecker, ctx.api), instance_of(ctx.default_return_type)
     if made is None or len(made.args) != 3:
         return ctx.default_return_type
@@ -109,13 +109,13 @@ def _of_net(net: Member, ctx: Call, dtype: str = "") -> Type:
     return (known if made.type.fullname == full_name(Model) else Known()).on(made, ctx)
 
 
-def part_taken(ctx: MethodContext) -> Type:
+def part_hook(ctx: MethodContext) -> Type:
     """Type `model.part(k)` for a constant `k`."""
     api, model, given = cast(TypeChecker, ctx.api), instance_of(ctx.type), argument(ctx, "k")
     known = Known.of_receiver(ctx)
     if not (model and given and known.net and isinstance(k := fold(given[0], api), int)):
         return ctx.default_return_type
-    net = (drawn := from_text(known.net)).layer
+    net = (sketched := from_text(known.net)).layer
     members = [member for _, member in net._parts()]
     grads = [model.args[2]] if isinstance(net, Each) else axes(model.args[2])
     if grads is None or not -len(members) <= k < len(members):
@@ -127,11 +127,11 @@ def part_taken(ctx: MethodContext) -> Type:
     gives = takes and agreed(possible(lambda: members[k]._shape_after(takes)))
     shapes = [writing.shape_type(shape, api) for shape in (takes, gives)]
     part = Instance(model.type, [*shapes, grads[k]])
-    return Known(known.dtype, member_of(drawn, k).text).on(part, ctx)
+    return Known(known.dtype, member_of(sketched, k).text).on(part, ctx)
 
 
-def shape_read(side: int, ctx: AttributeContext) -> Type:
-    """Type `model.input_shape` or `model.output_shape`, where that is a tuple's."""
+def shape_hook(side: int, ctx: AttributeContext) -> Type:
+    """Type `model.input_shape` or `model.output_shape`, if it is the shape of a tuple."""
     model = instance_of(ctx.type)
     if model and len(model.args) == 3 and is_tuple(shape_of(model.args[side])):
         return model.args[side]

@@ -1,4 +1,4 @@
-"""Checks and types the making of a net: a layer's constructor, and `>>`."""
+"""Checks layer constructors and `>>`, and infers their types."""
 
 from __future__ import annotations
 
@@ -51,12 +51,12 @@ from minidx.mypy.writing import any_tuple, erased, grads_type, instance, shape_t
 
 
 def constructor_signature(ctx: FunctionSigContext) -> CallableType:
-    """Any size and any layer will do: `constructed` checks them, and says what is wrong."""
+    """Accept any size and any layer here. `constructor_hook` checks them, with better messages."""
     api, signature = cast(TypeChecker, ctx.api), ctx.default_signature
     made = instance_of(signature.ret_type)
     if made is None or not is_ours(made.type):
         return signature
-    # mypy joins layers of unlike shapes to `object`, as in a comprehension that picks among them.
+    # mypy joins layers of different shapes to `object`, as in a comprehension that mixes them.
     has_star = nodes.ARG_STAR in getattr(ctx.context, "arg_kinds", ())
 
     def loosened(formal: Type) -> Type:
@@ -112,8 +112,8 @@ class _Call:
         return call
 
 
-def constructed(ctx: FunctionContext) -> Type:
-    """Check a call of a layer's class, or of `Input`, and give its exact type."""
+def constructor_hook(ctx: FunctionContext) -> Type:
+    """Check a call of a layer's class or of `Input`, and infer its exact type."""
     api, made = cast(TypeChecker, ctx.api), instance_of(ctx.default_return_type)
     if made is None or not isinstance(ctx.context, nodes.CallExpr):
         return ctx.default_return_type
@@ -124,28 +124,30 @@ def constructed(ctx: FunctionContext) -> Type:
         given = {name: value for name, (value, _) in call.by_formal.items()}
         shown = {k: v.layer if isinstance(v, Sketch) else v for k, v in given.items()}
         return writing.result(made, sketch_of_type(made, shown).text, ctx.context, api)
-    drawn = None
+    sketched = None
     if call.is_complete or info.fullname == SEQUENTIAL:
         try:
-            drawn = sketch(info.name, *call.args, **call.keywords)
+            sketched = sketch(info.name, *call.args, **call.keywords)
         except ShapeError as error:
             where = offending_argument(ctx.context, _position(error), call.members)
             api.fail(str(error), where, code=SHAPE)
             if not info.has_type_var_tuple_type:
                 return erased(info)  # any of its sizes may be the wrong one
     if info.type_vars:
-        made = _with_sizes(made, call, drawn, api)
+        made = _with_sizes(made, call, sketched, api)
     if call.members:
         grads = [grads_type(member, api) for member in call.members if not member.is_a(INPUT)]
-        made = _around(made, call.members, grads if call.is_complete else None, drawn, api)
-    return writing.result(made, drawn.text if drawn else None, ctx.context, api)
+        made = _container_type(
+            made, call.members, grads if call.is_complete else None, sketched, api
+        )
+    return writing.result(made, sketched.text if sketched else None, ctx.context, api)
 
 
 def _position(error: ShapeError) -> tuple[int | str, ...]:
     return error.mismatch.layer.position if isinstance(error, MismatchError) else ()
 
 
-def _with_sizes(made: Instance, call: _Call, drawn: Sketch | None, api: TypeChecker) -> Instance:
+def _with_sizes(made: Instance, call: _Call, sketched: Sketch | None, api: TypeChecker) -> Instance:
     """`made` with a literal for each size that is constant."""
     if made.type.has_type_var_tuple_type:
         return made
@@ -157,7 +159,7 @@ def _with_sizes(made: Instance, call: _Call, drawn: Sketch | None, api: TypeChec
                 return ANY  # it comes from the input
             return variable.default if is_ours(made.type) and variable.has_default() else inferred
         name = fields[variable.name]
-        unpacked: object = getattr(drawn.layer, name, ...) if drawn else ...
+        unpacked: object = getattr(sketched.layer, name, ...) if sketched else ...
         value, typ = call.by_formal.get(name, (unpacked, ANY))
         if is_size(variable) and (size := writing.size_type(value, api)):
             return size
@@ -173,24 +175,24 @@ def _with_sizes(made: Instance, call: _Call, drawn: Sketch | None, api: TypeChec
     return made.copy_modified(args=list(map(argument, made.type.defn.type_vars, made.args)))
 
 
-def _around(
+def _container_type(
     made: Instance,
     members: Sequence[Member],
     grads: list[Type] | None,
-    drawn: Sketch | None,
+    sketched: Sketch | None,
     api: TypeChecker,
 ) -> Instance:
-    """`made` with the shapes and the gradients that it has as the container of `members`."""
+    """The container type `made`, with the shapes and gradient types that `members` imply."""
     setters = [m.shapes for m in members if not m.sketch.layer._keeps_shape() or m.is_a(INPUT)]
     takes = gives = None
-    if drawn:
-        gives = agreed(drawn.gives)
-        # What only passes its shape on, like BatchNorm, takes any rank whatever it builds with.
-        takes = agreed(possible(drawn.layer.input_shape)) if drawn.gives != (None,) else None
+    if sketched:
+        gives = agreed(sketched.gives)
+        # A shape-preserving layer like BatchNorm accepts any rank, whatever its `input_shape`.
+        takes = agreed(possible(sketched.layer.input_shape)) if sketched.gives != (None,) else None
     # A size that is not constant may still have a name, such as `N`, in the outer members' types.
     named_in: Type = ANY
     named_out: Type = ANY
-    if drawn and setters:
+    if sketched and setters:
         is_joining = made.type.has_type_var_tuple_type and made.type.fullname != SEQUENTIAL
         named_in = ANY if made.type.fullname == full_name(Parallel) else setters[0][0]
         named_out = ANY if is_joining else setters[-1][1]
@@ -207,8 +209,8 @@ def _around(
     return Instance(made.type, args)
 
 
-def chained(ctx: MethodContext) -> Type:
-    """Check `left >> right`, and give its exact type."""
+def rshift_hook(ctx: MethodContext) -> Type:
+    """Check `left >> right`, and infer its exact type."""
     api, made = cast(TypeChecker, ctx.api), instance_of(ctx.default_return_type)
     right_expr = ctx.args[0][0]
     left = Member.of(ctx.type, receiver(ctx.context), api)
@@ -217,22 +219,22 @@ def chained(ctx: MethodContext) -> Type:
         return ctx.default_return_type
     before = _grads_before(left, api)
     if left.is_a(SEQUENTIAL) and not left.is_noted and before:
-        # Only the last member's place matters, so that positions in messages stay true.
+        # Pad with placeholders, so that messages give the right positions of layers.
         padding = [sketch("Keeping", "?")] * (len(before) - 1)
         left = replace(left, sketch=functools.reduce(followed_by, [*padding, left.sketch]))
-    drawn = None
+    sketched = None
     try:
-        drawn = followed_by(left.sketch, right.sketch)
+        sketched = followed_by(left.sketch, right.sketch)
     except ShapeError as error:
         where = offender(right_expr, _position(error)[1:], right.sketch.layer)
         api.fail(str(error), where, code=SHAPE)
     grads = None if before is None else [*before, grads_type(right, api)]
-    made = _around(made, (left, right), grads, drawn, api)
-    return writing.result(made, drawn.text if drawn else None, ctx.context, api)
+    made = _container_type(made, (left, right), grads, sketched, api)
+    return writing.result(made, sketched.text if sketched else None, ctx.context, api)
 
 
 def _grads_before(left: Member, api: TypeChecker) -> list[Type] | None:
-    """The gradients that `left` brings to a chain; `None` if even their number is not known."""
+    """The gradient types that `left` adds to a chain, or `None` if their number is unknown."""
     if left.is_a(INPUT):
         return []
     if left.is_a(SEQUENTIAL):

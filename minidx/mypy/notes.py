@@ -1,7 +1,7 @@
-"""What the plugin knows of a value beyond its type, kept as a hidden attribute of that type.
+"""Notes: what the plugin knows about a value beyond its type, in a hidden attribute of the type.
 
-mypy copies a type wherever a value may flow: into a list that later holds other values, or a name
-that is bound again. So a note says which expression or name it is about, and counts only there.
+mypy copies a type wherever a value may flow, such as into a list that later holds other values, or
+a name that is reassigned. So a note names its expression or variable, and is valid only there.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ def _place(expr: nodes.Context) -> str:
 
 
 def with_note(typ: Instance, note: str, expr: nodes.Context, api: TypeChecker) -> Instance:
-    """`typ` as the type of `expr`, of which `note` is true."""
+    """`typ`, the type of `expr`, with `note` attached."""
     name, later = bindings(api).defined_by(expr)
     if later:
         return typ

@@ -1,4 +1,4 @@
-"""Finds in the source the layer at a position such as 2.inner.0, so that its line is blamed."""
+"""Maps a layer's position, such as 2.inner.0, to the expression where its error is reported."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Position = tuple[int | str, ...]
 
 
 def offending_argument(call: CallExpr, position: Position, members: Sequence[Member]) -> Expression:
-    """The place to blame when a container of `members` can't be made."""
+    """The expression to blame when constructing a container of `members` fails."""
     layers = [member.sketch.layer for member in members if not member.is_a(INPUT)]
     if position and isinstance(index := position[0], int) and index < len(layers):
         return offender(call.args[index - len(layers)], position[1:], layers[index])
@@ -21,7 +21,7 @@ def offending_argument(call: CallExpr, position: Position, members: Sequence[Mem
 
 
 def offender(expr: Expression, position: Position, layer: AnyLayer) -> Expression:
-    """The innermost part of `expr`, which makes `layer`, that holds the layer at `position`."""
+    """The innermost subexpression that builds the layer at `position`. `expr` builds `layer`."""
     if not position:
         return expr
     parts = [part for _, part in layer._parts()]

@@ -1,4 +1,4 @@
-"""From mypy's types to shapes and sketches."""
+"""Converts mypy's types to shapes and sketches."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ ANY_LAYER, LAYER, SEQUENTIAL, INPUT = map(
 
 
 def is_ours(info: nodes.TypeInfo) -> bool:
-    """Whether the class is a built-in one that can be made here."""
+    """Whether the class is built into minidx, so that the plugin can instantiate it."""
     cls = REGISTRY.get(info.name)
     return info.fullname == INPUT or bool(cls and full_name(cls) == info.fullname)
 
@@ -130,7 +130,7 @@ class Roles:
     layers: frozenset[str]
 
 
-_OUR_ROLES: dict[str, Roles] = {}  # users' classes change under the daemon; ours don't
+_OUR_ROLES: dict[str, Roles] = {}  # only built-in classes: users' may change under dmypy
 
 
 def roles(info: nodes.TypeInfo) -> Roles:
@@ -154,9 +154,9 @@ def _value(typ: Type) -> object:
 def sketch_of_type(
     typ: Instance | None, given: Mapping[str, object] | None = None, name: str | None = None
 ) -> Sketch:
-    """What a type alone says of a layer.
+    """The sketch of a layer that is known only by its type.
 
-    For messages, `given` adds its constructor's arguments, and `name` is what the source calls it.
+    Messages show the constructor arguments in `given`, or the `name` that the source uses.
     """
     if typ is None or not typ.type.has_base(ANY_LAYER):
         return sketch("Declared", f"`{name}`" if name else "?")
@@ -176,12 +176,12 @@ def sketch_of_type(
         required = [known.pop(f.name) for f in fields if f.is_required]
         text = call_text(info.name, required, known, repr).replace("...", "?")
     rule = info.get_containing_type_info("output_shape")
-    ruler = rule.fullname if rule else ANY_LAYER
-    if ruler == full_name(base.SameShape):
+    rule_owner = rule.fullname if rule else ANY_LAYER
+    if rule_owner == full_name(base.SameShape):
         return sketch("Keeping", text)
     if not (declared := arguments_as(LAYER, typ)):
         return sketch("Declared", text)
-    own_rule = ruler not in (ANY_LAYER, SEQUENTIAL)
+    own_rule = rule_owner not in (ANY_LAYER, SEQUENTIAL)
     generic = arguments_as(LAYER, instance_of(fill_typevars(info)))
     if any(axes(shape) is None for shape in generic[:2]) or info.has_type_var_tuple_type:
         takes, gives = (shape_of(shape, size_of) for shape in declared[:2])
@@ -201,7 +201,7 @@ def sketch_of_type(
 
 @dataclass(frozen=True)
 class Member:
-    """A layer given to a container or to `>>`. It `is_noted` if more than its type is known."""
+    """A layer passed to a container or to `>>`. It `is_noted` if its sketch comes from a note."""
 
     type: Instance | None
     sketch: Sketch
@@ -226,5 +226,5 @@ class Member:
 
     @property
     def shapes(self) -> tuple[Type, ...]:
-        """`In` and `Out`, without the work of spelling out a long chain's `G`."""
+        """`In` and `Out`, without the cost of expanding a long chain's `G`."""
         return (arguments_as(SEQUENTIAL, self.type) or self.declared or (ANY, ANY))[:2]

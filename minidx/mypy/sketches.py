@@ -1,4 +1,4 @@
-"""Builds, from what is known of their arguments, the very layers that the program will build."""
+"""Sketches: real layer objects, built from what the type checker knows of their arguments."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ C = TypeVar("C", bound=Config)
 class Sketch:
     """A layer as the type checker knows it.
 
-    `text` is the call that makes it, with `...` for an unknown argument; that is how a sketch gets
-    through mypy's cache. `gives` holds each shape that it may give when nothing comes before it.
-    An `Input` is sketched as a `Sequential` with no layers.
+    `text` is its constructor call, with `...` for an unknown argument, and is what mypy's cache
+    stores. `gives` holds its possible output shapes for an unspecified input. An `Input` is
+    sketched as a `Sequential` with no layers.
     """
 
     text: str
@@ -43,7 +43,7 @@ class Sketch:
 
     @property
     def is_certain(self) -> bool:
-        """Whether this is the program's layer itself, with nothing unknown or stood in for."""
+        """Whether this is exactly the program's layer, with no unknowns or stand-ins."""
         return _is_certain(self.text)
 
 
@@ -56,7 +56,7 @@ def _is_certain(text: str) -> bool:
 
 
 def _unchecked(cls: type[C], *args: object, **keywords: object) -> C:
-    """`cls(...)` without the checks of its fields, which would refuse what is unknown."""
+    """`cls(...)` without validating its fields, which would reject unknown values."""
     layer = object.__new__(cls)
     vars(layer)["__post_init__"] = lambda: None
     cls.__init__(layer, *args, **keywords)
@@ -73,7 +73,7 @@ def _value(argument: object) -> object:
 
 
 def _unknown_as(value: int | None, dims: NestedShape) -> NestedShape:
-    """A symbol stays, unless `value` is a number."""
+    """Replace unknown sizes with `value`. Symbols are replaced only if `value` is a number."""
 
     def size(n: Any) -> object:
         if isinstance(n, tuple):

@@ -13,7 +13,7 @@ _StandIn: TypeAlias = Layer[AnyShape, AnyShape, Any]
 
 
 class _AnyTuple(tuple[PartialShape, ...]):
-    """The shape of a tuple that is not known. A rule that counts its members can't decide."""
+    """The shape of a tuple of unknown length. `len` raises `Undecided`."""
 
     def __bool__(self) -> bool:
         return True
@@ -45,7 +45,7 @@ def possible(rule: Callable[[], NestedShape | None]) -> tuple[NestedShape | None
 
 
 class Uncertain(_StandIn, abstract=True):
-    """A built-in layer with an `Unknown` among its arguments. It keeps that to itself."""
+    """Wraps a built-in layer that has an `Unknown` argument, and keeps that out of its shapes."""
 
     layer: AnyLayer
 
@@ -67,9 +67,9 @@ class Uncertain(_StandIn, abstract=True):
 class Declared(_StandIn, abstract=True):
     """A layer known only by its type: a user's own, or one that an annotation describes.
 
-    Sizes of `takes` and `gives` may be polynomials in the names in `known`, and in others that the
-    input fills in. A layer with `own_rule` overrides the shape rule, so nothing says what it does
-    with leading axes.
+    Sizes in `takes` and `gives` may be polynomials in the names in `known`, and in other names that
+    are matched against the input. A layer with `own_rule` overrides `output_shape`, so its effect
+    on leading axes is unknown.
     """
 
     text: str
@@ -104,7 +104,7 @@ class Declared(_StandIn, abstract=True):
 
 
 class Keeping(_StandIn, abstract=True):
-    """A layer known only to give back the shape that it takes."""
+    """A layer known only to preserve the shape of its input."""
 
     text: str
 

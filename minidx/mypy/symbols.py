@@ -1,4 +1,4 @@
-"""Sizes that are not constant, but that have names: `n`, `4 * n`, `Plus[N, M]`."""
+"""Symbolic sizes, such as `n`, `4 * n` and `Plus[N, M]`."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ Named: TypeAlias = Callable[[str, list[Type]], Instance]
 
 
 class Symbol(Unknown):
-    """A polynomial in type variables, which are 1 or more, and in `int` parameters, which may be 0.
-    Those are named with their line, as `n@12`."""
+    """A polynomial in type variables, which are at least 1, and in `int` parameters, which may be
+    0. A parameter's name includes its line, as in `n@12`."""
 
     def __init__(self, polynomial: Polynomial) -> None:
         self.polynomial = polynomial
@@ -108,7 +108,7 @@ def is_size_variable(typ: Type) -> bool:
 
 
 def polynomial_of(typ: Type, seen: dict[str, Type] | None = None) -> Polynomial | None:
-    """The size that a type stands for. `seen` gets the type variables in it."""
+    """The size that a type stands for. Its type variables are added to `seen`."""
     typ = get_proper_type(typ)
     if isinstance(typ, Instance) and typ.type.fullname in (PLUS, TIMES):
         a, b = (polynomial_of(argument, seen) for argument in typ.args)
@@ -122,7 +122,7 @@ def polynomial_of(typ: Type, seen: dict[str, Type] | None = None) -> Polynomial 
 
 
 def type_of(polynomial: Polynomial, variables: Mapping[str, Type], named: Named) -> Type | None:
-    """In one form for equal polynomials, so that mypy sees them as equal types."""
+    """The canonical type of a polynomial, so that mypy sees equal sizes as equal types."""
     if not polynomial.terms or polynomial.variables - variables.keys():
         return None
 
@@ -147,7 +147,7 @@ class SizeTranslator(TypeTranslator):
 
 
 class Simplifier(SizeTranslator):
-    """Works out each `Plus` and `Times`. One with an open operand becomes `open_size`."""
+    """Evaluates each `Plus` and `Times`. One with an unknown operand is passed to `open_size`."""
 
     def __init__(self, named: Named, open_size: Callable[[Instance], Type]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What mypy's types leave out and the source still says: constants, and what a name is bound to."""
+"""Facts from the syntax tree that mypy's types omit: constant values and assignments."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def name_of(expr: object) -> str | None:
 
 
 def _key(target: RefExpr) -> object:
-    """Attributes go by name alone: which object `a.b = ...` reaches is not in the syntax."""
+    """Attributes are keyed by name alone, since the syntax doesn't say which object is assigned."""
     return target.node if target.kind in (nodes.LDEF, nodes.GDEF) else name_of(target)
 
 
@@ -124,7 +124,7 @@ class Bindings:
         return None
 
     def origins(self, expr: Expression) -> Iterator[Expression]:
-        """`expr`, then each expression that it is only another name for."""
+        """`expr`, then each expression that it is an alias of."""
         seen = [expr]
         while (value := self.value_of(seen[-1])) is not None and value not in seen:
             seen.append(value)
@@ -154,7 +154,7 @@ def literal(typ: Type | None) -> object:
 
 
 def _parameter(var: Var, api: TypeChecker) -> object:
-    """A symbol for a variable whose type is a size's, or for an `int` argument that stays."""
+    """A symbol for a variable with a symbolic size type, or an `int` parameter never reassigned."""
     if var.type and (size := polynomial_of(var.type)) and size.variables:
         return Symbol(size)
     functions = (node for node in api.scope.stack if isinstance(node, nodes.FuncItem))
@@ -166,8 +166,8 @@ def _parameter(var: Var, api: TypeChecker) -> object:
 
 
 def fold(expr: Expression, api: TypeChecker, *, symbols: bool = False) -> object:
-    """The value of a constant expression, with `...` for any part that is not constant. With
-    `symbols`, such a part is a `Symbol` if it is made of named sizes."""
+    """Constant folding: the value of `expr`, with `...` for any part that is not constant. With
+    `symbols`, a part that is made of named sizes is a `Symbol`."""
     folded: dict[Expression, object] = {}
 
     def value(expr: Expression) -> object:

@@ -1,7 +1,7 @@
 """Runs the ordinary shape rules on arguments that are known only at run time.
 
-Whenever a rule asks a question of an `Unknown`, `explore` runs it again with the other answer. So
-a mistake is reported only if it is one whatever the unknown turns out to be.
+Whenever a rule branches on an `Unknown`, `explore` runs it again down the other branch, as in
+symbolic execution. An error is reported only if every path fails.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Undecided(Exception):
 
 @dataclass
 class _Run:
-    """One run of a rule. It repeats the choices in `script`, then takes each first option."""
+    """One run of a rule. It replays the choices in `script`, then always takes the first option."""
 
     script: list[int]
     pending: list[list[int]]
@@ -35,7 +35,7 @@ _current: ContextVar[_Run | None] = ContextVar("run", default=None)
 
 
 def choose(options: Sequence[T]) -> T:
-    """Each of `options` in turn, over the runs of the enclosing `explore`."""
+    """A nondeterministic choice: the enclosing `explore` runs once for each of `options`."""
     if (run := _current.get()) is None or len(options) == 1:
         return options[0]
     if len(run.made) < len(run.script):
@@ -59,7 +59,7 @@ def explore(rule: Callable[[], T]) -> tuple[T, ...]:
             errors.append(error)
         except ConfigError:
             pass  # no layer has such arguments
-        except (TypeError, ValueError) as error:  # the rule needs more than a number can answer
+        except (TypeError, ValueError) as error:  # the rule needs a concrete value
             raise Undecided from error
         finally:
             _current.reset(token)

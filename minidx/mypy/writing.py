@@ -1,4 +1,4 @@
-"""From shapes and sketches to mypy's types."""
+"""Converts shapes and sketches to mypy's types."""
 
 from __future__ import annotations
 
@@ -51,8 +51,8 @@ from minidx.mypy.symbols import (
 from minidx.mypy.syntax import bindings
 from minidx.shapes import NestedShape, is_tuple
 
-_AMPLE = (1021, 65_521)
-"""Sizes to try for an axis that a layer leaves open. A parameter's axis of one is open too."""
+_PLACEHOLDERS = (1021, 65_521)
+"""Placeholder sizes for tracing an axis of unknown size. They are read back as unknown."""
 
 
 def instance(name: str, args: list[Type], api: TypeChecker) -> Instance:
@@ -74,8 +74,8 @@ def erased(info: nodes.TypeInfo) -> Instance:
 
 
 def size_type(size: object, api: TypeChecker) -> Type | None:
-    """Arithmetic is written out only inside a function whose annotations have some. Elsewhere it
-    would not fit an annotation that says `int`."""
+    """The type of a size. `Plus` and `Times` are used only inside a function whose annotations use
+    them, since elsewhere they would not match an annotation that says `int`."""
     if type(size) is int:
         return LiteralType(size, instance("builtins.int", [], api))
     if not isinstance(size, Symbol):
@@ -109,7 +109,7 @@ def shape_type(shape: NestedShape | None, api: TypeChecker, like: Type = ANY) ->
 
 
 def grads_type(member: Member, api: TypeChecker) -> Type:
-    """The member's `G`. Where its class leaves that open, as Conv does, it is found by tracing."""
+    """The member's `G`. If its class doesn't fix the shapes, as in Conv, they come from tracing."""
     if not (declared := member.declared):
         return ANY
     is_leaf = member.sketch.is_certain and not member.sketch.layer._parts()
@@ -125,21 +125,23 @@ def _leaves_grads_open(info: nodes.TypeInfo) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _structure(leaf: Sketch, ample: tuple[int, ...] = _AMPLE) -> Structure:
-    shape = tuple(size or ample[0] for size in leaf.layer.input_shape() or ())
+def _structure(leaf: Sketch, placeholders: tuple[int, ...] = _PLACEHOLDERS) -> Structure:
+    shape = tuple(size or placeholders[0] for size in leaf.layer.input_shape() or ())
     try:
         return leaf.layer._trace(feed("x", shape), Scope(training=False))[1]
     except ShapeError:
-        if len(ample) == 1:
+        if len(placeholders) == 1:
             raise
-    return _structure(leaf, ample[1:])
+    return _structure(leaf, placeholders[1:])
 
 
 def _structure_type(structure: Structure, api: TypeChecker) -> Type:
     if isinstance(structure, tuple):
         members = [_structure_type(member, api) for member in structure]
         return TupleType(members, instance(full_name(gradients.TupleGrads), members, api))
-    shape = shape_type(tuple(None if n in _AMPLE else n for n in structure.tensor.shape), api)
+    shape = shape_type(
+        tuple(None if n in _PLACEHOLDERS else n for n in structure.tensor.shape), api
+    )
     array = instance(full_name(gradients.ArrayGrads), [shape], api)
     if marker := marker_of(structure):
         args: list[Type] = [array, instance(full_name(marker), [], api)]
@@ -153,27 +155,27 @@ class _AnyForInt(SizeTranslator):
 
 
 def is_shared(expr: nodes.Context, api: TypeChecker) -> bool:
-    """Whether other values must fit the type of `expr`, which no annotation has set.
+    """Whether mypy will use the inferred type of `expr` for other values too.
 
-    That is so for the first value of a name that is bound again, and for the items of a list.
+    That is so for the first value of a name that is reassigned, and for the items of a list.
     """
     name, later = bindings(api).defined_by(expr)
     is_annotated = isinstance(get_proper_type(api.type_context[-1]), Instance | UnionType)
     return bool(name and later) or (expr in bindings(api).collected and not is_annotated)
 
 
-def _maker(expr: object) -> object:
-    """What tells the class of a layer that `expr` makes."""
+def _class_key(expr: object) -> object:
+    """A key that identifies the class of the layer that `expr` constructs."""
     if getattr(expr, "op", None) == ">>":
         return SEQUENTIAL
     return getattr(getattr(expr, "callee", None), "fullname", None)
 
 
 def result(typ: Instance, note: str | None, expr: nodes.Context, api: TypeChecker) -> Type:
-    """`typ` as the type of `expr`, loosened where being exact would refuse a valid program."""
+    """`typ` as the type of `expr`, widened where the exact type would reject a valid program."""
     if is_shared(expr, api):
         _, later = bindings(api).defined_by(expr)
-        is_one_class = later and all(_maker(value) == _maker(expr) for value in later)
+        is_one_class = later and all(_class_key(value) == _class_key(expr) for value in later)
         if typ.type.has_base(LAYER) and not is_one_class:
             return erased(instance(LAYER, [], api).type)
         return erased(typ.type)

@@ -1,4 +1,4 @@
-"""What every back end offers: it compiles a program, which is then bound to arrays and run."""
+"""The back end interface: compile a program, bind it to arrays, and run it."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -38,16 +38,16 @@ class Backend(Protocol):
     def compile(self, program: Program, dtype: np.dtype[Any]) -> Executable: ...
 
     def shuffle(self, order: Array, draws: Array, start: int) -> None:
-        """Go on with a Fisher-Yates shuffle of the int64 `order`, a place for each uint64 draw.
+        """Continue a Fisher-Yates shuffle of the int64 `order`, with one swap for each uint64 draw.
 
-        Place `p`, from `start` on, swaps with place `draw * (p + 1) >> 64`.
+        Index `p`, from `start` on, swaps with index `draw * (p + 1) >> 64`.
         """
 
 
 class StateBuffers:
-    """Where the `arrays` that steps change are kept, with a copy to fall back on.
+    """Owns the `arrays` that training updates, and a backup to roll back to.
 
-    This one is for back ends that work in the host's memory, where nothing has to move.
+    This base class serves back ends that work in host memory, and so need no transfers.
     """
 
     def __init__(self, arrays: Sequence[Array]) -> None:
@@ -55,18 +55,18 @@ class StateBuffers:
         self._backup = [(array, aligned_zeros(array.shape, array.dtype)) for array in arrays]
 
     def held(self) -> AbstractContextManager[None]:
-        """In this block only runs use the arrays, and the host's values may fall behind."""
+        """Inside this block only compiled programs use the arrays, so host copies may be stale."""
         return nullcontext()
 
     def lent(self) -> AbstractContextManager[None]:
-        """In this block, inside `held`, Python may read and change the arrays again."""
+        """Inside this block, nested in `held`, Python may read and write the arrays again."""
         return nullcontext()
 
     def fetch(self) -> None:
         """Bring the host's values up to date, for reading."""
 
     def takes_whole(self, size: int, is_cheap_on_host: bool) -> bool:
-        """Whether to bind `size` bytes of data at once, and not a piece at a time."""
+        """Whether to bind a data set of `size` bytes at once, instead of in chunks."""
         return is_cheap_on_host
 
     def back_up(self) -> None:
@@ -78,7 +78,7 @@ class StateBuffers:
             live[...] = copy
 
     def non_finite(self, array: Array) -> Array:
-        """Numbers among which NaN and each infinity occur if they do in one of the arrays."""
+        """An array that contains NaN, inf or -inf exactly if `array`, one of `arrays`, does."""
         return array
 
 
@@ -92,7 +92,7 @@ def has_own_memory(backend: Backend) -> bool:
 
 
 def state_buffers_on(backend: Backend, arrays: Sequence[Array]) -> StateBuffers:
-    """`arrays` are contiguous and not empty. Make this before binding them."""
+    """Call this before binding `arrays`, which must be contiguous and not empty."""
     if isinstance(backend, _HasOwnMemory):
         return backend.state_buffers(arrays)
     return StateBuffers(arrays)

@@ -1,4 +1,4 @@
-"""One thread compiles at a time, and `fork` waits for it: a child can't finish that work."""
+"""The compilation lock. `fork` waits for it, since a child can't finish another thread's work."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import threading
 from contextlib import AbstractContextManager
 
 COMPILING = threading.RLock()
-# In the order in which they are taken. Add one only while holding the first.
+# In acquisition order. Append to this list only while holding `COMPILING`.
 HELD_ACROSS_FORK: list[AbstractContextManager[object]] = [COMPILING]
 _held = contextlib.ExitStack()
 

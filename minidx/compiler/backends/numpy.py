@@ -173,7 +173,7 @@ def _scan(
 
 
 def tabulate(columns: Sequence[Tensor], clock: Mapping[str, Array | float]) -> list[Array]:
-    """Scalar expressions of the clock, in float64, for all the steps that its arrays hold."""
+    """Evaluate hoisted scalars in float64, for all the steps in the arrays of `clock`."""
     values: dict[Tensor, Array] = {}
     with np.errstate(all="ignore"):
         for node in topological(columns):
@@ -213,7 +213,7 @@ class _Interpreter:
         values = evaluate(self._nodes, read, batch.stop - batch.start, self._dtype)
         for name, node in self._program.results.items():
             arrays[name][batch] = values[node]
-        # Copies, since a value may be a view of a place that is about to change.
+        # Copy first: a value may be a view of an array that is about to be overwritten.
         new = {
             place: self._flushed(values[node][0]) for place, node in self._program.writes.items()
         }
@@ -221,7 +221,7 @@ class _Interpreter:
             read(place)[...] = value
 
     def _flushed(self, value: Array) -> Array:
-        """Without denormals: a decaying state would get stuck in them, and they are slow."""
+        """Flush denormals to zero. A decaying state would get stuck in them, and they are slow."""
         return np.where(np.abs(value) < np.finfo(self._dtype).tiny, 0, value)
 
 

@@ -42,7 +42,7 @@ _OF_FLOATS: dict[Function, str] = {
     "to_float": "({type}){a}",
 }
 
-# Signed overflow is undefined, so what must wrap is computed without a sign.
+# Signed overflow is undefined, so wrapping arithmetic is unsigned.
 _OF_INDICES: dict[Function, str] = {
     "copy": "{A}",
     "add": "(int32_t)((uint32_t){a} + (uint32_t){b})",
@@ -68,14 +68,16 @@ def grouped(expression: str) -> str:
 
 
 def index_literal(value: int) -> str:
-    """An int32. C has no literal for the least one."""
+    """An int32 literal. C has none for INT32_MIN."""
     return "(-2147483647 - 1)" if value == -(2**31) else str(value)
 
 
 @dataclass(frozen=True)
 class CExpressions:
-    """Writes for one float type. The text needs <math.h> and <stdint.h>, or their equivalents.
-    `own` has templates that replace the usual ones."""
+    """Writes expressions for one float type.
+
+    The text needs <math.h> and <stdint.h>, or their equivalents. `own` overrides default templates.
+    """
 
     type: Literal["float", "double"]
     own: Mapping[Function, str] = field(default_factory=dict)
@@ -105,5 +107,5 @@ class CExpressions:
 
     @staticmethod
     def repeats_operands(function: Function) -> bool:
-        """Whether the text holds an operand twice, so that a long one had better get a name."""
+        """Whether the template evaluates an operand twice, so that it should be a variable."""
         return function in ("maximum", "relu")

@@ -1,4 +1,4 @@
-"""Loop nests as C statements. A dialect, for headers or CUDA, says how memory is reached."""
+"""Loop nests as C statements. A subclass, for headers or CUDA, defines memory accesses."""
 
 import math
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ def _comparison(step: ir.Instruction) -> ir.Apply | None:
 
 
 class Writer(ABC):
-    """Collects `lines`, so that the code which writes them reads like the loops that it emits."""
+    """Collects lines of C in `lines`."""
 
     def __init__(self, c: CExpressions) -> None:
         self.c, self.lines = c, list[str]()
@@ -43,7 +43,7 @@ class Writer(ABC):
         return "int32_t" if buffer.is_index else self.c.type
 
     def position(self, step: ir.Counter | RowCount) -> str:
-        """Where the current point lies in the batch, or the batch's size."""
+        """The expression for a position counter, or for the batch size."""
         raise NotImplementedError(step)
 
     def line(self, *lines: str) -> None:
@@ -58,8 +58,8 @@ class Writer(ABC):
         self.line("}")
 
     def values(self, code: ir.Code, roots: Sequence[int], reduced: str = "") -> list[str]:
-        """Expressions for the instructions `roots`. Several roots are all computed here, so that
-        a store can't change what a later one reads."""
+        """Expressions for the instructions `roots`. Several roots are all assigned to variables
+        first, so that one store can't change what a later one reads."""
         uses = Counter([*roots] * len(roots))
         for place in reversed(range(len(code))):
             if uses[place] and isinstance(step := code[place], ir.Apply):
@@ -120,7 +120,7 @@ class Writer(ABC):
         self.combine(reduction, total, self.values(reduction.term, roots)[0])
 
     def finish(self, kernel: Kernel, reduced: str = "") -> None:
-        """The body and the stores at the current point."""
+        """Write the kernel's body and stores. `reduced` is the result of its reduction."""
         values = self.values(kernel.body, [store.value for store in kernel.stores], reduced)
         for store, value in zip(kernel.stores, values, strict=True):
             if self.type_of(store.target.buffer) == "int16_t":

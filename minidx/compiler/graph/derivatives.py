@@ -1,4 +1,4 @@
-"""Differentiating graphs, in reverse and in forward mode. The results can be differentiated too."""
+"""Reverse-mode and forward-mode automatic differentiation. Results are differentiable too."""
 
 import itertools
 import math
@@ -31,14 +31,17 @@ _CHEAP = {opset.Elementwise(name) for name in ("copy", "detach", "add", "sub", "
 def _check_one_row(node: Tensor) -> None:
     if sums_rows(node):
         raise ConfigError(
-            "derivatives are taken row by row, but this one passes through a sum over the batch, "
-            "as BatchNorm has in training; use LayerNorm, or wrap that layer in Frozen"
+            "derivatives are taken for each row, but this one passes through a sum over the batch, "
+            "as in BatchNorm during training; use LayerNorm, or wrap that layer in Frozen"
         )
 
 
-def _of_views(x: Tensor, views: Mapping[Tensor, Tensor]) -> Tensor:
-    """The gradient of `x` from those of its views. Each is only as large as its slab of `x`, so
-    that taking every slice in turn doesn't cost the square of their number."""
+def _sum_view_gradients(x: Tensor, views: Mapping[Tensor, Tensor]) -> Tensor:
+    """The gradient of `x` from the gradients of its views.
+
+    Each view is folded into only the slice of `x` that it spans. Folding each into all of `x` would
+    take quadratic time when `x` is unpacked slice by slice.
+    """
     maps = {view: view.op.mapping for view in views if isinstance(view.op, opset.View)}
     spans = [{v: m.span(v.shape, axis) for v, m in maps.items()} for axis in range(len(x.shape))]
     shares = [
@@ -66,8 +69,8 @@ def _of_views(x: Tensor, views: Mapping[Tensor, Tensor]) -> Tensor:
 def backward(
     seeds: Iterable[tuple[Tensor, Tensor]], sources: Iterable[Tensor], *, per_row: bool
 ) -> dict[Tensor, Tensor]:
-    """From `(output, its gradient)` pairs, the gradient of each node between them and `sources`.
-    Indices have none, and one that is zero is left out."""
+    """Reverse mode: from `(output, its gradient)` pairs, the gradient of each node between them and
+    `sources`. Indices and zero gradients are omitted. `per_row` is as in `pull_back`."""
     shares = defaultdict[Tensor, list[Tensor]](list)
     for output, seed in seeds:
         shares[output].append(seed)
@@ -81,7 +84,7 @@ def backward(
             for operand, share in _scan_backward(node, parts[node], needed, per_row):
                 shares[operand].append(share)
             continue
-        shares[node] += [_of_views(node, parts[node])] if parts[node] else []
+        shares[node] += [_sum_view_gradients(node, parts[node])] if parts[node] else []
         if not shares[node]:
             continue
         g = found[node] = total(shares[node])
@@ -106,7 +109,7 @@ def gradients(output: Value, seed: Value, sources: Sequence[Tensor]) -> list[Ten
 
 
 def forward(outputs: Sequence[Tensor], given: Mapping[Tensor, Tensor]) -> list[Tensor]:
-    """The tangents of `outputs`, row by row, when the nodes in `given` have those tangents."""
+    """Forward mode: the per-row tangents of `outputs`, from the tangents in `given`."""
     found, order = dict(given), topological(outputs)
     histories = readers(order)
     for node in order:
@@ -120,11 +123,11 @@ def forward(outputs: Sequence[Tensor], given: Mapping[Tensor, Tensor]) -> list[T
     return [found.get(y, zeros(y.shape)) for y in outputs]
 
 
-def _closed(
+def _close_with_primals(
     loop: ScanBuilder, body: Body, updates: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`loop.close`, for a step that reads the nodes of `body`. They come from its histories, unless
-    it costs less to compute them again."""
+    """`loop.close` for a step that reads the primal values in `body`. Cheap ones are recomputed,
+    and the rest are read from the primal scan's histories."""
     given = dict(body.shared)
     for node, steps in body.varying.items():
         varying = [x for x in node.inputs if x in body.varying]
@@ -140,21 +143,25 @@ def _closed(
 def _scan_forward(
     scan: Tensor, histories: Sequence[Tensor], tangents: Mapping[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
-    """A second loop in the same direction, whose states are the tangents of the first's."""
+    """A second scan in the same direction, whose states are the tangents of the primal states."""
     body = Body(scan)
     loop = ScanBuilder(body.op.length, body.op.reverse)
     given = {a: loop.state(tangents.get(x, zeros(x.shape))) for a, x in body.states.items()}
     given |= {a: loop.slice(tangents[x]) for a, x in body.slices.items() if x in tangents}
     given |= {a: tangents[x] for a, x in body.shared.items() if x in tangents}
     found, states = forward([*body.updates, *map(body.read_by, histories)], given), len(body.states)
-    return dict(zip(histories, _closed(loop, body, found[:states], found[states:]), strict=True))
+    return dict(
+        zip(histories, _close_with_primals(loop, body, found[:states], found[states:]), strict=True)
+    )
 
 
 def _scan_backward(
     scan: Tensor, histories: Mapping[Tensor, Tensor], needed: set[Tensor], per_row: bool
 ) -> list[tuple[Tensor, Tensor]]:
-    """A loop in the other direction, whose states are the gradients of the first's. Shared operands
-    get theirs after it, so that a weight's is one product over all steps."""
+    """A scan in the opposite direction, whose states are the gradients of the primal states.
+
+    Gradients of loop invariants are computed after it, so a weight's is one product over all steps.
+    """
     if not histories:
         return []
     body = Body(scan)
@@ -167,13 +174,13 @@ def _scan_backward(
     users = [node for node in body.nodes if node in found and not shared.isdisjoint(node.inputs)]
     ends = [a for a in (*body.states, *body.slices) if a in wanted and a in found]
     updates = [found.get(state, zeros(state.shape)) for state in body.states]
-    grads = _closed(loop, body, updates, [found[node] for node in (*ends, *users)])
+    grads = _close_with_primals(loop, body, updates, [found[node] for node in (*ends, *users)])
     shares = [
         (body.operands[a], loop.last(g) if a in body.states else g)
         for a, g in zip(ends, grads, strict=False)
     ]
     for user, g in zip(users, grads[len(ends) :], strict=True):
-        # Copies, since the histories depend on the operands too.
+        # Differentiate by copies, since the histories depend on the operands too.
         copies = {
             a: Tensor(opset.Elementwise("copy"), (x := body.shared[a],), x.shape, x.batched)
             for a in user.inputs

@@ -1,4 +1,4 @@
-"""Giving a graph a further leading axis, so that it does its work for many values at once."""
+"""Vectorizing a graph over a new leading axis, like `vmap`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def _swapped(x: Tensor) -> Tensor:
 
 
 def lift(node: Tensor, operands: Sequence[Tensor], count: int) -> Tensor:
-    """`node` for each of `count` values. Each of `operands` has that new first axis, or doesn't."""
+    """`node` with a new first axis of size `count`. Any of `operands` may have that axis."""
     has_axis = [len(x.shape) > len(old.shape) for x, old in zip(operands, node.inputs, strict=True)]
     pairs, op = list(zip(operands, has_axis, strict=True)), node.op
     match op:
@@ -51,13 +51,15 @@ def lift(node: Tensor, operands: Sequence[Tensor], count: int) -> Tensor:
         case opset.Concat(axis):
             return concat([x if has else _repeated(x, count) for x, has in pairs], axis + 1)
         case _ if not isinstance(op, opset.Reshape):
-            raise ConfigError(f"{op} can't be repeated along a new axis")
+            raise ConfigError(f"{op} can't be vectorized over a new axis")
     return replace(node, op=op, inputs=tuple(operands), shape=(count, *node.shape))
 
 
 def lifted(outputs: Sequence[Tensor], given: Mapping[Tensor, Tensor], count: int) -> list[Tensor]:
-    """`outputs` for each of `count` values of the nodes in `given`, on a new first axis. A node may
-    also be given a stand-in without that axis."""
+    """`outputs` with a new first axis of size `count`.
+
+    `given` maps nodes to their replacements, which may or may not have that axis.
+    """
     new, nodes = dict(given), topological(outputs)
     histories = readers(nodes)
     for node in nodes:

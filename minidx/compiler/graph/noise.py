@@ -11,7 +11,7 @@ KEY_RANGE = 1 << 24
 
 
 def seed_key(*numbers: int) -> int:
-    """Squeeze whole numbers of any size into one key."""
+    """Hash integers of any size into one key."""
     return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:3])
 
 

@@ -27,7 +27,7 @@ FunctionName: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Feed:
-    """Rows of the caller's array `name`."""
+    """A batch of rows from the caller's input array `name`."""
 
     name: str
 
@@ -66,7 +66,7 @@ class RowCount:
 
 @dataclass(frozen=True)
 class Position:
-    """Each element's row-major index in its sample. If batched, it counts on through the rows."""
+    """An iota: each element's row-major index. If batched, the count continues across rows."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Drops `axes` of the sample. A sum with a batched operand and an unbatched result also adds
-    up the rows."""
+    """Reduces over `axes` of a sample. A sum with a batched operand and an unbatched result also
+    sums over the batch."""
 
     kind: Literal["sum", "max"]
     axes: tuple[int, ...]
@@ -87,8 +87,8 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Contract:
-    """A sum of products in einsum's notation; each letter is in at least two of the three terms.
-    With batched operands and an unbatched result it also adds up the rows."""
+    """An einsum of two operands, in which each letter is in at least two of the three terms. With
+    batched operands and an unbatched result it also sums over the batch."""
 
     left: str
     right: str
@@ -136,14 +136,14 @@ class View:
 
 @dataclass(frozen=True)
 class Fold:
-    """The transpose of `View`: adds each element to the place that the map gives, in zeros."""
+    """The transpose of `View`, like col2im: adds each element into zeros, at its mapped index."""
 
     mapping: IndexMap
 
 
 @dataclass(frozen=True)
 class Pad:
-    """Puts its operand at `starts` in an array of `fill`."""
+    """Places its operand at offsets `starts` in an array filled with `fill`."""
 
     starts: Shape
     fill: float
@@ -158,7 +158,7 @@ class Concat:
 
 @dataclass(frozen=True)
 class Indices:
-    """Its operand, which comes from the input and is checked to hold `lowest` up to `limit - 1`."""
+    """An identity that marks part of the input as indices, validated as `lowest <= i < limit`."""
 
     limit: int
     lowest: int = -1
@@ -172,8 +172,8 @@ class Gather:
 
 @dataclass(frozen=True)
 class Scatter:
-    """The transpose of `Gather`: from values `(..., o)` and indices, a matrix summed over rows.
-    If `named_only`, columns that no index names may hold anything."""
+    """The transpose of `Gather`: a scatter-add of values `(..., o)` into a matrix, over the batch.
+    If `named_only`, columns that no index refers to are left undefined."""
 
     named_only: bool = False
 
@@ -181,12 +181,12 @@ class Scatter:
 @dataclass(frozen=True)
 class Put:
     """From values `(k, o)`, indices `(k, 1)` and a stored table `(i, o)`, the table with those rows
-    replaced. Equal indices have equal values, and -1 names no row. It is only ever written back to
-    that table, so it has no derivative."""
+    replaced. Duplicate indices have equal values, and -1 is skipped. The result is only ever
+    written back to that table, so it has no derivative."""
 
 
 class Node(NamedTuple):
-    """A node as plain data. `inputs` are places in the same list."""
+    """A node as plain data. `inputs` are indices into the list that holds it."""
 
     op: "Op"
     inputs: tuple[int, ...]
@@ -197,7 +197,7 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Argument:
-    """In a scan's body, what operand `number` of the scan gives at the current step."""
+    """A parameter of a scan's body: the value of operand `number` at the current step."""
 
     number: int
 
@@ -206,9 +206,9 @@ class Argument:
 class Scan:
     """A loop of `length` steps. It has no value itself: `History` nodes read it.
 
-    Its operands are the first values of its states, then `sequences` arrays of which each step gets
-    one slice, then values that all steps share. `body` starts with an `Argument` for each, and
-    `updates` are the places in it of each state's next value.
+    Its operands are the initial states, then `sequences` arrays that are sliced by step, then loop
+    invariants. `body` starts with an `Argument` for each operand. `updates` has the index in `body`
+    of each state's next value.
     """
 
     body: tuple[Node, ...] = field(repr=False)
@@ -220,7 +220,7 @@ class Scan:
 
 @dataclass(frozen=True)
 class History:
-    """The values that a `place` in a scan's body takes, on a new first axis for the steps."""
+    """The values of node `place` of a scan's body at all steps, stacked on a new first axis."""
 
     place: int
 

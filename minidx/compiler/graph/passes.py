@@ -26,7 +26,7 @@ def rounded(x: Tensor) -> Tensor:
 
 
 def round_factors(program: Program) -> Program:
-    """Make every matrix product and convolution, forward and backward, take bfloat16 values."""
+    """Round the operands of every matrix product and convolution to bfloat16."""
 
     def with_rounded_factors(_: Tensor, node: Tensor) -> Tensor:
         if not isinstance(node.op, opset.Contract):
@@ -37,30 +37,35 @@ def round_factors(program: Program) -> Program:
 
 
 def hoist_scalars(program: Program) -> tuple[Program, list[Tensor]]:
-    """Replace what depends only on constants and the clock by columns of the per-step table.
+    """Hoist scalars that depend only on constants and the clock into the per-step table.
 
-    Schedules and bias corrections are then computed in float64 whatever the model's dtype, and
-    the program no longer holds hyper-parameters, so a sweep over them compiles once. Gives the new
-    program and the expression of each column.
+    Schedules and bias corrections are then computed in float64 whatever the model's dtype. The
+    program holds no hyper-parameters, so a sweep over them compiles once. Returns the new program
+    and the expression for each column of the table.
     """
     nodes = program.nodes()
-    early: set[Tensor] = set()
+    hoistable: set[Tensor] = set()
     for node in nodes:
         is_clock = isinstance(node.op, opset.Stored) and node.op.arena == CLOCK
-        may_be_early = is_clock or isinstance(node.op, opset.Constant | opset.Elementwise)
-        if may_be_early and not node.shape and not node.batched and early.issuperset(node.inputs):
-            early.add(node)
+        may_be_hoisted = is_clock or isinstance(node.op, opset.Constant | opset.Elementwise)
+        if (
+            may_be_hoisted
+            and not node.shape
+            and not node.batched
+            and hoistable.issuperset(node.inputs)
+        ):
+            hoistable.add(node)
     used = set(program.writes.values())
     for node in reversed(nodes):
-        # The table holds floats, so an index that a late node needs is computed late too.
-        if node not in early or (node.is_index and node in used):
-            early.discard(node)
+        # The table holds floats, so an index that the program itself uses can't be hoisted.
+        if node not in hoistable or (node.is_index and node in used):
+            hoistable.discard(node)
             used.update(node.inputs)
     columns: list[Tensor] = []
 
     def column_for(original: Tensor, node: Tensor) -> Tensor:
         is_structural = isinstance(node.op, opset.Constant) and node.op.value in (0, 1)
-        if original not in early or original not in used or is_structural:
+        if original not in hoistable or original not in used or is_structural:
             return node
         columns.append(original)
         return stored(scalar_place(PER_STEP, f"column {len(columns) - 1}", len(columns) - 1))

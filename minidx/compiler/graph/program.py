@@ -10,10 +10,10 @@ from minidx.compiler.storage import Slot
 from minidx.shapes import NestedShape, Shape, array_shapes, leaves, nested_as, shape_of
 
 PER_STEP = "per_step"
-"""The arena with a row of scalars for each step. Its slots count from the current step's row."""
+"""The arena with a row of scalars for each step. Slots are relative to the current step's row."""
 
 LOSSES = "losses"
-"""The arena in which each step leaves its loss, addressed in the same way."""
+"""The arena that receives each step's loss. It is addressed like `PER_STEP`."""
 
 ORDER = "order"
 """The optional int64 array that says which row of the feeds each position reads."""
@@ -48,8 +48,11 @@ def is_row_position(node: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Program:
-    """`results` are batched, and fill rows of the caller's arrays of those names. `writes` take
-    effect together at the end of the batch, and are unbatched unless every batch is one row."""
+    """A graph with its outputs.
+
+    `results` are batched, and fill rows of the caller's arrays of those names. `writes` take effect
+    together at the end of the batch, and are unbatched unless the batch size is always 1.
+    """
 
     results: Mapping[str, Tensor] = field(default_factory=dict)
     writes: Mapping[Stored, Tensor] = field(default_factory=dict)
@@ -67,7 +70,7 @@ class Program:
         return max((place.slot.end for place in self.places() if place.arena == arena), default=0)
 
     def fingerprint(self) -> Hashable:
-        """Equal for programs that compute the same thing in the same way."""
+        """A cache key, equal for structurally equal programs."""
         nodes, outputs = self.nodes(), (*self.results.items(), *self.writes.items())
         places = {node: place for place, node in enumerate(nodes)}
         return as_data(nodes), tuple((target, places[node]) for target, node in outputs)
@@ -84,7 +87,7 @@ class Program:
         return not self.writes and not self.mixes_rows()
 
     def rewritten(self, rewrite: Callable[[Tensor, Tensor], Tensor]) -> "Program":
-        """Replace each node, inputs first, by `rewrite(node, node on its new inputs)`."""
+        """Replace each node by `rewrite(node, node with its rewritten inputs)`."""
         new = rewritten([*self.results.values(), *self.writes.values()], rewrite)
         return Program(
             {name: new[node] for name, node in self.results.items()},

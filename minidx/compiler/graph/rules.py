@@ -1,4 +1,4 @@
-"""The derivative of each op, written in ops: backwards for gradients, forwards for tangents."""
+"""The derivative of each op, written in ops: its VJP (`pull_back`) and JVP (`push_forward`)."""
 
 import functools
 import math
@@ -34,8 +34,8 @@ def _where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return apply("where", condition, a, b)
 
 
-# For y = f(a, b, ...), one rule an operand: g times that partial derivative. Rules use y where they
-# can, so that the forward pass need not keep its operand too. `None` says that it is zero.
+# For y = f(a, b, ...), one rule for each operand: g times that partial derivative, or `None` for
+# zero. Rules use y where they can, so that the forward pass need not keep its operands too.
 _ELEMENTWISE: dict[FunctionName, tuple[Callable[..., Tensor] | None, ...]] = {
     "copy": (lambda g, y, a: g,),
     "detach": (None,),
@@ -75,11 +75,11 @@ def total(terms: Sequence[Tensor]) -> Tensor:
 
 
 def _no_rule(node: Tensor) -> ConfigError:
-    return ConfigError(f"{node.op} has no derivative; give it a row in rules.py")
+    return ConfigError(f"{node.op} has no derivative; add one to compiler/graph/rules.py")
 
 
 def _first_maximum(x: Tensor, largest: Tensor, axes: Sequence[int]) -> Tensor:
-    """A mask of the first largest element along `axes`. PyTorch's pools break ties so too."""
+    """A mask of the first largest element along `axes`. PyTorch's pooling breaks ties this way."""
     window = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
     earliness = -position(window)
     candidates = _where(apply("equal", x, keep_axes(largest, x.shape, axes)), earliness, -math.inf)
@@ -87,7 +87,7 @@ def _first_maximum(x: Tensor, largest: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _counts(indices: Tensor, limit: int) -> Tensor:
-    """The dense form of sparse rows."""
+    """The multi-hot form of lists of indices: how often each index occurs."""
     is_named = apply("equal", reshape(indices, (*indices.shape, 1)), position((limit,)))
     return sum_axes(is_named, [len(indices.shape) - 1])
 

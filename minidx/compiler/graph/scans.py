@@ -1,4 +1,4 @@
-"""Making a `Scan` from an ordinary graph of one step, and reading one."""
+"""Building a `Scan` from an ordinary graph of one step, and inspecting its body."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -30,8 +30,8 @@ def _for_each_row(x: Tensor) -> Tensor:
 
 @dataclass
 class ScanBuilder:
-    """`state` and `slice` give the tensors from which to compute one step, and `close` the loop.
-    Whatever else the step reads is computed once, outside."""
+    """`state` and `slice` return placeholders from which to compute one step, and `close` builds
+    the scan. Everything else that the step reads is loop-invariant, and stays outside."""
 
     length: int
     reverse: bool = False
@@ -83,7 +83,7 @@ class ScanBuilder:
         return [history(scan, place) for place in places[len(updates) :]]
 
     def last(self, steps: Tensor) -> Tensor:
-        """What a history holds for the step that runs last."""
+        """The value in a history for the step that runs last."""
         return steps[0 if self.reverse else -1]
 
 
@@ -96,8 +96,11 @@ def history(scan: Tensor, place: int) -> Tensor:
 
 
 class Body:
-    """One step of `scan` as tensors. `states`, `slices` and `shared` map each kind of argument to
-    the scan's operand. `varying` are the nodes that differ between steps."""
+    """One step of `scan` as tensors.
+
+    `states`, `slices` and `shared` (the loop invariants) map arguments to the scan's operands.
+    `varying` maps each node that may differ between steps to its history.
+    """
 
     def __init__(self, scan: Tensor) -> None:
         op = scan.op

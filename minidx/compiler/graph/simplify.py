@@ -1,4 +1,4 @@
-"""Rewriting a graph so that each distinct value is computed once, and no unread part is."""
+"""Common subexpression elimination, and peephole rules for views and reshapes."""
 
 from collections.abc import Collection, Hashable
 from dataclasses import replace
@@ -24,8 +24,8 @@ def _in_one_part(node: Tensor, mapping: opset.IndexMap, axis: int) -> Tensor:
 class Simplifier:
     """A rewrite for `rewritten`. The nodes in `kept` are neither merged nor bypassed.
 
-    Nested derivatives rely on this: each builds its own copy of the lower ones, and a whole
-    gradient of which often one element is read.
+    Nested derivatives rely on this. Each builds its own copy of the lower derivatives, and often a
+    whole gradient of which only one element is read.
     """
 
     def __init__(self, kept: Collection[Tensor] = ()) -> None:
@@ -35,13 +35,13 @@ class Simplifier:
         if original in self._kept:
             self._kept.add(node)
             return node
-        while (shorter := self._shorter(node)) is not node:
+        while (shorter := self._peephole(node)) is not node:
             node = shorter
         inputs = frozenset(node.inputs) if node.op in _COMMUTATIVE else node.inputs
         key = (node.op, inputs, node.shape, node.batched, node.is_index)
         return node if node in self._kept else self._seen.setdefault(key, node)
 
-    def _shorter(self, node: Tensor) -> Tensor:
+    def _peephole(self, node: Tensor) -> Tensor:
         if not node.inputs or not self._kept.isdisjoint((node, node.inputs[0])):
             return node
         match node.op, (source := node.inputs[0]).op:

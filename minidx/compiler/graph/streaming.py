@@ -1,4 +1,4 @@
-"""From the graph of a whole signal to that of one step, with the state that it needs."""
+"""Rewriting a causal graph over a whole signal as a stateful graph of one time step."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ from minidx.compiler.storage import LINE, Slot
 from minidx.shapes import Shape, round_up
 
 STATE = "state"
-"""The arena of all that a stream remembers. It starts as zeros."""
+"""The arena of a stream's state. It starts as zeros."""
 
 _ZEROS = {opset.Constant(0.0), opset.Elementwise("copy")}
 _LOOKS_AHEAD = "it looks ahead, or at the whole signal"
@@ -50,8 +50,11 @@ def _without(shape: Shape, axis: int) -> Shape:
 
 
 class Stepper:
-    """For each node that varies in time, `steps` has one whose time axis, `axes[node]`, has size 1.
-    The rows of the new graph are the steps, in batches of one, and `writes` advance the state."""
+    """Builds the graph of one time step.
+
+    `steps` maps each time-varying node to its counterpart, whose time axis `axes[node]` has size 1.
+    The new graph runs with a batch size of 1, one row for each step, and `writes` update the state.
+    """
 
     def __init__(self, inputs: Mapping[Tensor, int]) -> None:
         self.axes = dict(inputs)
@@ -86,7 +89,7 @@ class Stepper:
                 raise NotCausal(y, _CHANGES_LENGTH)
 
     def _time_axis(self, node: Tensor) -> int:
-        """Of an op that works on each step alone."""
+        """The time axis in the result of an op that treats each step independently."""
         timed = [(k, x, self.axes[x]) for k, x in enumerate(node.inputs) if x in self.axes]
         _, first, axis = timed[0]
         match node.op:
@@ -146,7 +149,7 @@ class Stepper:
             self.steps[reader], self.axes[reader] = reshape(new[node], (1, *node.shape)), 0
 
     def _pad(self, node: Tensor, fill: float) -> None:
-        """Padding in time is left to the view that reads it."""
+        """Padding in time becomes a delay, which the view that reads it applies."""
         (x,), (before, after) = node.inputs, padding_of(node)
         axis = self.axes[node] = self.axes[x]
         if before[axis] + after[axis]:
@@ -182,7 +185,7 @@ class Stepper:
         )
 
     def _delayed(self, x: Tensor, axis: int, delays: Sequence[int]) -> Tensor:
-        """`x` as it was so many steps ago, along `axis`. Its past is kept in a ring buffer."""
+        """`x` at each of `delays` steps ago, stacked along `axis`. A ring buffer holds its past."""
         if not (length := max(delays)):
             return x
         width = math.prod(x.shape)
@@ -190,7 +193,7 @@ class Stepper:
         columns, now = transpose(stored(ring), (1, 0)), reshape(x, (1, width))
 
         def ahead(count: int) -> Tensor:
-            """The place so many after the oldest value's."""
+            """The index in the ring that is `count` after the oldest value's."""
             place = stored(cursor) + count
             return apply("where", place < length, place, place - length)
 

@@ -23,10 +23,19 @@ _Key: TypeAlias = int | slice | EllipsisType | None
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Tensor:
-    """A value that a layer, loss or optimizer computes with. It holds no numbers.
+    """A symbolic array, which layers, losses and optimizers compute with while a net is traced.
 
-    `shape` is that of one sample. A `batched` tensor has such a value for every row of the batch;
-    any other is shared by all rows. `+ - * / ** @`, comparisons and slices work as in NumPy.
+    A tensor holds no numbers. Each operation on it adds a node to the graph that is compiled
+    later. Use the functions in `minidx.ops` instead of NumPy's, and `ops.where` instead of `if`.
+
+    The operators `+ - * / ** @`, `abs`, and indexing with integers, slices, `...` and `None` work
+    as in NumPy. The right operand of `@` is a vector or a matrix. `<`, `<=`, `>` and `>=` return
+    1.0 or 0.0 for each element. `==` compares by identity, so use `ops.equal` for elements.
+
+    Attributes:
+        shape: The shape of one sample. It has no batch axis.
+        batched: Whether each row of the batch has its own value. Parameters and constants are not
+            batched: all rows share them.
     """
 
     op: Op
@@ -38,7 +47,7 @@ class Tensor:
     __array_ufunc__ = None
 
     def __post_init__(self) -> None:
-        # Users' sizes may be NumPy's integers, which overflow and which code generators don't take.
+        # NumPy integers would overflow, and the code generators need Python ints.
         object.__setattr__(self, "shape", tuple(map(operator.index, self.shape)))
 
     def __repr__(self) -> str:
@@ -48,7 +57,7 @@ class Tensor:
         raise ConfigError("a tensor has no value while a net is traced; use ops.where, not `if`")
 
     def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
-        # NumPy would take the tensor for a list, and build a graph for each element.
+        # NumPy would treat the tensor as a list, and build a graph for each element.
         raise ConfigError(f"numpy.{function.__name__} doesn't apply to a tensor; use minidx.ops")
 
     def __add__(self, other: Operand) -> Tensor:
@@ -114,7 +123,7 @@ class Tensor:
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape:
-            raise ShapeError("a tensor of shape () has nothing to unpack; the batch is no axis")
+            raise ShapeError("can't iterate over a tensor of shape (); shapes have no batch axis")
         return (self[k] for k in range(self.shape[0]))
 
     def __getitem__(self, key: _Key | tuple[_Key, ...]) -> Tensor:
@@ -150,11 +159,17 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
 
 def _expand_key(key: _Key | tuple[_Key, ...], shape: Shape) -> list[_Key]:
     parts = list(key) if isinstance(key, tuple) else [key]
+    for part in parts:
+        if not isinstance(part, _Key | np.integer):
+            raise ShapeError(
+                f"a tensor's index must be an integer, a slice, ... or None, not "
+                f"{type(part).__name__}; use ops.take to select by a list or a tensor"
+            )
     if ... not in parts:
         parts.append(...)
     missing = len(shape) - sum(part is not None for part in parts) + 1
     if missing < 0:
-        raise ShapeError(f"too many indices for shape {shape}; the batch axis takes none")
+        raise ShapeError(f"too many indices for shape {shape}; don't index the batch axis")
     gap = parts.index(...)
     return [*parts[:gap], *[slice(None)] * missing, *parts[gap + 1 :]]
 
@@ -164,7 +179,7 @@ def _is_one(value: Operand) -> bool:
 
 
 def letters(count: int) -> str:
-    """For leading axes in a contraction. I, J, K and O are left for its own."""
+    """Einsum letters for `count` leading axes. I, J, K and O are reserved for the caller."""
     return "abcdefghijklmnopqrstuvwxyzABCDEFGHLMNPQRSTUVWXYZ"[:count]
 
 
@@ -176,7 +191,9 @@ def as_float(value: Operand) -> Tensor:
     if isinstance(value, Tensor):
         return elementwise("to_float", value) if value.is_index else value
     if isinstance(value, bool):
-        raise ConfigError("ops take no True or False; Python's == compares tensors, see ops.equal")
+        raise ConfigError(
+            "ops take no True or False; == on tensors returns a bool, so use ops.equal instead"
+        )
     if not isinstance(value, numbers.Real):
         raise ConfigError(
             f"ops take tensors and numbers, not {type(value).__name__}; see ops.constant"
@@ -196,7 +213,7 @@ def elementwise(function: FunctionName, *operands: Tensor, is_index: bool = Fals
 
 
 def apply(function: FunctionName, *operands: Operand) -> Tensor:
-    """An elementwise function of floats."""
+    """An elementwise function, with its operands converted to float tensors."""
     return elementwise(function, *map(as_float, operands))
 
 
@@ -291,7 +308,7 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def slab(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    """`start:stop` along one axis."""
+    """The slice `start:stop` along one axis."""
     is_whole = (start, stop) == (0, x.shape[axis])
     return x if is_whole else x[*[slice(None)] * axis, start:stop]
 
@@ -301,11 +318,12 @@ def position(shape: Shape, *, batched: bool = False) -> Tensor:
 
 
 def sums_rows(node: Tensor) -> bool:
+    """Whether `node` reduces over the batch."""
     return not node.batched and any(operand.batched for operand in node.inputs)
 
 
 def terms(node: Tensor) -> int:
-    """How many terms of one row go into each element."""
+    """The number of terms that one row contributes to each element of the result."""
     match node.op:
         case opset.Reduce(axes=axes):
             return math.prod(node.inputs[0].shape[axis] for axis in axes)
@@ -318,15 +336,15 @@ def terms(node: Tensor) -> int:
 
 
 def work(node: Tensor) -> int:
-    """Roughly what one row of a node takes, in the time of a matrix product's multiply-add."""
+    """The approximate cost of a node for one row, in multiply-adds of a matrix product."""
     if isinstance(node.op, opset.Scan):
         return node.op.length * sum(map(work, from_data(node.op.body)))
-    a_term = 1 if isinstance(node.op, opset.Contract) else 8
-    return math.prod(node.shape) * (10 + terms(node) * a_term)
+    per_term = 1 if isinstance(node.op, opset.Contract) else 8
+    return math.prod(node.shape) * (10 + terms(node) * per_term)
 
 
 def topological(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """Every node that `outputs` depend on, each after its inputs. Deep nets forbid recursion."""
+    """Every node that `outputs` depend on, inputs first. Recursion would overflow on deep nets."""
     order: list[Tensor] = []
     seen: set[Tensor] = set()
     stack = [(node, False) for node in reversed(list(outputs))]
@@ -342,7 +360,7 @@ def topological(outputs: Iterable[Tensor]) -> list[Tensor]:
 
 
 def as_data(nodes: Sequence[Tensor]) -> tuple[opset.Node, ...]:
-    """Equal for graphs that compute the same thing in the same way. Inputs must come first."""
+    """A hashable form of topologically sorted nodes, equal for structurally equal graphs."""
     places = {node: place for place, node in enumerate(nodes)}
     return tuple(
         opset.Node(n.op, tuple(places[x] for x in n.inputs), n.shape, n.batched, n.is_index)
@@ -360,7 +378,7 @@ def from_data(data: Sequence[opset.Node]) -> list[Tensor]:
 def rewritten(
     outputs: Iterable[Tensor], rewrite: Callable[[Tensor, Tensor], Tensor]
 ) -> dict[Tensor, Tensor]:
-    """What each node becomes, inputs first: `rewrite(node, node on its new inputs)`."""
+    """Map each node to `rewrite(node, node with its rewritten inputs)`, in topological order."""
     new: dict[Tensor, Tensor] = {}
     for node in topological(outputs):
         inputs = tuple(new[operand] for operand in node.inputs)

@@ -1,1 +1,1 @@
-"""Programs as fused loop nests over flat buffers: where every code generator starts."""
+"""The loop IR: programs as fused loop nests over flat buffers, for every code generator."""

@@ -1,4 +1,4 @@
-"""Reordering and merging a kernel's axes, which changes none of its results."""
+"""Loop interchange and collapsing. Neither changes a kernel's results."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,14 +17,14 @@ def moved(code: Code, change: Callable[[Access | Counter], Access | Counter]) ->
 
 
 def rewritten(kernel: Kernel, change: Callable[[Access | Counter], Any]) -> Kernel:
-    """`kernel` with all that has strides replaced, each by one of its own class."""
+    """`kernel` with `change` applied to each access and counter. It must preserve their classes."""
     reduction = kernel.reduction and replace(kernel.reduction, term=moved(kernel.term, change))
     stores = tuple(replace(store, target=change(store.target)) for store in kernel.stores)
     return replace(kernel, reduction=reduction, body=moved(kernel.body, change), stores=stores)
 
 
 def _merge(axes: Sequence[int], sizes: Shape, all_strides: list[Shape]) -> dict[int, int]:
-    """The size of each axis that remains once it has taken in the outer axes that continue it."""
+    """Collapse adjacent axes that every access walks contiguously. Returns the remaining sizes."""
     merged: dict[int, int] = {}
     for axis in axes:
         merged[axis] = sizes[axis]
@@ -35,7 +35,7 @@ def _merge(axes: Sequence[int], sizes: Shape, all_strides: list[Shape]) -> dict[
 
 
 def simplified(kernel: Kernel) -> Kernel:
-    """With the axes in the order of the first store's memory, and as few as can be."""
+    """Order the axes as the first store's memory is ordered, and collapse them where possible."""
     rank, reduction = len(kernel.shape), kernel.reduction
     sizes = kernel.shape + (reduction.shape if reduction else ())
     inner = [step.strides for step in strided(kernel.term)]

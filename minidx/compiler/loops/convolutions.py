@@ -1,17 +1,17 @@
-"""Computing a convolution's input gradient as a convolution, which adds up in registers."""
+"""Computing a convolution's input gradient as a convolution, which accumulates in registers."""
 
 import math
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.tensor import Tensor, contract, pad, sums_rows, view
 
-# The rewrite also multiplies the zeros around its input, so it is only for thin borders.
-_MOST_WORK = 1.35
+# The rewrite also multiplies the zero padding, so it is used only if that adds little work.
+_MAX_WORK = 1.35
 
 
 def gathered(_: Tensor, node: Tensor) -> Tensor:
-    """A rewrite of `result[place + gap * tap] += a[place] * b[tap]`, on any number of axes, as the
-    sum of `a[index - gap * tap] * b[tap]` for each index of the result."""
+    """Rewrite the scatter `result[i + gap * tap] += a[i] * b[tap]`, on any number of axes, as the
+    gather `result[i] = sum(a[i - gap * tap] * b[tap])`."""
     if not isinstance(node.op, opset.Fold) or any(node.op.mapping.starts):
         return node
     (product,), steps = node.inputs, node.op.mapping.steps
@@ -35,7 +35,7 @@ def gathered(_: Tensor, node: Tensor) -> Tensor:
             case _:
                 return node
     grown = {letter: node.shape[result.index(letter)] for letter in taps}
-    if not taps or math.prod(size / sizes[k] for k, size in grown.items()) > _MOST_WORK:
+    if not taps or math.prod(size / sizes[k] for k, size in grown.items()) > _MAX_WORK:
         return node
     before = tuple((sizes[taps[k][0]] - 1) * taps[k][1] if k in taps else 0 for k in op.left)
     shape = tuple(grown.get(letter, size) for letter, size in zip(op.left, a.shape, strict=True))

@@ -1,8 +1,8 @@
-"""Ordering loop nests, and merging each elementwise one into the nest that feeds it.
+"""Scheduling loop nests, and fusing each elementwise nest into its producer.
 
-Nests fall into phases: runs of batched nests, in which rows are independent, between runs of
-unbatched ones. A bias and an activation so join their product, and an optimizer's rule joins the
-sum that gives its gradient.
+Nests are grouped into phases, which alternate between batched nests, whose rows are independent,
+and unbatched ones. A bias and an activation fuse into their matrix product, and an optimizer's
+update fuses into the reduction that computes its gradient.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from dataclasses import dataclass, replace
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.ir import Buffer, Kernel, Listing, Nest, Store
 
-# In instructions. A compiler's time grows as the square of a loop's body, and a long chain that is
-# cut gives like kernels, which are compiled once.
-_LONGEST_BODY = 128
+# In instructions. LLVM's compile time is quadratic in a loop's body. Cutting a long chain also
+# gives identical kernels, which are compiled once.
+_MAX_BODY = 128
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Job:
 
 
 def fuse(jobs: Sequence[Job]) -> list[Nest]:
-    """`jobs` come in a valid order, and read the stored buffers as the batch found them."""
+    """`jobs` are in topological order, and read stored buffers as they were before the batch."""
     needs = _dependencies(jobs)
     merged: list[Job] = []
     home: dict[int, int] = {}
@@ -38,7 +38,7 @@ def fuse(jobs: Sequence[Job]) -> list[Nest]:
         if hosts and not _sources(merged[-1]).isdisjoint(_sources(job)):
             hosts.append(len(merged) - 1)
         for host in hosts:
-            if both := _joined(merged[host], job):
+            if both := _fused(merged[host], job):
                 merged[host], home[number] = both, host
                 break
         else:
@@ -47,7 +47,7 @@ def fuse(jobs: Sequence[Job]) -> list[Nest]:
     nests = [nest for job in merged for nest in (*job.fills, job.nest)]
     read = {access.buffer for nest in nests for access in nest.reads}
     nests = [_without_dead_stores(nest, read) for nest in nests]
-    # A reader of just one part of a concat, or of the inside of padding, leaves the rest unused.
+    # Drop dead nests, as when only one part of a concat, or the inside of padding, is read.
     return _with_safe_writes([nest for nest in nests if nest.writes])
 
 
@@ -67,8 +67,8 @@ def _dependencies(jobs: Sequence[Job]) -> list[set[int]]:
 
 
 def _order(jobs: Sequence[Job], needs: Sequence[set[int]]) -> list[int]:
-    """By phase. Within one, scalars and then elementwise nests come as early as they can, so that
-    all that an epilogue needs is there when its reduction runs."""
+    """List scheduling by phase. Within a phase, scalars and then elementwise nests go first, so
+    that an epilogue's inputs are ready when its reduction runs."""
     ranks: list[tuple[int, bool, bool, int]] = []
     followers: list[list[int]] = [[] for _ in jobs]
     for number, job in enumerate(jobs):
@@ -90,11 +90,11 @@ def _order(jobs: Sequence[Job], needs: Sequence[set[int]]) -> list[int]:
     return order
 
 
-def _joined(first: Job, second: Job) -> Job | None:
+def _fused(first: Job, second: Job) -> Job | None:
     a, b = first.nest, second.nest
     if not isinstance(a, Kernel) or not isinstance(b, Kernel) or b.reduction:
         return None
-    if len(a.body) + len(b.body) > _LONGEST_BODY:
+    if len(a.body) + len(b.body) > _MAX_BODY:
         return None
     stores = [store for store in a.stores if store.target.buffer.kind != "stored"]
     written = {store.target.buffer for store in stores}
@@ -119,7 +119,8 @@ def _without_dead_stores(nest: Nest, read: set[Buffer]) -> Nest:
 
 
 def _with_safe_writes(nests: list[Nest]) -> list[Nest]:
-    """Send a new value through a temporary if its old value is still needed afterwards."""
+    """Resolve write-after-read hazards: defer a store through a temporary while the old value is
+    still needed."""
     last_read = {access.buffer: k for k, nest in enumerate(nests) for access in nest.reads}
     copies: list[Nest] = []
 

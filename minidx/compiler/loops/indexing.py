@@ -1,4 +1,4 @@
-"""Reading tensors at the counters of a loop nest, through whatever views lie between."""
+"""Building loop bodies: reading tensors at affine indices, through any views in between."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from minidx.compiler.loops.ir import Access, Listing
 from minidx.shapes import Shape, dense_strides
 
 _Form: TypeAlias = tuple[int, ...]
-"""A position along one axis: a constant, then a factor for each loop counter."""
+"""An affine index along one axis: a constant, then a coefficient for each loop counter."""
 
 _Index: TypeAlias = tuple[_Form, ...]
 
 
 class Counters:
-    """The counters of a nest over `shape`, and code that reads tensors at forms of them."""
+    """The loop counters of a nest over `shape`, and the code that reads tensors at them."""
 
     def __init__(self, shape: Shape, memory: dict[Tensor, Access]) -> None:
         axes = [axis for axis, size in enumerate(shape) if size != 1]

@@ -1,4 +1,4 @@
-"""Deciding which values get a buffer. The others are computed inside the loop that needs them."""
+"""Deciding which values are materialized in a buffer. The others are inlined into their reader."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ from minidx.compiler.graph.tensor import Tensor
 from minidx.shapes import Shape
 
 # Bounds the recursion that builds an expression. Fusion joins the pieces again.
-_DEEPEST = 48
+_MAX_DEPTH = 48
 
 _ALWAYS_MATERIALIZED = (
     opset.Reduce
@@ -25,8 +25,8 @@ _ALWAYS_MATERIALIZED = (
 )
 
 
-# Where these lie is not ours to choose.
-_PLACED = opset.Stored | opset.Scatter | opset.Position | opset.Argument | opset.History
+# The layout of these is fixed elsewhere.
+_FIXED_LAYOUT = opset.Stored | opset.Scatter | opset.Position | opset.Argument | opset.History
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -85,13 +85,13 @@ def choose_materialized(program: Program) -> Materialized:
         if (
             isinstance(node.op, _ALWAYS_MATERIALIZED)
             or (computes and is_shared)
-            or demand.depth > _DEEPEST
+            or demand.depth > _MAX_DEPTH
         ):
             kept.nodes.update([node] if node.inputs else [])
         if regroups(node):
             # Only row-major memory can be regrouped in place. Anything else is copied.
             (source,) = node.inputs
-            is_placed = isinstance(source.op, _PLACED)
+            is_placed = isinstance(source.op, _FIXED_LAYOUT)
             if not isinstance(source.op, opset.Feed | opset.ConstantArray):
                 kept.nodes.add(node if is_placed else source)
                 kept.row_major.add(node if is_placed else source)

@@ -46,7 +46,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Counter:
-    """The index `offset + sum(stride * counter) + per_row * row`, counting rows in the batch."""
+    """An iota: `offset + sum(stride * counter) + per_row * row`, with `row` in the batch."""
 
     offset: int
     strides: Shape
@@ -64,7 +64,7 @@ Function: TypeAlias = FunctionName | Literal["pair", "pair_rows"]
 
 @dataclass(frozen=True)
 class Apply:
-    """`function` of earlier instructions, by their places. It is never `copy` or `detach`."""
+    """`function` of earlier instructions, given by index. It is never `copy` or `detach`."""
 
     function: Function
     operands: tuple[int, ...]
@@ -77,9 +77,11 @@ Code: TypeAlias = tuple[Instruction, ...]
 
 @dataclass(frozen=True)
 class Reduction:
-    """Combines the last instruction of `term` over `shape` and, if `over_rows`, over the batch.
-    Strides in `term` cover the kernel's axes and then these. With `in_pairs`, the term is a
-    product of two loads, which each hold two bfloat16 factors."""
+    """Reduces the last instruction of `term` over `shape` and, if `over_rows`, over the batch.
+
+    Strides in `term` cover the kernel's axes and then these. With `in_pairs`, the term is a product
+    of two loads, each of which holds two packed bfloat16 values.
+    """
 
     kind: Literal["sum", "max"]
     shape: Shape
@@ -90,8 +92,8 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Store:
-    """Writes instruction `value` of the body or, if it `accumulates`, adds it. Only then may two
-    points of a kernel share an element."""
+    """Stores instruction `value` of the body, or adds it to the target if `accumulates`. Only an
+    accumulating store may write one element from several iterations."""
 
     target: Access
     value: int
@@ -100,8 +102,10 @@ class Store:
 
 @dataclass(frozen=True)
 class Kernel:
-    """At each point of `shape`, and for each row if `batched`: the reduction, then the whole body,
-    then the stores. No axis has size 1."""
+    """A perfect loop nest over `shape`, and over rows if `batched`. No axis has size 1.
+
+    Each iteration runs the reduction, then the whole body (the epilogue), then the stores.
+    """
 
     shape: Shape
     batched: bool
@@ -131,12 +135,12 @@ SparseKind: TypeAlias = Literal["gather", "scatter", "scatter_named", "put"]
 
 @dataclass(frozen=True)
 class Sparse:
-    """Loops over rows and over `shape`, which is `(..., indices, width)`; axes may have size 1.
+    """A loop over rows and `shape`, which is `(..., indices, width)`. Axes may have size 1.
 
-    With `index` from `indices`, the table's element is that of `table`, `index * pitch` further
-    on; an index of -1 is skipped. A gather sets `dense` to the sum of those elements. A scatter
-    zeroes the table's buffer, or only those elements if it is "scatter_named", then adds `dense` to
-    them. A put sets them to `dense`. Table and `dense` are contiguous in width.
+    Each `index` from `indices` selects the element at `table` plus `index * pitch`, and -1 is
+    skipped. "gather" sets `dense` to the sum of the selected elements. "scatter" zeroes the table's
+    buffer and adds `dense` to them. "scatter_named" zeroes only the selected elements first. "put"
+    sets them to `dense`. `table` and `dense` are contiguous along the width.
     """
 
     kind: SparseKind
@@ -161,8 +165,8 @@ class Sparse:
 
 @dataclass(frozen=True)
 class Loop:
-    """Runs batched `nests` for each of `length` steps, or from the last to the first. At step `t`,
-    every access to a buffer in `strides` lies `t * strides[buffer]` further on."""
+    """A scan: runs batched `nests` for each of `length` steps, backwards if `reverse`. At step `t`,
+    every access to a buffer in `strides` is offset by `t * strides[buffer]`."""
 
     length: int
     reverse: bool
@@ -188,7 +192,7 @@ Nest: TypeAlias = Kernel | Sparse | Loop
 
 
 def flattened(nests: Iterable[Nest]) -> list[Kernel | Sparse]:
-    """Without the loops around them."""
+    """`nests`, with each `Loop` replaced by the nests in it."""
     return [
         n for nest in nests for n in (flattened(nest.nests) if isinstance(nest, Loop) else [nest])
     ]
@@ -210,7 +214,7 @@ def fill(buffer: Buffer, value: float) -> Kernel:
 
 
 class Listing:
-    """Collects instructions, each distinct one once."""
+    """Builds straight-line code with value numbering: each distinct instruction occurs once."""
 
     def __init__(self) -> None:
         self._places: dict[Instruction, int] = {}
@@ -221,7 +225,8 @@ class Listing:
     def extend(
         self, code: Sequence[Instruction], known: Callable[[Instruction], int | None] | None = None
     ) -> list[int]:
-        """Add `code`, except what `known` finds a place for. Gives each instruction's place."""
+        """Append `code`, and return the new index of each instruction. `known` may return the index
+        of an existing instruction to use instead."""
         places: list[int] = []
         for instruction in code:
             if isinstance(instruction, Apply):

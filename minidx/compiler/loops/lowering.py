@@ -1,4 +1,4 @@
-"""From a program to loop nests: one for each value that gets a buffer, then fused."""
+"""Lowering a program to loop nests: one for each materialized value, followed by fusion."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def lower(program: Program) -> list[Nest]:
         for name, x in program.results.items()
     }
     nests = fuse(_Lowering(program, {}, results).jobs)
-    # Puts change tables in place, so they wait for all that reads the old rows.
+    # Puts update tables in place, so they run after every read of the old rows.
     return sorted(nests, key=lambda nest: isinstance(nest, ir.Sparse) and nest.kind == "put")
 
 
@@ -50,15 +50,15 @@ def _overlaps(mapping: IndexMap, shape: Shape) -> bool:
 
 
 class _Lowering:
-    """`_memory` says where each tensor that is in memory lies, with strides over its own axes."""
+    """`_memory` maps each materialized tensor to its location, with strides over its own axes."""
 
     def __init__(
         self, program: Program, given: Mapping[Tensor, Access], results: Mapping[str, Access]
     ) -> None:
         self.jobs: list[Job] = []
         self._memory = dict(given)
-        # The step of a scan may compute a value right in its history.
-        self._homes = {
+        # The step of a scan may compute a value directly into its history.
+        self._destinations = {
             x: results[name]
             for name, x in program.results.items()
             if given and results[name].buffer.kind == "result" and isinstance(x.op, _FILLED_WHOLE)
@@ -77,12 +77,12 @@ class _Lowering:
                 self._memory[node] = self._materialize(node)
         for name, node in program.results.items():
             if self._memory.get(node) is not results[name]:
-                self._place(node, results[name])
+                self._store(node, results[name])
         for stored, node in program.writes.items():
             if isinstance(node.op, opset.Put):
                 self._put(node, self._places[stored])
             else:
-                self._place(node, self._places[stored])
+                self._store(node, self._places[stored])
 
     @staticmethod
     def _stored(place: Stored) -> Access:
@@ -114,7 +114,7 @@ class _Lowering:
         size = Slot(node.shape, 0, strides).end
         return Access(Buffer("temporary", size, node.batched, node.is_index), 0, strides)
 
-    def _place(
+    def _store(
         self, node: Tensor, target: Access, fill: float | None = None, *, adds: bool = False
     ) -> None:
         """Store `node` at `target`, after filling the target's buffer if asked to."""
@@ -128,7 +128,7 @@ class _Lowering:
         if isinstance(node.op, opset.Gather | opset.Scatter):
             return self._sparse(node)
         strides = dense_strides(node.shape) if regroups(node) else None
-        target = self._homes.get(node) or self._temporary(node, strides)
+        target = self._destinations.get(node) or self._temporary(node, strides)
         x = node.inputs[0]
         match node.op:
             case opset.Reduce(kind, axes):
@@ -144,19 +144,19 @@ class _Lowering:
                 adds = _overlaps(mapping, x.shape)
                 has_gaps = adds or math.prod(x.shape) < math.prod(node.shape)
                 through = Access(target.buffer, *mapping.locate(target.strides))
-                self._place(x, through, 0.0 if has_gaps else None, adds=adds)
+                self._store(x, through, 0.0 if has_gaps else None, adds=adds)
             case opset.Pad(starts, fill):
                 corner = sum(at * stride for at, stride in zip(starts, target.strides, strict=True))
-                self._place(x, replace(target, offset=corner), fill)
+                self._store(x, replace(target, offset=corner), fill)
             case opset.Concat(axis):
                 offset = target.offset
                 for part in node.inputs:
-                    self._place(part, replace(target, offset=offset))
+                    self._store(part, replace(target, offset=offset))
                     offset += part.shape[axis] * target.strides[axis]
             case _ if regroups(node):
-                self._place(x, replace(target, strides=dense_strides(x.shape)))
+                self._store(x, replace(target, strides=dense_strides(x.shape)))
             case _:
-                self._place(node, target)
+                self._store(node, target)
         return target
 
     def _reduce(
@@ -180,8 +180,8 @@ class _Lowering:
         kernel = Kernel(squeezed(node.shape), node.batched, reduction, body, (store,))
         self.jobs.append(Job(replace(kernel, reduction=None) if is_trivial else kernel))
 
-    def _found(self, node: Tensor) -> Access | None:
-        """Where all of `node` already lies, if it does."""
+    def _location(self, node: Tensor) -> Access | None:
+        """The location of `node`, if it is in memory or is a view of something that is."""
         if node in self._memory:
             return self._memory[node]
         loops = Counters(node.shape, self._memory)
@@ -195,23 +195,23 @@ class _Lowering:
     def _scan(self, body: Body, histories: Sequence[Tensor]) -> None:
         step = StepMemory(body, {body.read_by(reader) for reader in histories})
         for (state, initial), update in zip(body.states.items(), body.updates, strict=True):
-            self._place(initial, step.add_state(state, update))
+            self._store(initial, step.add_state(state, update))
         for argument, operand in (body.slices | body.shared).items():
-            place = self._found(operand)
+            place = self._location(operand)
             if place is None or not step.add_operand(argument, place):
-                self._place(operand, place := self._temporary(operand))
+                self._store(operand, place := self._temporary(operand))
                 step.add_operand(argument, place)
         self._memory |= {reader: step.history(body.read_by(reader)) for reader in histories}
         inner = _Lowering(Program(step.outputs), step.arguments, step.targets)
         self.jobs.append(Job(step.loop(fuse(inner.jobs))))
 
     def _in_memory(self, node: Tensor, strides: Shape, axis: int) -> Access:
-        """`node` in memory, contiguous along `axis`; copied to `strides` if it isn't yet."""
-        place = self._found(node)
+        """`node` in memory, contiguous along `axis`. If necessary it is copied, with `strides`."""
+        place = self._location(node)
         is_usable = place and place.buffer.batched == node.batched and place.strides[axis] == 1
         if not place or not is_usable or (node.batched and place.strides != strides):
             place = self._temporary(node, strides)
-            self._place(node, place)
+            self._store(node, place)
         return place
 
     def _row_major(self, node: Tensor) -> Access:
@@ -239,7 +239,8 @@ class _Lowering:
     ) -> None:
         if not listed.inputs[0].is_index:
             raise ConfigError(
-                "sparse_linear takes its indices from the net's input, and must add to its output"
+                "the indices of sparse_linear must come from the net's input, and its result must "
+                "contribute to the net's output"
             )
         indices = self._row_major(listed)
         nest = ir.Sparse(

@@ -1,4 +1,4 @@
-"""Splitting long sums, so that what each part reads stays in the cache."""
+"""Splitting long reductions, so that each part's inputs stay in the cache."""
 
 import math
 from dataclasses import replace
@@ -20,24 +20,29 @@ from minidx.compiler.loops.ir import (
 )
 from minidx.shapes import dense_strides
 
-_LONG = 16
+_MIN_TERMS = 16
 
 
-def _in_memory(node: Tensor) -> int:
-    return _in_memory(node.inputs[0]) if isinstance(node.op, opset.View) else math.prod(node.shape)
+def _stored_size(node: Tensor) -> int:
+    return (
+        _stored_size(node.inputs[0]) if isinstance(node.op, opset.View) else math.prod(node.shape)
+    )
 
 
 def sum_rows_last(program: Program) -> Program:
-    """A convolution's weight gradient then reads each row's images while they are in the cache,
-    and only its partial sums, if they are not much larger, are kept for the whole batch."""
+    """Split a sum over the batch into a sum within each row and a sum of those.
+
+    A convolution's weight gradient then reads each row's images while they are in the cache. The
+    partial sums are kept for the whole batch, so this is done only if they are not much larger.
+    """
 
     def split(_: Tensor, node: Tensor) -> Tensor:
-        if not sums_rows(node) or terms(node) < _LONG:
+        if not sums_rows(node) or terms(node) < _MIN_TERMS:
             return node
-        has_windows = any(math.prod(x.shape) > _in_memory(x) for x in node.inputs)
+        has_windows = any(math.prod(x.shape) > _stored_size(x) for x in node.inputs)
         if isinstance(node.op, opset.Contract) and not has_windows:
             return node
-        if math.prod(node.shape) > 2 * sum(map(_in_memory, node.inputs)):
+        if math.prod(node.shape) > 2 * sum(map(_stored_size, node.inputs)):
             return node
         return sum_axes(replace(node, batched=True), (), over_batch=True)
 
@@ -54,8 +59,8 @@ def split_epilogue(kernel: Kernel, *, accumulates: bool = False) -> tuple[Kernel
 
 
 def in_chunks(kernel: Kernel, chunk: int) -> list[Kernel]:
-    """Split a sum along its first axis. A kernel with a new first axis adds up all chunks but the
-    last, and the original adds that to the last."""
+    """Split a reduction along its first axis into three kernels: one zeroes a temporary, one
+    accumulates all chunks but the last into it, and one adds the last chunk and runs the body."""
     assert kernel.reduction is not None
     (length, *inner), rank = kernel.reduction.shape, len(kernel.shape)
     count = (length - 1) // chunk

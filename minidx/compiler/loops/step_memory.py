@@ -1,4 +1,4 @@
-"""Where the step of a scan finds its arguments, and leaves its states and histories."""
+"""The memory of a scan's step: its arguments, states and histories."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -22,8 +22,8 @@ def _slot(slots: Access, number: int = 0) -> Access:
 
 
 class StepMemory:
-    """The step is lowered as a program of its own, which finds its `arguments` as if they were
-    feeds, and stores its `outputs` at `targets`. `loop` then puts the real buffers in their place.
+    """The step is lowered as a separate program, which reads `arguments` as feeds and stores
+    `outputs` at `targets`. `loop` then replaces those placeholders with the real buffers.
 
     `kept` are the nodes whose histories are read.
     """
@@ -46,7 +46,7 @@ class StepMemory:
         self.outputs[name], self.targets[name] = node, target
 
     def add_state(self, state: Tensor, update: Tensor) -> Access:
-        """Gives the place of its first value."""
+        """Allocate a state, and return the location of its initial value."""
         if state not in self._kept and update not in self._kept:
             only = _slot(_slots(1, state))
             self.arguments[state] = self._stand_in("stored", only)
@@ -63,7 +63,7 @@ class StepMemory:
         return _slot(slots, self._length * reverse)
 
     def add_operand(self, argument: Tensor, place: Access) -> bool:
-        """Fails if the loop already moves through that buffer at another pace."""
+        """Returns `False` if the loop already steps through that buffer with another stride."""
         is_slice = argument in self._body.slices
         stride = place.strides[0] if is_slice else 0
         if self._strides.setdefault(place.buffer, stride) != stride:

@@ -1,4 +1,4 @@
-"""The loops of a nest as named axes. The rows are one more, whose size only a launch knows."""
+"""Sets of a nest's loop axes. The batch is an extra axis, whose size is known only at launch."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,8 @@ from minidx.shapes import Shape
 
 @dataclass(frozen=True)
 class Axes:
-    """Some of a nest's axes, by their places in its strides. Their points are counted in row-major
-    order, with the row first if they have `rows`."""
+    """Some of a nest's axes. `places` are their indices in its strides. Their points are numbered
+    in row-major order, with the batch outermost if `rows` is set."""
 
     places: tuple[int, ...]
     sizes: Shape
@@ -22,24 +22,24 @@ class Axes:
         return cls(tuple(range(first, first + len(shape))), shape, rows)
 
     @property
-    def a_row(self) -> int:
+    def per_row(self) -> int:
         return math.prod(self.sizes)
 
     def count(self, rows: int) -> int:
-        return self.a_row * (rows if self.rows else 1)
+        return self.per_row * (rows if self.rows else 1)
 
     @property
     def count_text(self) -> str:
-        return f"rows * {self.a_row}u" if self.rows else f"{self.a_row}u"
+        return f"rows * {self.per_row}u" if self.rows else f"{self.per_row}u"
 
     def moving(self, steps: Sequence[Access | Counter]) -> "Axes":
-        """Those along which any of `steps` changes."""
+        """The axes along which any of `steps` varies."""
         kept = [k for k, place in enumerate(self.places) if any(s.strides[place] for s in steps)]
         rows = self.rows and any(map(row_stride, steps))
         return Axes(tuple(self.places[k] for k in kept), tuple(self.sizes[k] for k in kept), rows)
 
-    def jumps(self, loads: Iterable[Access]) -> int:
-        """How many of `loads` are scattered if neighbouring threads take neighbouring points."""
+    def uncoalesced(self, loads: Iterable[Access]) -> int:
+        """How many of `loads` are uncoalesced if adjacent threads take adjacent points."""
         strides = (a.strides[self.places[-1]] if self.places else row_stride(a) for a in loads)
         return sum(abs(stride) > 1 for stride in strides)
 
@@ -60,7 +60,7 @@ def terms_of(kernel: Kernel) -> Axes:
 
 
 def needed(code: Code, roots: Iterable[int]) -> list[int]:
-    """The places of the instructions that `roots` are computed from, in order."""
+    """The sorted indices of the instructions that `roots` depend on, with `roots` themselves."""
     places = set(roots)
     for place in reversed(range(len(code))):
         if place in places and isinstance(step := code[place], Apply):

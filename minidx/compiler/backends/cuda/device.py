@@ -1,4 +1,4 @@
-"""All that the back end asks of CuPy: memory, copies, launches and graphs, on one stream."""
+"""The back end's interface to CuPy: memory, copies, launches and graphs, on one stream."""
 
 import functools
 import threading
@@ -25,7 +25,7 @@ def _mebibytes(size: int) -> str:
 
 
 class Device:
-    """The methods are for use inside `in_use`. Work runs in the order of their calls."""
+    """Call the methods inside `in_use`. Work runs in the order of the calls."""
 
     def __init__(self, number: int) -> None:
         self._device, self._lock = cupy.cuda.Device(number), threading.RLock()
@@ -34,7 +34,7 @@ class Device:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Threads take turns, since all that reaches a stream during a capture joins the graph."""
+        """Lock the stream, since any work submitted to it during a capture joins the graph."""
         with self._lock, self._device, self._stream:
             yield
 
@@ -65,7 +65,7 @@ class Device:
         self._stream.synchronize()
 
     def compile(self, source: str, names: Sequence[str]) -> list[cupy.RawKernel]:
-        """CuPy keeps what it has compiled, in this process and on disk."""
+        """CuPy caches compiled modules, in this process and on disk."""
         module = cupy.RawModule(code=source)
         try:
             return [module.get_function(name) for name in names]
@@ -83,7 +83,7 @@ class Device:
         return functools.partial(kernel, grid, (threads,), tuple(map(np.uint64, words)))
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Record the launches as a graph, without running them. Gives what replays it."""
+        """Record the launches as a CUDA graph without running them. Returns its replay function."""
         try:
             self._stream.begin_capture()
             launch()

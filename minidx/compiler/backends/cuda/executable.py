@@ -18,19 +18,19 @@ from minidx.errors import ConfigError
 from minidx.shapes import Array, ceil_div
 
 _WINDOW_BYTES = 1 << 28
-"""Rows that don't depend on each other pass through about this much memory."""
+"""The approximate device memory for a window of independent rows."""
 
 
 def place_scratch(device: Device, plan: LaunchPlan, rows: int) -> tuple[dict[Buffer, int], object]:
-    """The address of each value that lasts for one batch, and what owns their memory."""
+    """Allocate the temporaries of one batch. Returns their addresses, and the memory's owner."""
     offsets, length = plan.scratch(rows)
     memory = device.allocate(length, f"a batch of {rows:,} rows")
     return {buffer: memory.ptr + offset for buffer, offset in offsets.items()}, memory
 
 
 class _BoundProgram:
-    """With a `window`, the device has room for that many rows of the feeds and the results. Without
-    one it has room for all, and takes whole batches."""
+    """With a `window`, the device holds that many rows of the feeds and results at a time. Without
+    one it holds all rows, and runs whole batches."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class _BoundProgram:
         return memory.ptr
 
     def _place_rows(self, plan: LaunchPlan, arrays: Mapping[str, Array]) -> None:
-        """A feed that can't change is sent now, once."""
+        """Allocate the feeds and results. A read-only feed is uploaded here, once."""
         self._order = {ORDER: arrays[ORDER]} if ORDER in arrays else {}
         feeds = {b.name: arrays[b.name] for b in plan.buffers if b.kind == "feed"}
         self._results = {b.name: arrays[b.name] for b in plan.buffers if b.kind == "result"}
@@ -140,7 +140,7 @@ class _BoundProgram:
             device.read(rows, address)
 
     def _one_batch(self) -> None:
-        """A graph pays only if it is replayed, so the first batch goes without."""
+        """A CUDA graph pays off only if it is replayed, so the first batch launches directly."""
         if self._has_run and self._replay is None:
             self._replay = self._device.capture(self._launch_all)
         (self._replay or self._launch_all)()
@@ -160,11 +160,11 @@ class _Executable:
     def bind(self, arrays: Mapping[str, Array], batch_size: int) -> BoundProgram:
         plan, window = self._plan(few_rows=batch_size <= FEW_ROWS), None
         if self._can_split and ORDER not in arrays:
-            a_row = plan.itemsize * sum(buffer.size for buffer in plan.buffers if buffer.batched)
-            window = max(1, min(batch_size, _WINDOW_BYTES // a_row, plan.most_rows))
+            per_row = plan.itemsize * sum(buffer.size for buffer in plan.buffers if buffer.batched)
+            window = max(1, min(batch_size, _WINDOW_BYTES // per_row, plan.most_rows))
         if (window or batch_size) > plan.most_rows:
             raise ConfigError(
-                f"on CUDA no array of a batch may have over {MOST_ELEMENTS:,} values, which for "
+                f"on CUDA an array holds at most {MOST_ELEMENTS:,} values for one batch, which for "
                 f"this net allows {plan.most_rows:,} rows, not {batch_size:,}; use a smaller batch"
             )
         with self._mirrors.device.in_use():

@@ -1,7 +1,7 @@
-"""Stores that add to overlapping places, as in a convolution's input gradient, without atomics.
+"""Overlapping accumulating stores, as in a convolution's input gradient, without atomics.
 
-Each point first stores its value in a place of its own. Then each element of the target adds up
-those that belong to it.
+Each point first stores its value in its own element of a temporary. A second kernel then sums the
+values that belong to each element of the target.
 """
 
 import math
@@ -17,8 +17,9 @@ from minidx.shapes import Shape, dense_strides
 
 @dataclass(frozen=True)
 class Fold:
-    """From `values` to `target`, both over `shape`. Given an element of the target and the counters
-    of the axes `searched`, those of the others follow, in the order of `solved`."""
+    """Sums `values` into `target`, both indexed over `shape`. For each element of the target, the
+    kernel loops over the axes `searched`, and finds the counters of `solved`, in order, by
+    division."""
 
     shape: Shape
     values: Access
@@ -27,8 +28,8 @@ class Fold:
     solved: tuple[int, ...]
 
 
-def _nests(axes: Iterable[int], shape: Shape, strides: Shape) -> bool:
-    """Whether each of `axes` steps over all that the finer ones reach."""
+def _is_injective(axes: Iterable[int], shape: Shape, strides: Shape) -> bool:
+    """Whether each axis's stride exceeds the span of the finer ones, so addresses are unique."""
     reach = 0
     for axis in sorted(axes, key=strides.__getitem__):
         if strides[axis] <= reach:
@@ -40,7 +41,7 @@ def _nests(axes: Iterable[int], shape: Shape, strides: Shape) -> bool:
 def _fold(kernel: Kernel, target: Access) -> Fold:
     shape, solved = kernel.shape, list[int]()
     for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
-        if _nests([*solved, axis], shape, target.strides):
+        if _is_injective([*solved, axis], shape, target.strides):
             solved.append(axis)
     solved.sort(key=lambda axis: -target.strides[axis])
     searched = [axis for axis in range(len(shape)) if axis not in solved]
@@ -59,7 +60,7 @@ def separated(kernel: Kernel) -> tuple[Kernel, list[Fold]]:
 
 
 def emit_fold(w: KernelWriter, fold: Fold) -> Launch:
-    """Sets the whole of the target's buffer, so that needs no fill."""
+    """Writes every element of the target's buffer, which therefore needs no zero fill."""
     target, shape, place = fold.target, fold.shape, f"i{len(fold.shape)}"
     grid = w.each_point(Axes.of((target.buffer.size,), target.buffer.batched, len(shape)))
     w.line("real total = 0;")

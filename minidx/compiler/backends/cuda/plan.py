@@ -33,13 +33,13 @@ FEW_ROWS = 512
 """Batches of up to this many rows get a plan with smaller tiles."""
 
 MOST_ELEMENTS = 2**31 - 2**20
-"""Indices within a batch have 32 bits, and a block may look a little past the last."""
+"""Indices within a batch have 32 bits, and a block may compute some past the last element."""
 
 NON_FINITE_KINDS = 3
 
 _ALIGNMENT = 256
 
-# Threads that write to one place write the same value.
+# The races are benign: threads that write one address write the same value.
 _FIND_NON_FINITE = """
 extern "C" __global__ void find(const real *values, unsigned long long count, real *found) {
   const unsigned long long threads = (unsigned long long)gridDim.x * blockDim.x;
@@ -76,14 +76,14 @@ class LaunchPlan:
         return MOST_ELEMENTS // max(launch.reach for launch in self.launches)
 
     def scratch_bytes(self, rows: int) -> dict[Buffer, int]:
-        """The size of each value that lasts for one batch. A feed's is the batch's own rows."""
+        """The bytes of each temporary. A feed counts as one, with just the batch's rows."""
         brief = (b for b in self.buffers if b.kind in ("temporary", "feed"))
         sizes = {b: b.size * (rows if b.batched else 1) for b in brief}
         sizes |= {b: need(rows) for each in self.launches for b, need in each.needs.items()}
         return {b: size * (4 if b.is_index else self.itemsize) for b, size in sizes.items()}
 
     def scratch(self, rows: int) -> tuple[dict[Buffer, int], int]:
-        """The offsets of those values in one block, and its length."""
+        """The offsets of the temporaries in one block, and its length."""
         sizes = self.scratch_bytes(rows)
         return pack(self._uses, {buffer: round_up(n, _ALIGNMENT) for buffer, n in sizes.items()})
 
@@ -94,12 +94,12 @@ def _c_expressions(itemsize: int) -> CExpressions:
 
 @functools.cache
 def non_finite_finder(itemsize: int) -> tuple[str, list[str]]:
-    """The source and the name of the kernel that notes each kind of non-finite value."""
+    """The source and the name of the kernel that looks for NaN, inf and -inf."""
     return prelude(_c_expressions(itemsize)) + _FIND_NON_FINITE, ["find"]
 
 
-def _pick_rows(w: KernelWriter, feed: Buffer) -> Launch:
-    """Copy the batch's rows side by side. No other kernel then knows of the order."""
+def _gather_rows(w: KernelWriter, feed: Buffer) -> Launch:
+    """Gather the batch's rows into a contiguous buffer, so no other kernel needs the order."""
     grid = w.each_point(Axes.of((feed.size,), rows=True))
     order, source = (
         w.array(ORDER, "long long"),
@@ -142,7 +142,7 @@ def make_plan(program: Program, itemsize: int, *, few_rows: bool) -> LaunchPlan:
     nests, c = lower(program), _c_expressions(itemsize)
     new = functools.partial(KernelWriter, c, {a: program.step_width(a) for a in (PER_STEP, LOSSES)})
     launches = [
-        *(_pick_rows(new(), buffer) for buffer in ir.buffers(nests) if buffer.kind == "feed"),
+        *(_gather_rows(new(), buffer) for buffer in ir.buffers(nests) if buffer.kind == "feed"),
         *_compute(new, nests, few_rows),
         _advance(new()),
     ]

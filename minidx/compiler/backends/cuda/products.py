@@ -1,7 +1,7 @@
-"""Emitting matrix products: tiles of both factors pass through shared memory, each thread keeps a
-few sums in registers, and the kernel's body runs on those.
+"""Emitting tiled matrix products. Tiles of both operands are staged in shared memory, each thread
+keeps a few accumulators in registers, and the epilogue runs on those.
 
-A factor is any expression at any strides, so a convolution's windows are never copied.
+An operand is any expression at any strides, so a convolution is an implicit GEMM.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from minidx.shapes import ceil_div
 
 
 class _Product:
-    """In the kernel, all that belongs to a side begins with its name, `x` or `y`."""
+    """In the generated kernel, each side's variables are prefixed with its name, `x` or `y`."""
 
     def __init__(self, w: KernelWriter, kernel: Kernel, tiling: Tiling) -> None:
         self._w, self._kernel, self._tiling = w, kernel, tiling
@@ -29,7 +29,7 @@ class _Product:
         take_terms(w, self._kernel, self._tiling.split)
         w.line(f"real sums[{self._sums['y']}][{self._sums['x']}] = {{}};")
         for name, side in self._sides.items():
-            # The odd pitch spreads a column over all banks.
+            # The odd pitch avoids bank conflicts along a column.
             w.line(f"__shared__ real {name}_tile[{depth}][{side.length + 1}];")
             w.line(f"real {name}_next[{self._fetches(side)}];")
         self._fetch("begin")
@@ -38,7 +38,7 @@ class _Product:
                 with self._each_fetch(side):
                     w.line(f"{name}_tile[deep][along] = {name}_next[n];")
             w.barrier()
-            # The next tiles are on their way while these are multiplied.
+            # Load the next tiles into registers while these are multiplied.
             self._fetch(f"first + {depth}")
             self._multiply()
             w.barrier()

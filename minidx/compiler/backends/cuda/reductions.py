@@ -1,4 +1,4 @@
-"""Emitting kernels point by point, with threads that share a point's sum or maximum."""
+"""Emitting elementwise kernels, and reductions in which several threads cooperate on an output."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ def _count_parts(w: KernelWriter, split: Split) -> None:
 
 
 def take_terms(w: KernelWriter, kernel: Kernel, split: Split | None) -> None:
-    """Define the range of terms, `begin` to `end`, that falls to this block."""
+    """Define this block's range of terms, `begin` to `end`."""
     if split is None:
         w.line(f"const unsigned begin = 0, end = {terms_of(kernel).count_text};")
         return
@@ -32,7 +32,7 @@ def take_terms(w: KernelWriter, kernel: Kernel, split: Split | None) -> None:
 
 
 def deliver(w: KernelWriter, kernel: Kernel, split: Split | None, total: str) -> None:
-    """Finish the current point, or leave `total` for the second stage if it is only a part."""
+    """Run the epilogue on `total` or, if it is a partial result, store it for the second stage."""
     if split is None:
         w.finish(kernel, total)
         return
@@ -40,11 +40,11 @@ def deliver(w: KernelWriter, kernel: Kernel, split: Split | None, total: str) ->
         w.finish(kernel, total)
     with w.block("else"):
         first = w.element(split.partial, writes=True)
-        w.line(f"(&{first})[blockIdx.y * {points_of(kernel).a_row}] = {total};")
+        w.line(f"(&{first})[blockIdx.y * {points_of(kernel).per_row}] = {total};")
 
 
 def _reduce(w: KernelWriter, kernel: Kernel, sharing: Sharing) -> None:
-    """Each lane combines its share of `begin` to `end`, and the lanes meet in a fixed tree."""
+    """Each lane reduces its part of `begin` to `end`, and a fixed tree then combines the lanes."""
     assert kernel.reduction
     points, lanes = points_of(kernel), sharing.lanes
     width = sharing.points_a_block
@@ -81,7 +81,7 @@ def add_parts(new: NewWriter, kernel: Kernel, split: Split | None) -> list[Launc
     _count_parts(w, split)
     w.line("if (parts == 1) return;", "const unsigned begin = 0, end = parts;")
     _reduce(w, stage, sharing)
-    points = points_of(kernel).a_row
+    points = points_of(kernel).per_row
     blocks = ceil_div(points, sharing.points_a_block)
     launch = w.launch(lambda rows: (blocks * (split.parts(rows) > 1), 1))
     return [replace(launch, needs={split.partial.buffer: lambda rows: split.parts(rows) * points})]

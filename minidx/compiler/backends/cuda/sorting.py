@@ -1,7 +1,7 @@
-"""A stable radix sort of a batch's indices, a byte at a time.
+"""A stable radix sort of a batch's indices, one byte in each pass.
 
-Each block takes a stretch of the entries. Its thread `d` looks after the digit `d`. Only counts are
-added atomically, so the result never depends on the order in which threads run.
+Each block takes a contiguous stretch of the entries, and its thread `d` handles the digit `d`. Only
+counts are added atomically, so the result never depends on how threads are scheduled.
 """
 
 from minidx.compiler.backends.cuda.writer import THREADS, KernelWriter, Launch, NewWriter
@@ -15,8 +15,8 @@ def _integers(size: int, *, batched: bool = False) -> Buffer:
     return Buffer("temporary", size, batched, is_index=True)
 
 
-def _sum_before(w: KernelWriter, value: str) -> None:
-    """Define `before`, the sum of `value` over the earlier threads of the block."""
+def _exclusive_scan(w: KernelWriter, value: str) -> None:
+    """Define `before`, the exclusive prefix sum of `value` over the block's threads."""
     w.line(f"__shared__ int running[{THREADS}];", f"running[threadIdx.x] = {value};")
     with w.block(f"for (unsigned gap = 1; gap < {THREADS}; gap *= 2)"):
         w.barrier()
@@ -27,21 +27,21 @@ def _sum_before(w: KernelWriter, value: str) -> None:
 
 
 class _Pass:
-    """`_counts[digit][stretch]` first has the entries of a stretch with a digit, and then those in
-    all earlier stretches. `_totals[digit]` has those in the whole batch. `origins` has the place in
-    the batch that each key came from, and is `None` while they are still there."""
+    """One pass. `_counts[digit][stretch]` is first a histogram, and then its exclusive prefix sum
+    over the stretches. `_totals[digit]` is the histogram of the whole batch. `origins` has each
+    key's original index, and is `None` in the first pass."""
 
     def __init__(self, keys: Buffer, origins: Buffer | None, shift: int) -> None:
-        self._keys, self._origins, self._shift, self._a_row = keys, origins, shift, keys.size
+        self._keys, self._origins, self._shift, self._per_row = keys, origins, shift, keys.size
         self._counts, self._totals = _integers(THREADS * THREADS), _integers(THREADS)
         self.new_keys, self.new_origins = (_integers(keys.size, batched=True) for _ in range(2))
 
     def _grid(self, rows: int) -> tuple[int, int]:
-        return min(THREADS, ceil_div(rows * self._a_row, THREADS)), 1
+        return min(THREADS, ceil_div(rows * self._per_row, THREADS)), 1
 
     def _divide(self, w: KernelWriter) -> None:
         w.line(
-            f"const unsigned entries = rows * {self._a_row}u;",
+            f"const unsigned entries = rows * {self._per_row}u;",
             f"const unsigned stretch = ((entries - 1) / {THREADS * THREADS} + 1) * {THREADS};",
         )
 
@@ -72,7 +72,7 @@ class _Pass:
         self._divide(w)
         cell = f"{w.pointer(self._counts, writes=True)}[blockIdx.x * {THREADS} + threadIdx.x]"
         w.line(f"const int count = threadIdx.x * stretch < entries ? {cell} : 0;")
-        _sum_before(w, "count")
+        _exclusive_scan(w, "count")
         w.line(f"{cell} = before;")
         total = f"{w.pointer(self._totals, writes=True)}[blockIdx.x]"
         w.line(f"if (threadIdx.x == {THREADS - 1}) {total} = before + count;")
@@ -81,7 +81,7 @@ class _Pass:
     def move(self, w: KernelWriter) -> Launch:
         self._take_stretch(w)
         w.line(f"const int total = {w.pointer(self._totals)}[threadIdx.x];")
-        _sum_before(w, "total")
+        _exclusive_scan(w, "total")
         earlier = f"{w.pointer(self._counts)}[threadIdx.x * {THREADS} + blockIdx.x]"
         w.line(f"__shared__ int next[{THREADS}], digits[{THREADS}];")
         w.line(f"next[threadIdx.x] = before + {earlier};")
@@ -104,9 +104,9 @@ class _Pass:
 
 
 def emit_sort(new: NewWriter, keys: Buffer, limit: int) -> tuple[list[Launch], Buffer, Buffer]:
-    """Sort `keys`, which are below `limit` or else -1, which comes last.
+    """Sort `keys`, which are below `limit` or are -1, which sorts last.
 
-    Gives the launches, the sorted keys, and the place that each came from.
+    Returns the launches, the sorted keys, and each key's original index.
     """
     origins, launches = None, []
     for shift in range(0, limit.bit_length(), _BITS):

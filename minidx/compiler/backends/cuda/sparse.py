@@ -1,8 +1,8 @@
 """Emitting gathers and scatters.
 
-A scatter sorts the batch's indices, so that each feature can add up its own entries in the order of
-the batch. The sorted entries are first summed in pieces of one length: a feature that is in every
-row then takes little longer than a rare one.
+A scatter sorts the batch's indices, so that each feature sums its own entries in batch order. The
+sorted entries are first summed in pieces of fixed length. A feature that occurs in every row then
+takes little longer than a rare one.
 """
 
 import math
@@ -34,7 +34,7 @@ def _gather(w: KernelWriter, nest: Sparse) -> Launch:
 
 
 def _put(w: KernelWriter, nest: Sparse) -> Launch:
-    """Threads that write to one place write the same value."""
+    """The races are benign: threads that write one address write the same value."""
     grid = w.each_point(Axes.of(nest.shape, rows=True))
     w.line(f"const int feature = {w.element(nest.indices)};")
     w.line(f"if (feature >= 0) {_table_cell(w, nest, writes=True)} = {w.element(nest.dense)};")
@@ -53,19 +53,19 @@ class _Scatter:
     def __init__(self, new: NewWriter, nest: Sparse) -> None:
         self._nest, self._width, self._column = nest, nest.shape[-1], len(nest.shape) - 1
         self._features = (nest.table.buffer.size - self._width) // nest.pitch + 1
-        self._a_row = math.prod(nest.shape[:-1])
+        self._per_row = math.prod(nest.shape[:-1])
         self._starts = Buffer("temporary", self._features + 1, False, is_index=True)
-        self._pieces = Buffer("temporary", ceil_div(self._a_row * self._width, _PIECE), True)
+        self._pieces = Buffer("temporary", ceil_div(self._per_row * self._width, _PIECE), True)
         indices, self.launches = nest.indices.buffer, list[Launch]()
-        if indices.size != self._a_row:  # a slice of a buffer, but the sort reads a whole one
-            indices = Buffer("temporary", self._a_row, True, is_index=True)
+        if indices.size != self._per_row:  # a slice of a buffer, but the sort reads a whole one
+            indices = Buffer("temporary", self._per_row, True, is_index=True)
             self.launches.append(_compact_indices(new(), nest, indices))
         sort, self._keys, self._origins = emit_sort(new, indices, self._features)
         self.launches += [*sort, self._find(new()), self._add_pieces(new()), self._add_all(new())]
 
     def _find(self, w: KernelWriter) -> Launch:
         grid = w.each_point(Axes.of((self._features + 1,)))
-        w.line(f"unsigned low = 0, high = rows * {self._a_row}u;")
+        w.line(f"unsigned low = 0, high = rows * {self._per_row}u;")
         with w.block("while (low < high)"):
             w.line("const unsigned middle = (low + high) / 2;")
             w.line(f"if ((unsigned){w.pointer(self._keys)}[middle] < point) low = middle + 1;")
@@ -80,19 +80,19 @@ class _Scatter:
             w.line(f"total += {w.element(self._nest.dense)};")
 
     def _add_pieces(self, w: KernelWriter) -> Launch:
-        """Only the pieces that lie wholly within one feature."""
+        """Sum each piece whose entries all belong to one feature."""
         keys, width = w.pointer(self._keys), self._width
         w.line(
             f"const unsigned point = blockIdx.x * {THREADS} + threadIdx.x;",
             f"const unsigned begin = point / {width} * {_PIECE}, end = begin + {_PIECE};",
-            f"if (end > rows * {self._a_row}u) return;",
+            f"if (end > rows * {self._per_row}u) return;",
             f"if ({keys}[begin] < 0 || {keys}[begin] != {keys}[end - 1]) return;",
             f"const int i{self._column} = point % {width};",
             "real total = 0;",
         )
         self._add_entries(w, "begin", "end")
         w.line(f"{w.pointer(self._pieces, writes=True)}[point] = total;")
-        return w.launch(lambda rows: (ceil_div(rows * self._a_row // _PIECE * width, THREADS), 1))
+        return w.launch(lambda rows: (ceil_div(rows * self._per_row // _PIECE * width, THREADS), 1))
 
     def _add_all(self, w: KernelWriter) -> Launch:
         starts, column = w.pointer(self._starts), self._column

@@ -1,4 +1,4 @@
-"""Device copies of the arrays that steps change, and which side has the latest values."""
+"""Device copies of the arrays that training updates, and tracking of which copy is current."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -12,22 +12,22 @@ from minidx.compiler.backends.cuda.plan import NON_FINITE_KINDS, non_finite_find
 from minidx.compiler.backends.cuda.writer import THREADS
 from minidx.shapes import Array, ceil_div
 
-_MOST_SEARCH_BLOCKS = 1024
+_MAX_SEARCH_BLOCKS = 1024
 # Data of another dtype needs room on the host while it is converted.
-_MOST_CONVERTED_BYTES = 1 << 31
+_MAX_CONVERTED_BYTES = 1 << 31
 
 
 class Mirror:
     """The device's copy of the contiguous array `host`.
 
-    Python may change `host` between any two runs, so each run sends what it reads and fetches what
-    it writes. While the mirror `is_held`, nothing moves until it is asked for.
+    Python may change `host` between any two runs, so each run uploads what it reads and downloads
+    what it writes. While the mirror `is_held`, transfers happen only on demand.
     """
 
     def __init__(self, device: Device, host: Array, purpose: str) -> None:
         self._device, self.host = device, host
         self._memory = device.allocate(host.nbytes, purpose)
-        self.is_held = self._is_sent = self._is_ahead = False
+        self.is_held = self._is_sent = self._is_host_stale = False
 
     def covers(self, part: Array) -> bool:
         return 0 <= part.ctypes.data - self.host.ctypes.data <= self.host.nbytes - part.nbytes
@@ -42,16 +42,16 @@ class Mirror:
         if not self._is_sent:
             self._device.write(self._memory.ptr, self.host)
             self._is_sent = True
-        self._is_ahead |= writes
+        self._is_host_stale |= writes
 
     def after_writes(self, part: Array) -> None:
         if not self.is_held:
             self._device.read(part, self.address(part))
 
     def fetch(self) -> None:
-        if self._is_ahead:
+        if self._is_host_stale:
             self._device.read(self.host, self._memory.ptr)
-            self._is_ahead = False
+            self._is_host_stale = False
 
     def release(self) -> None:
         self.fetch()
@@ -59,7 +59,7 @@ class Mirror:
 
 
 class Mirrors:
-    """Runs share the mirror of an array for as long as some state buffers hold it."""
+    """Bound programs share an array's mirror for as long as a `DeviceStateBuffers` owns it."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -75,7 +75,7 @@ class Mirrors:
 
 
 class DeviceStateBuffers(StateBuffers):
-    """While the arrays are held, they are backed up and checked where they are."""
+    """While the arrays are held, backups and checks for NaN run on the device."""
 
     def __init__(self, mirrors: Mirrors, arrays: Sequence[Array]) -> None:
         super().__init__(arrays)
@@ -88,7 +88,7 @@ class DeviceStateBuffers(StateBuffers):
         self._is_held = False
 
     def takes_whole(self, size: int, is_cheap_on_host: bool) -> bool:
-        if not is_cheap_on_host and size > _MOST_CONVERTED_BYTES:
+        if not is_cheap_on_host and size > _MAX_CONVERTED_BYTES:
             return False
         with self._device.in_use():
             return size <= self._device.free_bytes() // 2
@@ -132,7 +132,7 @@ class DeviceStateBuffers(StateBuffers):
                 mirror.fetch()
 
     def _pairs(self, *, writes: bool) -> Iterator[tuple[int, int, int]]:
-        """The address of each array and of its copy, and their size."""
+        """For each array, its device address, its backup's address, and its size in bytes."""
         for array, mirror, copy in zip(self.arrays, self._mirrors, self._copies, strict=True):
             mirror.before_run(array, writes=writes)
             yield mirror.address(array), copy.ptr, array.nbytes
@@ -156,7 +156,7 @@ class DeviceStateBuffers(StateBuffers):
             return array
         device, found = self._device, np.zeros(NON_FINITE_KINDS, array.dtype)
         mirror = next(mirror for mirror in self._mirrors if mirror.covers(array))
-        grid = min(_MOST_SEARCH_BLOCKS, ceil_div(array.size, THREADS)), 1
+        grid = min(_MAX_SEARCH_BLOCKS, ceil_div(array.size, THREADS)), 1
         with device.in_use():
             mirror.before_run(array, writes=False)
             (kernel,) = device.compile(*non_finite_finder(array.itemsize))

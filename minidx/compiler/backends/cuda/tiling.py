@@ -1,7 +1,7 @@
-"""Deciding how threads share a kernel.
+"""Partitioning a kernel among threads.
 
-The order of every sum follows from the shapes and from the number of rows in the batch. Neither the
-device, nor the largest batch of a run, nor the size of a tile has any say in it.
+The order of every sum depends only on the shapes and the number of rows in the batch. It doesn't
+depend on the device, the largest batch of a run, or the tile size.
 """
 
 from dataclasses import dataclass, replace
@@ -17,14 +17,14 @@ WARP = 32
 _TYPICAL_ROWS = 1024
 # About as many threads as a large device runs at once.
 _BUSY_THREADS = 1 << 18
-_MOST_PARTS = 256
+_MAX_PARTS = 256
 
 
 @dataclass(frozen=True)
 class Split:
-    """A long sum with few results is cut into at most `most` parts of at least `least` terms, one
-    for each `blockIdx.y`. Several parts go to `partial`, and a second kernel adds them.
-    """
+    """Split-K: a long reduction with few outputs is cut into at most `most` parts of at least
+    `least` terms, one for each `blockIdx.y`. Several parts are stored in `partial`, and a second
+    kernel combines them."""
 
     terms: Axes
     least: int
@@ -32,14 +32,14 @@ class Split:
     partial: Access
 
     def parts(self, rows: int) -> int:
-        """No batch of up to `rows` rows has more."""
+        """The most parts that a batch of up to `rows` rows has."""
         return min(self.most, ceil_div(self.terms.count(rows), self.least))
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """`lanes` threads take turns at the terms of a point. If they are `adjacent`, a warp reads
-    along the terms, and otherwise along the points."""
+    """`lanes` threads cooperate on the reduction for one point. If they are `adjacent`, a warp
+    reads along the terms, and otherwise along the points."""
 
     lanes: int
     adjacent: bool = False
@@ -52,10 +52,10 @@ class Sharing:
 
 @dataclass(frozen=True)
 class Side:
-    """One factor of a product: instruction `root` of the term, which alone changes along `axes`.
+    """One operand of a product: instruction `root` of the term, the only one to vary along `axes`.
 
-    A tile spans `length` of their points, with `threads` threads. Its values are fetched in the
-    order of memory, which is `along_terms` or else along the points.
+    A tile spans `length` of their points, with `threads` threads. Its values are loaded in memory
+    order: along the reduction if `along_terms`, and else along the points.
     """
 
     root: int
@@ -70,8 +70,8 @@ class Side:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A matrix product, of which a block takes `depth` terms at a time. Neighbouring threads take
-    neighbouring points of `x`."""
+    """A tiled matrix product, in which a block loads `depth` terms at a time. Adjacent threads take
+    adjacent points of `x`."""
 
     x: Side
     y: Side
@@ -88,21 +88,21 @@ def _power_of_two(count: int) -> int:
 
 
 def _split(kernel: Kernel, least: int, threads: int) -> Split | None:
-    """`threads` work on the kernel if it is left whole."""
+    """`threads` is the parallelism of the kernel without a split."""
     points, terms = points_of(kernel), terms_of(kernel)
-    most = min(_MOST_PARTS, _BUSY_THREADS // threads)
+    most = min(_MAX_PARTS, _BUSY_THREADS // threads)
     if not terms.rows:
-        most = min(most, terms.a_row // least)
+        most = min(most, terms.per_row // least)
     if kernel.batched or most < 2:
         return None
-    buffer = Buffer("temporary", most * points.a_row, False)
+    buffer = Buffer("temporary", most * points.per_row, False)
     return Split(terms, least, most, Access(buffer, 0, dense_strides(kernel.shape)))
 
 
 def second_stage(kernel: Kernel, split: Split) -> Kernel:
     """`kernel`, reducing the parts of `split` in place of its terms."""
     assert kernel.reduction
-    load = replace(split.partial, strides=(*split.partial.strides, points_of(kernel).a_row))
+    load = replace(split.partial, strides=(*split.partial.strides, points_of(kernel).per_row))
     return replace(
         kernel, reduction=ir.Reduction(kernel.reduction.kind, (split.most,), False, (load,))
     )
@@ -113,7 +113,7 @@ def share(kernel: Kernel) -> Sharing:
     count, length = points.count(_TYPICAL_ROWS), terms.count(_TYPICAL_ROWS)
     if length < WARP:
         return Sharing(1)
-    adjacent = count == 1 or terms.jumps(loads) < points.jumps(loads)
+    adjacent = count == 1 or terms.uncoalesced(loads) < points.uncoalesced(loads)
     if adjacent:
         lanes = min(THREADS, _power_of_two(length // 8))
     else:
@@ -148,8 +148,8 @@ def tile(kernel: Kernel, *, few_rows: bool) -> Tiling | None:
 
     def side(root: int, threads: int) -> Side:
         loads = ir.loads(factors[root])
-        along_terms = terms.jumps(loads) < spans[root].jumps(loads)
+        along_terms = terms.uncoalesced(loads) < spans[root].uncoalesced(loads)
         return Side(root, spans[root], lengths[root], threads, along_terms)
 
-    split = _split(kernel, 4 * WARP, ceil_div(points.a_row, 8))
+    split = _split(kernel, 4 * WARP, ceil_div(points.per_row, 8))
     return Tiling(side(x, across), side(y, min(lengths[y], THREADS // across)), depth, split)

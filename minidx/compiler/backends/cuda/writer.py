@@ -15,10 +15,10 @@ from minidx.compiler.loops.ir import Access, Buffer
 from minidx.shapes import ceil_div
 
 THREADS = 256
-"""The size of a block, but for that of a small tile."""
+"""The threads in a block. A small tile uses fewer."""
 
 CURSOR = "cursor"
-"""The array that says which batch is next. It is on the device, so one graph serves every step."""
+"""The position of the next batch. It is in device memory, so one CUDA graph serves every step."""
 
 # NVRTC comes without the C library's headers.
 _PRELUDE = """\
@@ -43,16 +43,17 @@ Argument: TypeAlias = Buffer | str
 """A pointer to a buffer, or to the whole of a bound array, by its name."""
 
 Grid: TypeAlias = Callable[[int], tuple[int, int]]
-"""The blocks that cover a batch of up to so many rows. With none, the launch is left out."""
+"""Maps the largest batch size to the grid's dimensions. A launch with an empty grid is skipped."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """`text` is a kernel from its parameters on. It names no buffer, so that like layers share one.
+    """A kernel launch. `text` is the kernel's source from its parameter list on. It names no
+    buffer, so identical layers share one kernel.
 
-    No index in it exceeds `reach` times the number of rows. For buffers of which a small batch
-    uses only the start, `needs` gives the elements that so many rows use. In a loop, `offsets`
-    move some arguments on by that many floats.
+    No index in it exceeds `reach` times the batch size. `needs` maps a batch size to the elements
+    used, for buffers that a small batch only partly uses. In a scan, `offsets` advances some
+    arguments by that many floats.
     """
 
     text: str
@@ -110,7 +111,7 @@ class KernelWriter(Writer):
         return self.block(f"for (unsigned {name} = {start}; {name} < {stop}; {name} += {step})")
 
     def unrolled(self, name: str, count: int) -> AbstractContextManager[None]:
-        """A loop that is written out, so that the arrays it indexes can live in registers."""
+        """A fully unrolled loop, so that the arrays it indexes can live in registers."""
         self.line("#pragma unroll")
         return self.loop(name, 0, count)
 
@@ -136,8 +137,8 @@ class KernelWriter(Writer):
         return f"{self.pointer(access.buffer, writes=writes)}[{index}]"
 
     def counters(self, index: str, axes: Axes) -> None:
-        """Define the counters of `axes` at their point number `index`."""
-        inner = axes.a_row
+        """Define the loop counters of `axes` by unraveling the flat `index`."""
+        inner = axes.per_row
         if axes.rows:
             self._reach = max(self._reach, inner)
             self.line(f"const int row = {index} / {inner}u;")

@@ -1,5 +1,5 @@
-"""Deciding how a batch's rows pass through the code. The choice depends on the program and the size
-of the batch alone, so results repeat."""
+"""Choosing the plan for a batch size. The choice depends only on the program and the batch size, so
+results are reproducible."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,18 +16,19 @@ from minidx.compiler.storage import LINE
 from minidx.shapes import ceil_div, round_up
 
 Batching: TypeAlias = Literal["one row", "rows", "one tile", "two tiles", "tiles", "groups"]
-"""A single row; rows that each have their elements in the lanes; tiles, which have rows in the
-lanes, so many at a time; or tiles whose sums are taken group by group."""
+"""The batching strategies. "one row" and "rows" vectorize within a row. The others vectorize across
+rows: register blocks span up to one, two or four tiles, and "groups" also takes sums over the batch
+group by group."""
 
-# Below this, a row is too little work for another plan to repay its compilation.
-_LEAST_CYCLES_A_ROW = 5_000
-# Kernels with elements in the lanes reach less of their estimate: their weights come by column.
+# Below this cost, compiling another plan doesn't pay off.
+_MIN_CYCLES_PER_ROW = 5_000
+# Kernels that vectorize within a row run slower than estimated: they read weights by column.
 _ROWS_SLOWDOWN = 1.15
-_ROWS_A_BLOCK = 8
+_ROWS_PER_BLOCK = 8
 
 
 class Planner:
-    """A program's plans, each made on its first use. Threads that race all get the first one."""
+    """A program's plans, each made on first use. Racing threads all get the same one."""
 
     def __init__(self, nests: Sequence[Nest], target: Target, itemsize: int) -> None:
         self._nests = nests
@@ -37,11 +38,11 @@ class Planner:
 
     def plan(self, batching: Batching) -> PhasePlan:
         if batching not in self._plans:
-            self._plans.setdefault(batching, self._made(batching))
+            self._plans.setdefault(batching, self._make_plan(batching))
         return self._plans[batching]
 
     def for_threads(self, batching: Batching, batch_size: int) -> PhasePlan:
-        """The same sums in the same order, with wide layers shared by their outputs."""
+        """The plan for several threads. It partitions wide layers by output, with the same bits."""
         plan, rows = self.plan(batching), 1 << (batch_size - 1).bit_length()
         if self._machine.keeps_order or batching == "groups":
             return plan
@@ -54,7 +55,7 @@ class Planner:
     def _nests_for(self, machine: Machine) -> Sequence[Nest]:
         if machine.tile == 1:
             return with_packing(self._nests, machine)
-        # Pairs change a sum's last bits, and in inference those must not depend on the batch.
+        # Pairs change a sum's last bits, and inference must not depend on the batch size.
         may_pair = machine.target.multiplies_pairs and not machine.keeps_order
         return with_pairs(self._nests) if may_pair else self._nests
 
@@ -65,35 +66,35 @@ class Planner:
             self._nests_for(machine), machine, sums_groups=sums_groups, wide_for=wide_for
         )
 
-    def _made(self, batching: Batching) -> PhasePlan:
+    def _make_plan(self, batching: Batching) -> PhasePlan:
         match batching:
             case "one row":
                 machine = replace(self._machine, one_row=True, keeps_order=False)
                 return self._plan_for(machine)
             case "rows":
-                machine = replace(self._machine, tiles_a_block=_ROWS_A_BLOCK)
+                machine = replace(self._machine, tiles_per_block=_ROWS_PER_BLOCK)
                 return self._plan_for(machine)
             case "groups":
                 return self._plan_for(self.plan("tiles").machine, sums_groups=True)
         return self._in_tiles({"one tile": 1, "two tiles": 2, "tiles": 4}[batching])
 
-    def _in_tiles(self, tiles_a_block: int) -> PhasePlan:
-        # Each broadcast weight should serve several registers. A tile is two of them or, where one
-        # is a cache line already, a block is several tiles.
+    def _in_tiles(self, tiles_per_block: int) -> PhasePlan:
+        # Each broadcast weight should be used for several registers. So a tile is two registers
+        # wide or, if one register already fills a cache line, a block spans several tiles.
         plain, target = replace(self._machine, tile=self._machine.width), self._machine.target
         if target.vector_bytes < LINE:
             plan = self._plan_for(replace(plain, tile=2 * plain.tile))
             fits = plan.working_set <= target.fits_l2
         else:
-            plan = self._plan_for(replace(plain, tiles_a_block=tiles_a_block))
-            fits = plan.group > 1 or tiles_a_block == 1
+            plan = self._plan_for(replace(plain, tiles_per_block=tiles_per_block))
+            fits = plan.group > 1 or tiles_per_block == 1
         if fits:
             return plan
         narrow = self._plan_for(plain)
         return plan if 1.25 * plan.cycles[0] < narrow.cycles[0] else narrow
 
     def _tiling(self, batch_size: int) -> Batching:
-        """Training keeps to one size of batch, so a small one gets blocks that are cut for it."""
+        """Training uses a fixed batch size, so a small batch gets blocks of matching size."""
         machine = self._machine
         if machine.keeps_order or machine.target.vector_bytes < LINE:
             return "tiles"
@@ -105,16 +106,16 @@ class Planner:
             return "one row"
         tiling, fits_l2 = self._tiling(batch_size), self._machine.target.fits_l2
         tiles = self.plan(tiling)
-        tile, (a_row, fixed) = tiles.machine.tile, tiles.cycles
-        if a_row > _LEAST_CYCLES_A_ROW:
+        tile, (per_row, fixed) = tiles.machine.tile, tiles.cycles
+        if per_row > _MIN_CYCLES_PER_ROW:
             # A tile whose values come from memory takes up to twice as long.
             slowdown = 1 + min(1, tiles.working_set / (32 * fits_l2))
-            in_tiles = fixed + round_up(batch_size, tile) * a_row * slowdown
-            a_row, fixed = self.plan("rows").cycles
-            if fixed + batch_size * a_row * _ROWS_SLOWDOWN < in_tiles:
+            in_tiles = fixed + round_up(batch_size, tile) * per_row * slowdown
+            per_row, fixed = self.plan("rows").cycles
+            if fixed + batch_size * per_row * _ROWS_SLOWDOWN < in_tiles:
                 return "rows"
-        # Sums in groups pay once the batch outgrows the cache, and there are several groups.
+        # Summing by groups pays off once the batch outgrows the cache and has several groups.
         is_large = (
-            tiling == "tiles" and ceil_div(batch_size, tile) * tiles.lasting.length > 2 * fits_l2
+            tiling == "tiles" and ceil_div(batch_size, tile) * tiles.persistent.length > 2 * fits_l2
         )
         return "groups" if is_large and batch_size >= 2 * self.plan("groups").group_rows else tiling

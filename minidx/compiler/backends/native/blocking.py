@@ -1,6 +1,6 @@
-"""Deciding how many of a reduction's results are held in registers at once.
+"""Register blocking: choosing how many accumulators a reduction keeps in registers.
 
-Costs are rough cycles on a core that loads two vectors and does two multiply-adds a cycle.
+Costs are rough cycles on a core that does two vector loads and two multiply-adds in each cycle.
 """
 
 import functools
@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 from minidx.shapes import Shape
 
-# With fewer sums in flight than this many cycles can start, each waits for its own last step.
+# The latency of a multiply-add, which bounds a step that has few independent accumulators.
 _LATENCY = 4.6
-_LOADS_A_CYCLE = 1.8
+_LOADS_PER_CYCLE = 1.8
 _COST_OF_CODE = 0.004
 
 
 class Operand(NamedTuple):
-    """The free axes that it varies along, and what one value takes. A scalar is broadcast."""
+    """A load in the reduction: the free axes that it varies along, and the registers and loads that
+    one value needs. A scalar is broadcast."""
 
     varies: tuple[bool, ...]
     registers: int
@@ -28,22 +29,22 @@ class Operand(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A reduction's loops, as far as they bear on blocking.
+    """What the cost model knows of a reduction.
 
-    `sizes` are those of the free axes, counted in vectors along the lanes' axis.
+    `sizes` are those of the free axes. The SIMD axis is counted in vectors.
     """
 
     sizes: Shape
     operands: tuple[Operand, ...]
     operations: int
-    registers_a_vector: int
+    registers_per_vector: int
     registers: int
 
 
 @dataclass(frozen=True)
 class Blocking:
-    """How many points along each free axis are held at once, and the cycles for one step of the
-    reduction over all the points."""
+    """The block size along each free axis, and the cycles for one step of the reduction over all
+    blocks."""
 
     counts: Shape
     cycles: float
@@ -57,19 +58,19 @@ def _fits(problem: Problem, counts: Shape) -> bool:
     """The operand with the most values streams through; the others stay in registers."""
     pairs = zip(_distinct(problem, counts), problem.operands, strict=True)
     *held, (_, streamed) = sorted((n * x.registers, x.registers) for n, x in pairs) or [(0, 0)]
-    spare = 2 * problem.registers_a_vector * (problem.operations > 1)
-    sums = math.prod(counts) * problem.registers_a_vector
+    spare = 2 * problem.registers_per_vector * (problem.operations > 1)
+    sums = math.prod(counts) * problem.registers_per_vector
     return sums + sum(size for size, _ in held) + streamed + spare <= problem.registers
 
 
 @functools.lru_cache(maxsize=4096)
 def _step_cycles(problem: Problem, counts: Shape) -> float:
-    work = math.prod(counts) * problem.registers_a_vector * problem.operations
+    work = math.prod(counts) * problem.registers_per_vector * problem.operations
     pairs = zip(_distinct(problem, counts), problem.operands, strict=True)
     loads = [(n * operand.loads, operand.is_vector) for n, operand in pairs]
     # Whole vectors may have to come from the second-level cache.
     traffic = sum(count * (0.15 if is_vector else 0.05) for count, is_vector in loads)
-    return max(work / 2, sum(count for count, _ in loads) / _LOADS_A_CYCLE, _LATENCY) + traffic
+    return max(work / 2, sum(count for count, _ in loads) / _LOADS_PER_CYCLE, _LATENCY) + traffic
 
 
 def pieces(size: int, block: int) -> list[tuple[int, int]]:
@@ -79,7 +80,7 @@ def pieces(size: int, block: int) -> list[tuple[int, int]]:
 
 
 def _candidates(problem: Problem) -> Iterator[Shape]:
-    rank, most = len(problem.sizes), problem.registers // problem.registers_a_vector
+    rank, most = len(problem.sizes), problem.registers // problem.registers_per_vector
     for axes in itertools.combinations(reversed(range(rank)), min(rank, 2)):
         ranges = (
             range(1, min(size, most) + 1 if a in axes else 2)
@@ -100,7 +101,7 @@ def best_blocking(problem: Problem) -> Blocking:
             math.prod(n for _, n in kind) * _step_cycles(unsized, tuple(size for size, _ in kind))
             for kind in kinds
         )
-        # Large blocks and their remainders are more code to compile, so they must earn their place.
+        # Penalize code size: large blocks and their remainders take longer to compile.
         emitted = sum(math.prod(size for size, _ in kind) for kind in kinds)
         return Blocking(counts, cycles * (1 + _COST_OF_CODE * emitted))
 

@@ -1,4 +1,4 @@
-"""A small writer of LLVM IR text, in which a kernel reads like the loop nest that it emits."""
+"""A small builder for textual LLVM IR, with structured loops and conditionals."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ Integer: TypeAlias = "Value | int"
 
 
 class Value:
-    """A register or a constant. Operators emit instructions; adding to a pointer adds bytes."""
+    """An SSA value or a constant. Operators emit instructions. Adding to a pointer adds bytes."""
 
     __slots__ = ("function", "text", "type")
 
@@ -147,7 +147,7 @@ class Value:
         return self.function.emit(self.type, f"select {condition}, {self}, {self.like(otherwise)}")
 
     def at_most(self, limit: Operand) -> Value:
-        """A NaN stays, here and in `at_least`."""
+        """The minimum with `limit`. NaN propagates, here and in `at_least`."""
         return self.like(limit).where(self > limit, self)
 
     def at_least(self, limit: Operand) -> Value:
@@ -161,11 +161,11 @@ class Value:
         return self.function.call(self.type, f"llvm.{name}.{self.type.suffix}", *operands)
 
     def times_plus(self, factor: Operand, addend: Operand) -> Value:
-        """Rounded once where the processor can."""
+        """A multiply-add, fused if the processor has the instruction."""
         return self.intrinsic("fmuladd", factor, addend)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """The given lanes of this vector, counting on into `other`."""
+        """A `shufflevector`: `lanes` index the concatenation of this vector and `other`."""
         mask = self.function.vector("i32", lanes)
         text = f"shufflevector {self}, {other or f'{self.type} poison'}, {mask}"
         return self.function.emit(self.type.times(len(lanes)), text)
@@ -204,7 +204,8 @@ def _literal(element: str, number: float) -> str:
 
 @dataclass
 class Loop:
-    """Assign to `carried` what the next round gets. After the loop, that is its result."""
+    """`carried` are the loop-carried values. Assign the next iteration's in the body. After the
+    loop, they are its results."""
 
     counter: Integer
     carried: list[Value]
@@ -221,7 +222,7 @@ class Module:
         self._parts.setdefault(name, text)
 
     def define(self, function: IRFunction, name: str | None = None) -> str:
-        """Give the name to call `function` by. One with a `name` of its own is exported."""
+        """Add `function` and return its name. It is exported only if `name` is given."""
         text = function.text()
         if text not in self._names:
             self._names[text] = chosen = name or f"f{len(self._names)}"
@@ -279,13 +280,13 @@ class IRFunction:
         return Value(self, Type(element, len(numbers)), f"<{text}>")
 
     def stack(self, length: int) -> Value:
-        """`length` bytes that last until the function returns."""
+        """An `alloca` of `length` bytes in the entry block."""
         name = self._name("%s")
         self._entry.append(f"{name} = alloca i8, i64 {length}, align 64")
         return Value(self, PTR, name)
 
     def call(self, returns: Type, name: str, *arguments: Value) -> Value:
-        """Call a function of the module or, failing that, of LLVM or the C library."""
+        """Call a function of the module, or else declare it as an intrinsic or a C function."""
         types = ", ".join(str(argument.type) for argument in arguments)
         self.module.declare(name, f"declare {returns} @{name}({types})")
         text = f"call {returns} @{name}({', '.join(map(str, arguments))})"
@@ -295,8 +296,8 @@ class IRFunction:
         return Value(self, VOID, "")
 
     def interleaved(self, parts: Sequence[Callable[[], T]]) -> list[T]:
-        """Emit independent `parts` an instruction of each in turn. A processor looks only so far
-        ahead, so this lets it overlap their latencies."""
+        """Emit independent `parts` round-robin, one instruction at a time. The out-of-order window
+        is limited, so this helps the processor to overlap their latencies."""
         start, block, results, streams = len(self._lines), self._block, [], []
         for part in parts:
             before = len(self._lines)
@@ -312,8 +313,8 @@ class IRFunction:
 
     @contextmanager
     def repeat(self, carried: Sequence[Value] = ()) -> Iterator[tuple[list[Value], list[Value]]]:
-        """A do-while loop. Replace the members of the first list by the next round's values, and
-        append to the second the condition for going on."""
+        """A do-while loop that yields two lists. Replace the values in the first with the next
+        iteration's, and append the condition for continuing to the second."""
         before, head, after = self._block, self._name("loop"), self._name("done")
         self.line(f"br label %{head}")
         self._begin(head)

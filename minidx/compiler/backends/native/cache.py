@@ -1,4 +1,4 @@
-"""Object code on disk, so that a later process need not compile it. Every fault is a miss."""
+"""An on-disk cache of object code, shared between processes. Any error counts as a miss."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ _DIGEST_BYTES = 32
 
 
 def _folder() -> Path | None:
-    """The cache, unless it is switched off, or someone else could put code there."""
+    """The cache directory, or `None` if caching is off or another user could write to it."""
     import platformdirs
 
     chosen = os.environ.get("MINIDX_CACHE_DIR", platformdirs.user_cache_dir("minidx"))
@@ -50,7 +50,7 @@ def write(key: str, code: bytes) -> None:
 
 
 def _trim(folder: Path) -> None:
-    """Remove the entries that were used longest ago."""
+    """Evict the least recently used entries."""
     total = 0
     for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
         total += entry.stat().st_size

@@ -1,4 +1,4 @@
-"""The function that one step becomes, and what it must be called with."""
+"""The LLVM function for one step, and the arguments that the driver must pass to it."""
 
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -18,7 +18,7 @@ class Routine:
     The driver's values are `rows` (those that the call works on), `first` (the first of them,
     counted in the batch), `position` (the same, counted in the run), `batch` (all its rows), the
     run's `stop`, `order` and its mask `ordered`, `thread`, `threads`, and the arena `PER_STEP`.
-    Parameters are added on first use, and none is named after a buffer, so that like steps have
+    Parameters are added on first use, and none is named after a buffer, so identical steps have
     the same text and are compiled once.
     """
 
@@ -46,6 +46,6 @@ class Routine:
         return self.given("rows").ceil_div(self.machine.tile)
 
     def share(self, units: int) -> tuple[Value, Value]:
-        """The range of `units` that falls to this thread."""
+        """This thread's part of `range(units)`, as a start and a stop."""
         thread, threads = self.given("thread"), self.given("threads")
         return thread * units // threads, (thread + 1) * units // threads

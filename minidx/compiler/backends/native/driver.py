@@ -1,4 +1,4 @@
-"""Emitting a whole program: the loop over batches, and in it the calls to each phase's steps."""
+"""Emitting a whole program: the loop over batches, which calls each phase's steps."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -41,7 +41,7 @@ class _Work:
         self.scratch = (self.frame + 8 * _SCRATCH).load(PTR)
         private = plan.group * plan.private.length
         self.private = self.scratch + plan.unbatched.length + self.thread * private
-        self.lasting = self.scratch + plan.unbatched.length + self.threads * private
+        self.persistent = self.scratch + plan.unbatched.length + self.threads * private
         self.most_tiles = self.batch_size.ceil_div(self.machine.tile)
 
     def emit(self) -> None:
@@ -105,11 +105,13 @@ class _Work:
             return self.private + plan.group * plan.private.offsets[buffer]
         if buffer in plan.group_sums.offsets:
             groups = self.batch_size.ceil_div(plan.group_rows)
-            start = self.most_tiles * plan.lasting.length + groups * plan.group_sums.offsets[buffer]
-            return self.lasting + (start + first // plan.group_rows * (buffer.size * size))
-        if buffer in plan.lasting.offsets:
-            start = self.most_tiles * plan.lasting.offsets[buffer]
-            return self.lasting + (start + first * (buffer.size * size))
+            start = (
+                self.most_tiles * plan.persistent.length + groups * plan.group_sums.offsets[buffer]
+            )
+            return self.persistent + (start + first // plan.group_rows * (buffer.size * size))
+        if buffer in plan.persistent.offsets:
+            start = self.most_tiles * plan.persistent.offsets[buffer]
+            return self.persistent + (start + first * (buffer.size * size))
         return self.scratch + plan.unbatched.offsets[buffer]
 
     def _repeat(self, repeat: Repeat, given: dict[str, Value]) -> None:

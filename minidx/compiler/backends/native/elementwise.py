@@ -30,8 +30,8 @@ FUNCTIONS: dict[ir.Function, Callable[..., Value]] = {
     "log1p": vector_math.log1p,
     "tanh": vector_math.tanh,
     "sigmoid": vector_math.sigmoid,
-    "sin": lambda x: vector_math.wave(x, "sin"),
-    "cos": lambda x: vector_math.wave(x, "cos"),
+    "sin": lambda x: vector_math.sin_or_cos(x, "sin"),
+    "cos": lambda x: vector_math.sin_or_cos(x, "cos"),
     "erf": vector_math.erf,
     "round_bfloat16": vector_math.round_bfloat16,
     "pair": bfloat16.pair,
@@ -43,7 +43,7 @@ FUNCTIONS: dict[ir.Function, Callable[..., Value]] = {
     "shift_right": operator.rshift,
 }
 
-# In units of a simple instruction, which issue two a cycle.
+# In simple instructions, of which two issue in each cycle.
 _COSTS: dict[str, int] = {"div": 8, "sqrt": 10, "maximum": 3, "round": 6} | dict.fromkeys(
     ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"), 20
 )
@@ -54,7 +54,7 @@ def cost(code: ir.Code) -> int:
 
 
 def _fused_products(code: ir.Code, outputs: Iterable[int]) -> set[int]:
-    """The products that are rounded only with the sum that they are in.
+    """The multiplications to contract into fused multiply-adds.
 
     LLVM would choose differently in each copy of a kernel, and a row's bits would then depend on
     its block. A product that is used twice is not fused, since it would be rounded in two ways.
@@ -67,7 +67,7 @@ def _fused_products(code: ir.Code, outputs: Iterable[int]) -> set[int]:
 
 
 class Evaluator:
-    """Emits `code` on vectors of type `real`. `outputs` are the places that are used afterwards."""
+    """Emits `code` on vectors of type `real`. `outputs` index its live-out instructions."""
 
     def __init__(self, code: ir.Code, real: Type, outputs: Sequence[int]) -> None:
         self._code, self._real, self._outputs = code, real, outputs

@@ -29,7 +29,7 @@ from minidx.compiler.storage import LINE
 from minidx.errors import ConfigError, DataError
 from minidx.shapes import Array, ceil_div, round_up
 
-_MOST_ROWS = 2**31 - 1
+_MAX_ROWS = 2**31 - 1
 
 
 def array_names(program: Program) -> list[str]:
@@ -62,7 +62,7 @@ class _Variant:
 
 
 class _Code:
-    """What all models of one program share. Each variant is compiled on its first use."""
+    """The compiled variants of one program, shared by all models. Each is compiled on first use."""
 
     def __init__(self, program: Program, machine: target.Target, itemsize: int) -> None:
         self.names, self._program = array_names(program), program
@@ -70,7 +70,7 @@ class _Code:
         self._variants: dict[PhasePlan, _Variant] = {}
 
     def variant(self, batch_size: int, thread_cap: int | None) -> tuple[_Variant, int]:
-        """The code for such batches, and the most threads that it can keep busy."""
+        """The variant for this batch size, and the most threads that it can keep busy."""
         planner = self._planner
         plan = planner.plan(batching := planner.choose(batch_size))
         units = ceil_div(batch_size, plan.unit)
@@ -85,7 +85,7 @@ class _Code:
 
 
 _live: weakref.WeakValueDictionary[Hashable, _Code] = weakref.WeakValueDictionary()
-# A search drops each model before it builds the next, mostly of the same net.
+# Keeps recent code alive: a hyper-parameter search frees each model before it builds the next.
 _recent: collections.deque[_Code] = collections.deque(maxlen=8)
 
 
@@ -94,7 +94,7 @@ def _address(array: Array) -> int:
 
 
 def _scratch(length: int) -> tuple[Array, int]:
-    """A block, and an aligned address in it. A line is to spare for vectors that reach too far."""
+    """A block, and an aligned address in it. A spare cache line allows loads past the end."""
     try:
         block = np.empty(length + 2 * LINE, np.uint8)
     except MemoryError as error:
@@ -110,8 +110,8 @@ class _Executable:
     thread_cap: int | None
 
     def bind(self, arrays: Mapping[str, Array], batch_size: int) -> BoundProgram:
-        if max(batch_size, len(arrays.get(ORDER, ()))) > _MOST_ROWS:
-            raise DataError(f"one call takes at most {_MOST_ROWS:,} rows; pass them in chunks")
+        if max(batch_size, len(arrays.get(ORDER, ()))) > _MAX_ROWS:
+            raise DataError(f"one call takes at most {_MAX_ROWS:,} rows; pass them in chunks")
         variant, most = self.code.variant(batch_size, self.thread_cap)
         batch_cycles = variant.plan.batch_cycles(batch_size)
         scratch, start = _scratch(variant.plan.scratch_bytes(batch_size, most))

@@ -15,17 +15,17 @@ from minidx.compiler.loops.partial_sums import split_epilogue
 from minidx.compiler.storage import LINE, padded_pitch
 from minidx.shapes import dense_strides
 
-# A group's sum is stored and read again, so it must be at most this many rows of its inputs.
-_MOST_ROWS = 32
+# A group's sum is stored and read again, so it may be at most as large as this many input rows.
+_MAX_ROWS = 32
 _SWEEP_ROWS = 128
 
 S = TypeVar("S")
 
 
 def _place_for(kernel: Kernel, earlier: Sequence[Nest]) -> int | None:
-    """The last nest that a sum over the batch waits for, if the sum can join it."""
+    """The index of the last nest that a sum over the batch depends on, if it can run there."""
     inputs = {access.buffer for access in ir.loads(kernel.term)}
-    if math.prod(kernel.shape) > _MOST_ROWS * sum(b.size for b in inputs if b.batched):
+    if math.prod(kernel.shape) > _MAX_ROWS * sum(b.size for b in inputs if b.batched):
         return None
     writers = [k for k, nest in enumerate(earlier) if inputs & {a.buffer for a in nest.writes}]
     return writers[-1] if writers and earlier[writers[-1]].batched else None
@@ -41,21 +41,21 @@ class GroupSums:
     def _split(
         self, kernel: Kernel, layouts: Layouts
     ) -> tuple[list[VectorizedKernel], list[VectorizedKernel]]:
-        """The sum over one group, and the sum of those with all that follows it."""
+        """The steps that sum one group, and those that add the groups and run the epilogue."""
         kernel = simplified(kernel)
         size = padded_pitch(math.prod(kernel.shape), LINE // self.machine.itemsize)
         sums = Access(Buffer("temporary", size, False), 0, dense_strides(kernel.shape))
         first = replace(kernel, body=(Reduced(),), stores=(Store(sums, 0),))
         rows = replace(sums, buffer=replace(sums.buffer, batched=True))
-        by_row = Layouts(replace(self.machine, tile=1, tiles_a_block=1))
+        by_row = Layouts(replace(self.machine, tile=1, tiles_per_block=1))
         by_row.copies[rows.buffer] = {True: sums.buffer}
         last = replace(kernel, reduction=Reduction("sum", (), True, (rows,)))
-        early = vectorize(first, layouts, is_for_a_group=True)
+        early = vectorize(first, layouts, per_group=True)
         self.buffers += dict.fromkeys(access.buffer for step in early for access in step.writes)
-        return [replace(step, is_for_a_group=True) for step in early], vectorize(last, by_row)
+        return [replace(step, per_group=True) for step in early], vectorize(last, by_row)
 
     def _swept(self, kernel: Kernel, layouts: Layouts) -> list[VectorizedKernel]:
-        """A sum that is too large to keep for each group passes over the batch in pieces."""
+        """A sum that is too large to store for each group accumulates over chunks of the batch."""
         first, epilogue = split_epilogue(simplified(kernel), accumulates=True)
         return [
             *vectorize(ir.fill(first.writes[0].buffer, 0.0), layouts),

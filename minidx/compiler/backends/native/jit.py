@@ -17,7 +17,7 @@ locks.HELD_ACROSS_FORK.append(llvm.ffi.lib._lock)
 
 
 def check_execution() -> None:
-    """Raises an `OSError` where the system forbids running new code, which would crash."""
+    """Raises `OSError` if the system forbids executable memory, where a call would crash."""
     llvm.check_jit_execution()
 
 

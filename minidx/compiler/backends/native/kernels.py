@@ -1,4 +1,4 @@
-"""Emitting a vectorized kernel: its blocks, a reduction in registers, then the body."""
+"""Emitting a vectorized kernel: loops over blocks, a reduction in registers, and the epilogue."""
 
 import functools
 import itertools
@@ -25,11 +25,11 @@ from minidx.compiler.loops.ir import Access, Buffer
 from minidx.config import cached_property
 from minidx.shapes import ceil_div, dense_strides
 
-# Instructions that a loop may be unrolled to. A costlier body also runs in a loop after its block.
+# The unrolling budget, in instructions. A block's epilogue that costs over half of it is a loop.
 _UNROLLED = 160
 _SHORT_LOOP = 5
-# Registers that go through a body side by side.
-_CHAINS = 6
+# The number of registers whose epilogues are interleaved.
+_INTERLEAVED = 6
 _UNITS_TO_SHARE = 24
 
 _Sums: TypeAlias = list[Value | None]
@@ -40,8 +40,10 @@ class KernelEmitter:
         self.nest, self.kernel, self.routine = nest, nest.kernel, routine
         self.function, self.machine = routine.function, routine.machine
         self.real = Type(self.machine.element(), nest.width)
-        self.is_summed_across = nest.lanes in nest.reduced
-        self.together = max(1, _CHAINS * self.machine.width // max(nest.width, self.machine.width))
+        self.is_horizontal = nest.lanes in nest.reduced
+        self.interleaved = max(
+            1, _INTERLEAVED * self.machine.width // max(nest.width, self.machine.width)
+        )
         self.loops = LoopEmitter(nest, routine)
 
     def emit(self, *, is_shared: bool) -> None:
@@ -69,18 +71,18 @@ class KernelEmitter:
     def _block(self, cursor: Cursor, extents: dict[int, int]) -> None:
         points, kernel = self.loops.points(extents), self.kernel
         if kernel.reduction is None:
-            self._finish(cursor, points, [None] * len(points))
+            self._epilogue(cursor, points, [None] * len(points))
             return
-        used = map(stream_of, (*strided(kernel.term), *self.nest.ahead))
+        used = map(stream_of, (*strided(kernel.term), *self.nest.load_prefetches))
         streams = {stream: cursor[stream] for stream in used}
         sums = self._started(self._reduce(self.nest.reduced, streams, points, [None] * len(points)))
         self.loops.forget_loads()
-        if self.is_summed_across:
+        if self.is_horizontal:
             sums = [self._across_lanes(total) for total in sums]
-        if len(points) * elementwise.cost(kernel.body) <= _UNROLLED / 2 or self.is_summed_across:
-            self._finish(cursor, points, sums)
+        if len(points) * elementwise.cost(kernel.body) <= _UNROLLED / 2 or self.is_horizontal:
+            self._epilogue(cursor, points, sums)
         else:
-            self._finish_in_loops(cursor, extents, points, sums)
+            self._epilogue_in_loops(cursor, extents, points, sums)
 
     @property
     def _is_sum(self) -> bool:
@@ -98,7 +100,7 @@ class KernelEmitter:
         return Evaluator(term, self.real, [last]), Evaluator(onto_total, self.real, [last + 2])
 
     def _neutral(self) -> Value:
-        # Unlike 0.0, this changes no term, so a sum in a loop has the bits of an unrolled one.
+        # -0.0 is the exact identity of addition, so rolled and unrolled sums have equal bits.
         return self.function.constant(self.real, -0.0 if self._is_sum else -math.inf)
 
     def _started(self, sums: _Sums) -> list[Value]:
@@ -118,7 +120,7 @@ class KernelEmitter:
         sums: _Sums,
         rows: Integer = 0,
     ) -> _Sums:
-        """Add the terms over `axes` to `sums`. `rows` are those left from the current tile on."""
+        """Accumulate the terms over `axes` into `sums`. `rows` remain from the current tile on."""
         nest, function, tile = self.nest, self.function, self.machine.tile
         if not axes or axes[0] == ROW == nest.lanes:
             return self._add_terms(cursor, points, sums)
@@ -142,13 +144,13 @@ class KernelEmitter:
                 at = loop.counter
                 if axis == TILE:
                     # The last tile comes first, so that its spare lanes can simply be cleared.
-                    at = function.long(self.loops.tiles) - 1 - at if self.is_summed_across else at
+                    at = function.long(self.loops.tiles) - 1 - at if self.is_horizontal else at
                     rows = self.routine.given("rows") - at * tile
                 here = self.loops.advanced(cursor, axis, at)
                 loop.carried = self._started(
                     self._reduce(inner, here, points, [*loop.carried], rows)
                 )
-                if axis == TILE and self.is_summed_across:
+                if axis == TILE and self.is_horizontal:
                     left = function.long(rows).at_most(tile).cast("trunc", I32).splat(tile)
                     in_use = function.vector("i32", range(tile)) < left
                     loop.carried = [total.where(in_use, 0) for total in loop.carried]
@@ -178,13 +180,13 @@ class KernelEmitter:
                 )
             else:
                 (found,) = (onto_total if total else alone).outputs(leaf)
-            if self.is_summed_across and point.lanes < width:
+            if self.is_horizontal and point.lanes < width:
                 in_use = self.function.vector("i1", [lane < point.lanes for lane in range(width)])
                 found = found.where(in_use, total or self._neutral())
             added.append(found)
         return added
 
-    def _finish(self, cursor: Cursor, points: list[Point], sums: Sequence[Value | None]) -> None:
+    def _epilogue(self, cursor: Cursor, points: list[Point], sums: Sequence[Value | None]) -> None:
         body, real = self.kernel.body, sums[0].type if sums[0] else self.real
         evaluator = Evaluator(body, real, [store.value for store in self.kernel.stores])
 
@@ -195,16 +197,16 @@ class KernelEmitter:
             }
             return functools.partial(evaluator.outputs, values.__getitem__)
 
-        for first in range(0, len(points), self.together):
-            some = slice(first, first + self.together)
+        for first in range(0, len(points), self.interleaved):
+            some = slice(first, first + self.interleaved)
             results = self.function.interleaved([*map(part, points[some], sums[some])])
             for point, values in zip(points[some], results, strict=True):
                 self.loops.store(cursor, point, values)
 
-    def _finish_in_loops(
+    def _epilogue_in_loops(
         self, cursor: Cursor, extents: dict[int, int], points: list[Point], sums: list[Value]
     ) -> None:
-        """Park the sums on the stack, so that a long body is emitted once and not for each."""
+        """Spill the accumulators to the stack and loop over them, to emit a long epilogue once."""
         nest = self.nest
         axes = sorted(extents, key=lambda axis: axis == nest.lanes)
         padded = tuple(
@@ -215,22 +217,22 @@ class KernelEmitter:
         strides = tuple(
             1 if a == nest.lanes else unit * along.get(a, 0) for a in range(len(nest.sizes))
         )
-        parked = Access(Buffer("temporary", unit * math.prod(padded), False), 0, strides)
-        stack = self.function.stack(parked.buffer.size * self.machine.itemsize)
+        spilled = Access(Buffer("temporary", unit * math.prod(padded), False), 0, strides)
+        stack = self.function.stack(spilled.buffer.size * self.machine.itemsize)
         for point, total in zip(points, sums, strict=True):
-            (stack + self.loops.distance(parked, point) * self.machine.itemsize).store(total)
+            (stack + self.loops.distance(spilled, point) * self.machine.itemsize).store(total)
 
         def finish(cursor: Cursor, few: dict[int, int]) -> None:
             points = self.loops.points(few)
-            self._finish(
-                cursor, points, [self.loops.load(parked, cursor, p, nest.width) for p in points]
+            self._epilogue(
+                cursor, points, [self.loops.load(spilled, cursor, p, nest.width) for p in points]
             )
 
-        loops, room = list[tuple[int, int, int]](), self.together
+        loops, room = list[tuple[int, int, int]](), self.interleaved
         for axis in reversed(axes):
             count = self.loops.vectors(axis, extents[axis])
-            # Only a divisor, since a remainder would be another copy of the body.
+            # Only a divisor, since a remainder would duplicate the epilogue.
             at_once = max(n for n in range(1, room + 1) if count % n == 0)
             loops.insert(0, (axis, extents[axis], at_once * self.loops.step_along(axis)))
             room //= at_once
-        self.loops.walk(loops, cursor | {stream_of(parked): stack}, {}, finish)
+        self.loops.walk(loops, cursor | {stream_of(spilled): stack}, {}, finish)

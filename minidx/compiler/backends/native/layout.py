@@ -1,8 +1,8 @@
-"""How batched values lie in memory.
+"""The memory layouts of batched values.
 
-Rows come in tiles. In the usual layout a tile holds element 0 of all its rows, then element 1, and
-so on: a vector is one element of many samples, so any op on any shape fills its lanes. Loops that
-want a sample's elements in the lanes read a copy that lies by row.
+Rows are grouped into tiles. The default layout is a structure of arrays: a tile holds element 0 of
+all its rows, then element 1, and so on. Each SIMD lane holds one row, so any op on any shape fills
+its vectors. Loops that vectorize within a row read a row-major (`by_row`) copy.
 """
 
 from dataclasses import dataclass, field, replace
@@ -14,14 +14,16 @@ from minidx.compiler.storage import LINE, padded_pitch
 
 @dataclass(frozen=True)
 class Machine:
-    """A target, with the size of a float, the rows in a tile, and the most tiles in a block. With
-    `one_row`, the code has no loop over rows. With `keeps_order`, a row's sums are taken as they
-    are in a tile, so that its bits don't depend on the size of its batch."""
+    """A target with the parameters of one plan. `tile` is the number of rows in a tile.
+
+    With `one_row`, the code has no loop over rows. With `keeps_order`, sums keep the order that
+    they have in a tile, so that a row's bits don't depend on the batch size.
+    """
 
     target: Target
     itemsize: int
     tile: int
-    tiles_a_block: int = 1
+    tiles_per_block: int = 1
     one_row: bool = False
     keeps_order: bool = False
 
@@ -56,21 +58,21 @@ class Move:
         return [Access(self.target, 0, ())]
 
 
-def is_callers(buffer: Buffer) -> bool:
-    """Feeds and results lie by row, unpadded and unaligned. Only a `Move` touches them."""
+def is_external(buffer: Buffer) -> bool:
+    """Feeds and results are row-major, unpadded and unaligned. Only a `Move` accesses them."""
     return buffer.kind in ("feed", "result")
 
 
 @dataclass
 class Layouts:
-    """The copies of each batched buffer, keyed by whether they lie by row."""
+    """The copies of each batched buffer, keyed by whether they are row-major."""
 
     machine: Machine
     copies: dict[Buffer, dict[bool, Buffer]] = field(default_factory=dict)
     by_row: set[Buffer] = field(default_factory=set)
 
     def place(self, access: Access, by_row: bool) -> Access:
-        """`access` in the copy with that layout, with strides for the tile and the row first."""
+        """`access` in the copy with that layout. Strides for the tile and the row come first."""
         buffer, tile = access.buffer, self.machine.tile
         if not buffer.batched:
             return replace(access, strides=(0, 0, *access.strides))

@@ -1,4 +1,4 @@
-"""The loops over a vectorized kernel's blocks, and the loads and stores at their points."""
+"""Emitting the loops over a vectorized kernel's blocks, and the loads and stores in a block."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from minidx.shapes import Shape, ceil_div
 
 _Stream: TypeAlias = tuple[Buffer | int, Shape]
 Cursor: TypeAlias = dict[_Stream, Value]
-"""Where the loops stand in each stream: an address, or a counter's value."""
+"""The current position in each access stream: an address, or a counter's value."""
 
 
 Level: TypeAlias = tuple[int, Integer, int]
@@ -25,7 +25,7 @@ Level: TypeAlias = tuple[int, Integer, int]
 
 
 class Point(NamedTuple):
-    """A vector in a block: its distance from the cursor on each axis, and its lanes in use."""
+    """One vector of a block: its offset from the cursor on each axis, and its active lanes."""
 
     distance: Shape
     lanes: int
@@ -44,7 +44,7 @@ class LoopEmitter:
         self._loaded: dict[tuple[Value, int, int], Value] = {}
         self.origin = Cursor()
         code = self.kernel.term + self.kernel.body
-        for step in (*strided(code), *self.kernel.writes, *nest.ahead):
+        for step in (*strided(code), *self.kernel.writes, *nest.load_prefetches):
             if isinstance(step, Access):
                 self.origin[stream_of(step)] = self.routine.address(step.buffer)
             else:
@@ -53,7 +53,7 @@ class LoopEmitter:
         self.tiles = self.routine.tiles() if TILE in nest.free + nest.reduced else 1
 
     def forget_loads(self) -> None:
-        """Call this where earlier loads may not have run, or are not worth their registers."""
+        """Clear the load cache, where earlier loads may not dominate or would tie up registers."""
         self._loaded = {}
 
     def advanced(self, cursor: Cursor, axis: int, count: Integer) -> Cursor:
@@ -72,9 +72,9 @@ class LoopEmitter:
         inside: Callable[[Cursor, dict[int, int]], None],
         split: int | None = None,
     ) -> None:
-        """Loop over each level, and call `inside` for each kind of block.
+        """Emit a loop for each level, and call `inside` for full blocks and for remainders.
 
-        Of the axis `split`, only this thread's part is visited.
+        Along the axis `split`, only this thread's part is visited.
         """
         if not axes:
             self.forget_loads()
@@ -100,7 +100,7 @@ class LoopEmitter:
         elif block == 1:
             blocks(0, size, 1)
         else:
-            # What is left over is known only at run time, and takes blocks of half the size.
+            # The remainder is known only at run time, so cover it by halving the block size.
             done = self.function.long(0)
             while block:
                 stop = done + (size - done) // block * block
@@ -109,7 +109,7 @@ class LoopEmitter:
                 done, block = stop, block // 2
 
     def _own_part(self, axis: int, start: Integer, stop: Integer) -> tuple[Value, Value]:
-        """This thread's share, in pairs of cache lines, which a processor fetches together."""
+        """This thread's range, in units of two cache lines, which processors fetch together."""
         unit = max(self.nest.blocks[axis], 2 * LINE // self.machine.itemsize)
         begin, end = (n * unit for n in self.routine.share(ceil_div(self.nest.sizes[axis], unit)))
         return begin.where(begin > start, start), end.at_most(stop)
@@ -122,7 +122,7 @@ class LoopEmitter:
         return ceil_div(extent, self.step_along(axis))
 
     def points(self, extents: dict[int, int]) -> list[Point]:
-        """The longest side outermost, so that the values of the shorter one stay in registers."""
+        """A block's vectors, longest side outermost so the shorter side stays in registers."""
         nest = self.nest
         axes = sorted(extents, key=lambda axis: -self.vectors(axis, extents[axis]))
         points = []
@@ -137,11 +137,11 @@ class LoopEmitter:
         return step.offset + sum(map(int.__mul__, step.strides, point.distance))
 
     def prefetch(self, cursor: Cursor) -> None:
-        for access in self.nest.ahead:
+        for access in self.nest.load_prefetches:
             (cursor[stream_of(access)] + access.offset * self.machine.itemsize).prefetch(level=2)
 
     def load(self, access: Access, cursor: Cursor, point: Point, width: int) -> Value:
-        """A whole vector, even at the end of an axis: all memory has room to spare for that."""
+        """Loads a whole vector even at the end of an axis. Every buffer has slack for that."""
         scalar, stride = self.routine.scalar_type(access.buffer), access.strides[self.nest.lanes]
         address = cursor[stream_of(access)] + self.distance(access, point) * scalar.itemsize
         if stride == 0:
@@ -176,7 +176,7 @@ class LoopEmitter:
         )
 
     def store(self, cursor: Cursor, point: Point, values: list[Value]) -> None:
-        for access in self.nest.later:
+        for access in self.nest.store_prefetches:
             distance = self.distance(access, point) * self.machine.itemsize
             (cursor[stream_of(access)] + distance).prefetch(level=2)
         for store, value in zip(self.kernel.stores, values, strict=True):

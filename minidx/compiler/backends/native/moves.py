@@ -1,19 +1,19 @@
-"""Emitting a move between layouts: a copy of each row, or a transposition in registers."""
+"""Emitting a conversion between layouts: a copy of each row, or a transpose in registers."""
 
 from collections.abc import Collection
 
 from minidx.compiler.backends.native.builder import I1, I64, PTR, VOID, Integer, Value
 from minidx.compiler.backends.native.calls import Routine
-from minidx.compiler.backends.native.layout import Move, is_callers
+from minidx.compiler.backends.native.layout import Move, is_external
 from minidx.compiler.loops.ir import Buffer
 from minidx.compiler.storage import LINE
 
-# From there on, the processor follows a row by itself.
+# The hardware prefetcher takes over after this much of a row.
 _PREFETCHED_BYTES = 256
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:
-    """Interleaves within 128 bits, then swaps ever larger blocks: one instruction a shuffle."""
+    """Interleave within 128 bits, then swap ever larger blocks. Each shuffle is one instruction."""
     count, vectors = len(vectors), list(vectors)
     small = min(count, 16 // vectors[0].type.itemsize)
     for _ in range(small.bit_length() - 1):
@@ -34,7 +34,7 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _callers_row(routine: Routine, buffer: Buffer, position: Value) -> Value:
+def _external_row(routine: Routine, buffer: Buffer, position: Value) -> Value:
     if buffer.kind == "feed":
         # Without an order the mask is 0, and the order's address is that of a word that holds 0.
         mask = routine.given("ordered")
@@ -48,22 +48,22 @@ def _pitch(routine: Routine, buffer: Buffer) -> int:
 
 
 def _row_address(routine: Routine, buffer: Buffer, row: Integer) -> Value:
-    """The caller's arrays end with the batch, so the rest of a tile repeats their last row."""
-    if not is_callers(buffer):
+    """The caller's arrays end with the batch, so a partial tile repeats their last row."""
+    if not is_external(buffer):
         return routine.address(buffer) + row * _pitch(routine, buffer)
     row = routine.function.long(row).at_most(routine.given("rows") - 1)
-    return _callers_row(routine, buffer, row + routine.given("position"))
+    return _external_row(routine, buffer, row + routine.given("position"))
 
 
 def _prefetch(routine: Routine, feed: Buffer) -> None:
-    """Shuffled rows defeat the processor's own prefetcher, so ask for the next call's rows."""
+    """Prefetch the next call's rows, since shuffled rows defeat the hardware prefetcher."""
     function, pitch = routine.function, _pitch(routine, feed)
     rows = routine.given("rows")
     first = routine.given("position") + rows
     stop = (first + rows).at_most(routine.given("stop"))
     length = min(pitch, _PREFETCHED_BYTES)
     with function.when(first < stop), function.loop(stop, start=first) as loop:
-        row = _callers_row(routine, feed, function.long(loop.counter))
+        row = _external_row(routine, feed, function.long(loop.counter))
         for offset in (*range(0, length, LINE), *[length - 1] * (length > 16)):
             (row + offset).prefetch()
 
@@ -71,7 +71,7 @@ def _prefetch(routine: Routine, feed: Buffer) -> None:
 def _copy_rows(move: Move, routine: Routine) -> None:
     function, machine = routine.function, routine.machine
     length = function.long(move.size * machine.itemsize_of(move.source))
-    rows = routine.given("rows") if is_callers(move.target) else routine.tiles() * machine.tile
+    rows = routine.given("rows") if is_external(move.target) else routine.tiles() * machine.tile
     with function.loop(1 if machine.one_row else rows) as loop:
         target, source = (
             _row_address(routine, b, loop.counter) for b in (move.target, move.source)
@@ -96,7 +96,7 @@ def _transpose(move: Move, routine: Routine, from_rows: bool) -> None:
         rows = [_row_address(routine, by_row, first + k) for k in range(side)]
         corner = first // tile * (size * tile) + (first & (tile - 1))
         with function.loop(size, step=side) as inner:
-            # The last square steps back to end with the row, and needs no code of its own.
+            # The last square overlaps the previous one, so no remainder code is needed.
             start = function.long(inner.counter).at_most(size - length)
             base = routine.address(tiled) + (corner + start * tile) * scalar.itemsize
             columns = [base + k * tile * scalar.itemsize for k in range(length)]

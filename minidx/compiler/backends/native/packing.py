@@ -1,4 +1,4 @@
-"""Deciding which operands are copied with their channels last, so that channels can fill the lanes.
+"""Choosing the operands to repack channels-last, so that the channels can be the SIMD axis.
 
 A row of an image often leaves lanes empty, and its windows straddle cache lines.
 """
@@ -14,7 +14,7 @@ from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Store
 from minidx.shapes import Shape, dense_strides
 
-_LEAST_GAIN = 1.05
+_MIN_GAIN = 1.05
 
 
 def copied(source: Access, sizes: Shape, order: Sequence[int]) -> tuple[Kernel, Access]:
@@ -39,9 +39,11 @@ def _packed(kernel: Kernel, source: Access, last: int) -> tuple[Kernel, Kernel]:
 
 
 def _options(kernel: Kernel, machine: Machine) -> Iterator[tuple[Kernel, Kernel]]:
-    """Channels are an axis that only one operand runs along. That operand is a weight or, in
-    training, an image. A sum over one axis is left alone: its layout decides its chunks, and so
-    its last bits."""
+    """Each way to repack one operand: a weight or, in training, an image.
+
+    A channel axis is one that only that operand varies along. A reduction over a single axis is
+    skipped, because its layout decides its chunks, and so its last bits.
+    """
     loads = ir.loads(kernel.term)
     for axis, size in enumerate(kernel.shape):
         match [access for access in loads if access.strides[axis]]:
@@ -65,7 +67,7 @@ def with_packing(nests: Sequence[Nest], machine: Machine) -> list[Nest]:
         kernel = simplified(nest) if isinstance(nest, Kernel) and nest.batched else None
         if kernel and len(kernel.shape) > 1 and len(ir.loads(kernel.term)) > 1:
             best = min(_options(kernel, machine), key=cycles, default=None)
-            if best and _LEAST_GAIN * cycles(best) < cycles([kernel]):
+            if best and _MIN_GAIN * cycles(best) < cycles([kernel]):
                 copy, nest = best
                 (rest if copy.batched else first).append(copy)
         rest.append(nest)

@@ -14,7 +14,7 @@ from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.ir import Access, Apply, Buffer, Kernel, Nest, Store
 
 # Each factor must be used this often to repay its copy.
-_LEAST_USES = 32
+_MIN_USES = 32
 
 
 def _rounds(kernel: Kernel, store: Store) -> bool:
@@ -66,8 +66,8 @@ def _factors(kernel: Kernel) -> Sequence[Access]:
                 fits = a.buffer.batched and b.buffer.batched
             else:
                 uses = kernel.shape[0] if len(kernel.shape) == 1 and kernel.batched else 0
-                fits = len(shape) == 1 and shape[0] % 2 == 0 and shape[0] >= _LEAST_USES
-            if fits and uses >= _LEAST_USES:
+                fits = len(shape) == 1 and shape[0] % 2 == 0 and shape[0] >= _MIN_USES
+            if fits and uses >= _MIN_USES:
                 return a, b
     return ()
 

@@ -1,4 +1,4 @@
-"""Deciding what a compiled program does: its steps, their phases and barriers, and its memory."""
+"""Planning a compiled program: its steps, their phases and barriers, and its scratch memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from minidx.compiler.backends.native.group_sums import GroupSums
-from minidx.compiler.backends.native.layout import Layouts, Machine, Move, is_callers
+from minidx.compiler.backends.native.layout import Layouts, Machine, Move, is_external
 from minidx.compiler.backends.native.strips import Strips, in_strips
 from minidx.compiler.backends.native.vectorize import vectorize
 from minidx.compiler.backends.native.vectorized_kernel import VectorizedKernel
@@ -23,7 +23,7 @@ from minidx.shapes import ceil_div, round_up
 
 @dataclass(frozen=True)
 class Repeat:
-    """A `Loop` of steps. `strides` are in bytes, for the buffers in the layout that they use."""
+    """A planned `Loop`. `strides` are in bytes, and keyed by the buffers that the steps access."""
 
     length: int
     reverse: bool
@@ -44,16 +44,19 @@ class Repeat:
 Step: TypeAlias = VectorizedKernel | Strips | Move | Repeat
 
 # Tiles pass through a phase in groups, whose values fit in the second-level cache.
-_MOST_GROUP_ROWS = 64
-# An unbatched step that takes less than this, even for a large batch, is left to the first thread.
+_MAX_GROUP_ROWS = 64
+# An unbatched step that costs less than this, even for a large batch, runs on thread 0 alone.
 _WORTH_SHARING_CYCLES = 10_000
 _LARGE_BATCH = 4096
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Steps between two barriers. Threads share a batched phase by rows, and any other by the
-    results of its `is_shared` steps, so that no sum depends on the number of threads."""
+    """The steps between two barriers.
+
+    Threads partition a batched phase by rows. In any other phase they partition the outputs of each
+    `is_shared` step. No sum's order then depends on the number of threads.
+    """
 
     batched: bool
     steps: tuple[Step, ...]
@@ -67,9 +70,13 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class PhasePlan:
-    """Scratch memory is `unbatched`, then a `private` region for each tile of each thread's group,
-    then a `lasting` region for each tile of the batch, for values that outlive their phase, then
-    `group_sums` for each group of the batch."""
+    """The phases of a program, and the regions of its scratch memory.
+
+    In order, those are `unbatched`; `private`, for each tile of each thread's current group;
+    `persistent`, for each tile of the batch, with the values that outlive their phase; and
+    `group_sums`, for each group of the batch. `group` counts tiles, and `by_row` has the row-major
+    buffers.
+    """
 
     machine: Machine
     phases: tuple[Phase, ...]
@@ -77,7 +84,7 @@ class PhasePlan:
     group: int
     unbatched: Region
     private: Region
-    lasting: Region
+    persistent: Region
     group_sums: Region
 
     @property
@@ -86,34 +93,34 @@ class PhasePlan:
 
     @property
     def working_set(self) -> int:
-        """The bytes of one tile that are soon used again. What a loop moves through is not."""
+        """The bytes of one tile that should stay in the cache. A scan's memory only streams by."""
         return 0 if _has_loops(self.phases) else self.private.length
 
     @property
     def unit(self) -> int:
-        """Threads share the rows in multiples of this. A group's sums must not depend on them."""
+        """Threads partition the rows in multiples of this, so that group sums stay the same."""
         return self.group_rows if self.group_sums.length else self.machine.tile
 
     def scratch_bytes(self, batch_size: int, threads: int) -> int:
         tiles = ceil_div(batch_size, self.machine.tile)
         private = threads * self.group * self.private.length
         sums = ceil_div(batch_size, self.group_rows) * self.group_sums.length
-        return self.unbatched.length + private + tiles * self.lasting.length + sums
+        return self.unbatched.length + private + tiles * self.persistent.length + sums
 
     @cached_property
     def cycles(self) -> tuple[float, float]:
-        """Roughly what a batch costs: for each row, and once."""
+        """The estimated cycles for each row, and the fixed cycles for each batch."""
         costs = [step_cycles(step, self.machine) for phase in self.phases for step in phase.steps]
-        return sum(a_row for a_row, _ in costs), sum(fixed for _, fixed in costs)
+        return sum(per_row for per_row, _ in costs), sum(fixed for _, fixed in costs)
 
     def batch_cycles(self, batch_size: int) -> float:
-        a_row, fixed = self.cycles
-        return fixed + batch_size * a_row
+        per_row, fixed = self.cycles
+        return fixed + batch_size * per_row
 
 
 def step_cycles(step: Step, machine: Machine) -> tuple[float, float]:
     if isinstance(step, VectorizedKernel):
-        return step.cycles_a_row, step.fixed_cycles
+        return step.cycles_per_row, step.fixed_cycles
     if isinstance(step, Repeat):
         return step.length * sum(step_cycles(inner, machine)[0] for inner in step.steps), 0.0
     elements = step.size if isinstance(step, Move) else math.prod(step.shape)
@@ -122,17 +129,18 @@ def step_cycles(step: Step, machine: Machine) -> tuple[float, float]:
 
 
 def is_shared(step: Step, machine: Machine) -> bool:
+    """Whether all threads work on an unbatched step."""
     if isinstance(step, VectorizedKernel) and step.split is not None:
         return True
-    a_row, fixed = step_cycles(step, machine)
+    per_row, fixed = step_cycles(step, machine)
     stores = step.kernel.stores if isinstance(step, VectorizedKernel) and not step.sweep else ()
     if any(store.accumulates for store in stores):
         return False
-    return not machine.one_row and fixed + _LARGE_BATCH * a_row > _WORTH_SHARING_CYCLES
+    return not machine.one_row and fixed + _LARGE_BATCH * per_row > _WORTH_SHARING_CYCLES
 
 
 def _with_moves(steps: Sequence[Step], layouts: Layouts) -> list[Step]:
-    """Fill every copy right after its source is complete, while that is still in the cache."""
+    """Insert each layout conversion right after its source is written, while that is cached."""
     written = {access.buffer: k for k, step in enumerate(steps) for access in step.writes}
     start = next((k for k, step in enumerate(steps) if step.batched), 0)
     if any(access.buffer.batched for step in steps[:start] for access in step.reads):
@@ -155,7 +163,7 @@ def _phases(steps: Sequence[Step], machine: Machine) -> list[Phase]:
     phases = []
     for batched, run in itertools.groupby(steps, lambda step: step.batched):
         current: list[Step] = []
-        # Who has touched and written what since the last barrier: the first thread, or all.
+        # The buffers accessed since the last barrier: True if by all threads, else by thread 0.
         touched: dict[Buffer, bool] = {}
         written: dict[Buffer, bool] = {}
         for step in run:
@@ -213,7 +221,7 @@ def _has_loops(phases: Sequence[Phase]) -> bool:
 def plan_for(
     nests: Sequence[Nest], machine: Machine, *, sums_groups: bool = False, wide_for: int = 0
 ) -> PhasePlan:
-    """`wide_for` shares those layers by outputs that are wide for so many rows."""
+    """A nonzero `wide_for` partitions by output the layers that are wide at that batch size."""
     layouts, sums = Layouts(machine), GroupSums(machine)
     if sums_groups:
         steps = sums.steps(nests, layouts, lambda nest: _steps(nest, layouts))
@@ -221,17 +229,17 @@ def plan_for(
         steps = [step for nest in nests for step in _steps(nest, layouts)]
     steps = _with_moves(steps, layouts)
     phases = _phases(by_outputs(steps, wide_for) if wide_for else steps, machine)
-    regions = _, private, lasting, _ = _regions(phases, machine, sums.buffers)
-    fitting = machine.target.fits_l2 // max(1, private.length + lasting.length)
+    regions = _, private, persistent, _ = _regions(phases, machine, sums.buffers)
+    fitting = machine.target.fits_l2 // max(1, private.length + persistent.length)
     weights = {
         a.buffer for step in steps if step.batched for a in step.reads if not a.buffer.batched
     }
     if sum(buffer.size for buffer in weights) * machine.itemsize > machine.target.fits_l2:
-        fitting = _MOST_GROUP_ROWS  # reading the weights again would cost more
-    group = 1 if machine.one_row else max(1, min(fitting, _MOST_GROUP_ROWS // machine.tile))
+        fitting = _MAX_GROUP_ROWS  # reading the weights again would cost more
+    group = 1 if machine.one_row else max(1, min(fitting, _MAX_GROUP_ROWS // machine.tile))
     if sums.buffers:
-        group = max(1, min(2 * fitting, _MOST_GROUP_ROWS // machine.tile))
+        group = max(1, min(2 * fitting, _MAX_GROUP_ROWS // machine.tile))
     if machine.tile == 1 and group > 1:
-        group = round_up(group, machine.tiles_a_block)
-    by_row = frozenset(layouts.by_row).union(filter(is_callers, layouts.copies))
+        group = round_up(group, machine.tiles_per_block)
+    by_row = frozenset(layouts.by_row).union(filter(is_external, layouts.copies))
     return PhasePlan(machine, tuple(phases), by_row, group, *regions)

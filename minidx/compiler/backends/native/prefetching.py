@@ -1,4 +1,4 @@
-"""Deciding what a kernel prefetches, where the processor would not do it by itself."""
+"""Choosing software prefetches, for the access patterns that defeat the hardware prefetcher."""
 
 from dataclasses import replace
 
@@ -15,8 +15,8 @@ from minidx.shapes import ceil_div
 
 
 def with_next_block(nest: VectorizedKernel) -> VectorizedKernel:
-    """A large matrix that is read by column defeats the processor's prefetcher. So the passes over
-    one block of its columns share out the prefetching of the next."""
+    """For a large matrix that is read by column, prefetch the next block of columns. The prefetches
+    are spread over the passes through the current block."""
     machine, line = nest.machine, LINE // nest.machine.itemsize
     loops = [a for a in nest.free if a == TILE or nest.sizes[a] > nest.blocks[a]]
     steps = [a for a in nest.reduced if a == TILE or nest.sizes[a] > 1]
@@ -33,27 +33,29 @@ def with_next_block(nest: VectorizedKernel) -> VectorizedKernel:
             strides[again] = ceil_div(block, passes) if block > line else 0
             ahead.append(Access(access.buffer, access.offset + max(line, block), tuple(strides)))
     if not ahead or columns != nest.lanes:
-        return replace(nest, ahead=tuple(ahead))
+        return replace(nest, load_prefetches=tuple(ahead))
     # The results, such as a weight and its optimizer's state, are then walked by column too.
     later = (
         replace(access, offset=access.offset + block)
         for access in dict.fromkeys((*ir.loads(nest.kernel.body), *nest.kernel.writes))
         if access.strides[columns] == 1 and access.strides[again]
     )
-    return replace(nest, ahead=tuple(ahead), later=tuple(later))
+    return replace(nest, load_prefetches=tuple(ahead), store_prefetches=tuple(later))
 
 
 def with_next_chunk(nest: VectorizedKernel) -> VectorizedKernel:
-    """A chunk's weights are read by column, which defeats the processor's prefetcher, and another
-    thread may have written them. So the blocks of each chunk sweep through the next in order."""
+    """Prefetch the next chunk's weights in address order, spread over the current chunk's blocks.
+
+    Those weights are read by column, and another thread may have written them.
+    """
     if len(nest.kernel.shape) != 2 or nest.lanes != ROW:
         return nest
     *_, results, terms = nest.sizes
     ahead = []
     for access in ir.loads(nest.kernel.term):
-        *_, a_chunk, a_result, _ = access.strides
-        if a_result == 1 and not access.buffer.batched:
-            share = ceil_div(a_chunk, results)
-            strides = (0, 0, a_chunk, share, ceil_div(share * nest.blocks[-2], terms))
-            ahead.append(Access(access.buffer, access.offset + a_chunk, strides))
-    return replace(nest, ahead=tuple(ahead) or nest.ahead)
+        *_, chunk_stride, result_stride, _ = access.strides
+        if result_stride == 1 and not access.buffer.batched:
+            share = ceil_div(chunk_stride, results)
+            strides = (0, 0, chunk_stride, share, ceil_div(share * nest.blocks[-2], terms))
+            ahead.append(Access(access.buffer, access.offset + chunk_stride, strides))
+    return replace(nest, load_prefetches=tuple(ahead) or nest.load_prefetches)

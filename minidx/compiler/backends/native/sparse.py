@@ -10,7 +10,7 @@ from minidx.compiler.loops.ir import Access
 from minidx.compiler.storage import LINE
 from minidx.shapes import ceil_div
 
-# A strip reads a little of each row, which the processor does not take for a stream.
+# A strip reads too little of each row for the hardware prefetcher to detect a stream.
 _ROWS_AHEAD = 4
 
 
@@ -21,7 +21,7 @@ def _origin(routine: Routine, access: Access) -> Value:
 
 @contextmanager
 def _each_list(step: Strips, routine: Routine, rows: Integer) -> Iterator[tuple[Value, Value]]:
-    """Loop over the lists of indices. Gives each one's address, and that of its dense values."""
+    """Loop over the lists of indices. Yields each list's address, and that of its dense values."""
     indices, dense = _origin(routine, step.indices), _origin(routine, step.dense)
     with ExitStack() as loops:
         for axis, size in enumerate((rows, *step.shape[:-2]), 1):
@@ -60,7 +60,7 @@ def _scatter(step: Strips, routine: Routine, start: Integer, length: int) -> Non
     zero, volatile = function.constant(Type("i8"), 0), function.constant(I1, 0)
     whole = function.long((step.table_rows + 1) * pitch)
     function.call(VOID, "llvm.memset.p0.i64", panel, zero, whole, volatile)
-    panel += pitch  # row -1 takes the padding
+    panel += pitch  # index -1 (padding) adds to a spare row
     with _each_list(step, routine, routine.given("rows")) as (indices, dense):
         values = [(dense + (start + at) * size).load(real) for at in vectors]
         ahead = dense + (start + _ROWS_AHEAD * step.dense.strides[1]) * size
@@ -78,7 +78,7 @@ def _scatter(step: Strips, routine: Routine, start: Integer, length: int) -> Non
 
 
 def _into_rows(step: Strips, routine: Routine, start: Integer, length: int) -> None:
-    """Works in the table itself, and so touches only the rows that are named."""
+    """Updates the table in place, and touches only the indexed rows."""
     function, machine = routine.function, routine.machine
     real, size = Type(machine.element(), machine.width), machine.itemsize
     table = _origin(routine, step.table) + start * size

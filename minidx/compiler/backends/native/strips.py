@@ -1,4 +1,4 @@
-"""Deciding how a gather or a scatter runs: in strips of the table's width."""
+"""Strip-mining gathers and scatters along the table's width."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,14 @@ from minidx.compiler.backends.native.layout import Layouts
 from minidx.compiler.loops.ir import Access, Buffer, Sparse
 from minidx.shapes import ceil_div, round_up
 
-_MOST_VECTORS = 8
+_MAX_VECTORS = 8
 _SCATTER_STRIP_BYTES = 128
 
 
 @dataclass(frozen=True)
 class Strips(Sparse):
-    """A scatter sums each strip in a compact panel of its own, which stays in the cache and shares
-    no line with another thread's. Threads take whole strips, so each sum keeps its order."""
+    """A scatter accumulates each strip in its own compact panel, which stays in the cache and
+    avoids false sharing. Threads take whole strips, so each sum keeps its order."""
 
     strip: int
     table_rows: int
@@ -26,7 +26,7 @@ class Strips(Sparse):
 
 def in_strips(nest: Sparse, layouts: Layouts) -> Strips:
     machine, width = layouts.machine, nest.shape[-1]
-    strip = min(_MOST_VECTORS * machine.width, round_up(width, machine.width))
+    strip = min(_MAX_VECTORS * machine.width, round_up(width, machine.width))
     if nest.kind == "scatter":
         strip = min(strip, _SCATTER_STRIP_BYTES // machine.itemsize)
     rows = ceil_div(nest.table.buffer.size, nest.pitch)

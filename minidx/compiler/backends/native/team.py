@@ -1,5 +1,5 @@
-"""Emitting the threads of one call. They are started and joined inside it, so none outlives the
-call: there is nothing to mend after a fork, and nothing for an interrupt to leave behind."""
+"""Emitting the thread team of one call. Threads are started and joined inside the call, so a fork
+or an interrupt never leaves any behind."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from minidx.compiler.storage import LINE
 
 MOST_THREADS = 64
 
-# The team's block. Words that threads wait on have cache lines of their own.
+# Byte offsets in the team's shared block. Each word that threads spin on has its own cache line.
 _SIZE, _NEXT_NUMBER, _ARRIVED, _ROUND, _UNITS_LEFT = (k * LINE for k in range(5))
 _FLOAT_MODE = _UNITS_LEFT + MOST_THREADS * LINE
 _ARGUMENTS = _FLOAT_MODE + 8
@@ -37,7 +37,7 @@ def _release(word: Value, value: Value) -> None:
 
 
 def _increment(word: Value, by: int = 1) -> Value:
-    """Gives the old value."""
+    """An atomic fetch-and-add. Returns the old value."""
     return word.function.emit(I64, f"atomicrmw add {word}, i64 {by} acq_rel")
 
 
@@ -46,7 +46,7 @@ def _units_left(team: Value, thread: Value) -> Value:
 
 
 def _start_thread(handle: Value, entry: Value, argument: Value, target: Target) -> Value:
-    """Fills in `handle`, and gives whether the thread started."""
+    """Fills in `handle`, and returns whether the thread started."""
     function, null = handle.function, handle.like(0)
     if not target.is_windows:
         return function.call(I32, "pthread_create", handle, null, entry, argument).equals(0)
@@ -66,7 +66,7 @@ def _join_thread(handle: Value, target: Target) -> None:
 
 
 def _wait_while(word: Value, value: Value, target: Target) -> None:
-    """Spin briefly; then let others run, since the thread that is awaited may need this core."""
+    """Spin briefly and then yield, since the awaited thread may need this core."""
     function = word.function
     with function.repeat([function.long(0)]) as (spins, again):
         if target.is_x86:
@@ -93,10 +93,10 @@ def barrier(team: Value, threads: Value, target: Target) -> None:
 def each_unit(
     team: Value, thread: Value, threads: Value, count: Callable[[Value], Value]
 ) -> Iterator[tuple[Value, Value]]:
-    """Loop over this thread's `count(thread)` units of work, and then over those that the next
-    thread has not begun, since cores differ in speed. Gives each unit's owner and its number.
+    """Loop over this thread's `count(thread)` units of work, then steal from the next thread, since
+    cores differ in speed. Yields each unit's owner and its number.
 
-    A barrier must follow. No count is above 0 by then, so nothing is taken from an owner that has
+    A barrier must follow. No count is above 0 by then, so nothing is stolen from an owner that has
     not yet set its count for the next loop.
     """
     function, left = team.function, team.function.stack(8)

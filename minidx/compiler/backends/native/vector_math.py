@@ -1,4 +1,4 @@
-"""Transcendental functions on vectors: a few ulp over the whole range, and NaN in gives NaN out."""
+"""Vectorized transcendental functions, accurate to a few ulp everywhere. NaN propagates."""
 
 import math
 from collections.abc import Sequence
@@ -34,15 +34,18 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _nearest(x: Value, factor: float, offset: int = 0) -> tuple[Value, Value]:
-    """The whole number n nearest `x * factor`: as a float, and as bits that end in n + `offset`.
-    Adding 1.5 * 2^fraction_bits leaves no room for a fraction."""
+    """Round `x * factor` to an integer n by adding the magic number 1.5 * 2^fraction_bits.
+
+    Returns n as a float, and an integer whose low bits are n + `offset`.
+    """
     magic = 1.5 / _format(x).eps + offset
     shifted = x.times_plus(factor, magic)
     return shifted - magic, _bits(shifted)
 
 
 def _split_exp(x: Value, offset: int = 0) -> tuple[Value, Value]:
-    """p and 2^(n + offset), where exp(x) = (1 + p) * 2^n. That power must be a normal number."""
+    """Range reduction: p and 2^(n + offset), where exp(x) = (1 + p) * 2^n. That power must be a
+    normal number."""
     form = _format(x)
     n, exponent = _nearest(x, 1 / math.log(2), form.bias + offset)
     for piece in _ln2(form):
@@ -61,7 +64,7 @@ def _scaled_exp(x: Value, offset: int) -> Value:
 
 
 def _exp_below_zero(x: Value) -> Value:
-    """Computed 2^64 times too large, so that one last product rounds to the denormals."""
+    """Scaled by 2^64 until the last multiplication, so that denormal results round correctly."""
     form = _format(x)
     return _scaled_exp(x.at_least(-(form.bias + form.fraction_bits + 2) * math.log(2)), 64)
 
@@ -119,9 +122,9 @@ def log1p(x: Value) -> Value:
     return log(rounded) + lost.where(abs(lost) < 1, 0)
 
 
-def wave(x: Value, name: str) -> Value:
-    """Takes off whole (sin) or half (cos) multiples of π, in float64. The C library does that for
-    the rare vector with a huge lane."""
+def sin_or_cos(x: Value, name: str) -> Value:
+    """`name` is "sin" or "cos". The range is reduced in float64, by whole (sin) or half (cos)
+    multiples of π. Huge arguments fall back on the C library."""
     function, form = x.function, _format(x)
     wide = x.cast("fpext", x.type.of("double"))
     n, parity = _nearest(wide + math.pi / 2 if name == "cos" else wide, 1 / math.pi)
@@ -150,7 +153,7 @@ def erf(x: Value) -> Value:
 
 
 def rint(x: Value) -> Value:
-    """LLVM's own would call the C library on processors that lack the instruction."""
+    """LLVM's intrinsic would call the C library on processors that lack the instruction."""
     size, whole = abs(x), 1 / _format(x).eps  # from there on, every number is whole
     return ((size + whole) - whole).intrinsic("copysign", x).where(size < whole, x)
 

@@ -1,4 +1,4 @@
-"""Deciding how a kernel is vectorised: what lies in the lanes, the blocks, and the loops' order."""
+"""Vectorizing a kernel: choosing its SIMD axis, register blocks and loop order."""
 
 import math
 from dataclasses import replace
@@ -20,10 +20,10 @@ from minidx.compiler.loops.ir import Access, Counter, Kernel
 from minidx.compiler.loops.partial_sums import in_chunks, split_epilogue
 from minidx.shapes import Shape, ceil_div
 
-# A body that costs this much waits for its own results, unless several vectors go together.
-_SLOW_BODY, _CHAINS = 20, 4
+# A body that costs this much is latency-bound, unless several vectors are interleaved.
+_SLOW_BODY, _INTERLEAVED = 20, 4
 _HORIZONTAL_SUM_CYCLES = 5
-_TRANSPOSE_CYCLES_A_VECTOR = 2.5
+_TRANSPOSE_CYCLES_PER_VECTOR = 2.5
 
 
 def _wants_rows(access: Access, lanes: int) -> bool:
@@ -61,9 +61,9 @@ def _problem(
     return Problem(counts, tuple(operands), operations, registers, machine.target.registers)
 
 
-def _rereading_last(kernel: Kernel, own: list[int], sizes: Shape, machine: Machine) -> list[int]:
-    """An input that outgrows the cache should pass once. So the axes along which it is read again,
-    such as a convolution's output channels, go innermost."""
+def _reuse_innermost(kernel: Kernel, own: list[int], sizes: Shape, machine: Machine) -> list[int]:
+    """Move the axes that reuse a large input, such as a convolution's output channels, innermost.
+    That input then passes through the cache once."""
     inputs = [access for access in ir.loads(kernel.term) if access.buffer.batched]
     if not inputs or not kernel.batched or kernel.stores[0].accumulates:
         return own
@@ -74,7 +74,7 @@ def _rereading_last(kernel: Kernel, own: list[int], sizes: Shape, machine: Machi
 
 
 def _with_tiles(kernel: Kernel, own: list[int], machine: Machine) -> list[int]:
-    """Each tile passes over weights that stay cached. Larger ones pass once, over all tiles."""
+    """Place the loop over tiles: outside if the weights stay in the cache, and else innermost."""
     weights = sum(a.buffer.size for a in kernel.reads if not a.buffer.batched) * machine.itemsize
     chunks = own[:1] if own and kernel.writes[0].strides[own[0]] == 0 else []
     if weights > machine.target.fits_l2 * (kernel.shape[0] if chunks else 1):
@@ -82,12 +82,12 @@ def _with_tiles(kernel: Kernel, own: list[int], machine: Machine) -> list[int]:
     return [*chunks, TILE, *own[len(chunks) :]]
 
 
-def _tiles_a_block(kernel: Kernel, machine: Machine) -> int:
-    """Several tiles share the load of each weight of a dense product. A convolution has another
-    axis to share it along."""
+def _tiles_per_block(kernel: Kernel, machine: Machine) -> int:
+    """In a dense product, several tiles reuse each loaded weight. A convolution reuses it along a
+    spatial axis instead."""
     has_weights = any(not access.buffer.batched for access in ir.loads(kernel.term))
     is_dense = sum(map(bool, kernel.writes[0].strides)) <= 1
-    return machine.tiles_a_block if kernel.batched and has_weights and is_dense else 1
+    return machine.tiles_per_block if kernel.batched and has_weights and is_dense else 1
 
 
 def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKernel:
@@ -104,16 +104,16 @@ def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKern
     points = math.prod(vectors[axis] for axis in own)
 
     touches = (*ir.loads(kernel.body), *kernel.writes)
-    is_summed_across = lanes in inner or (over_rows and lanes == ROW)
+    is_horizontal = lanes in inner or (over_rows and lanes == ROW)
     body = elementwise.cost(kernel.body) + sum(
         width if abs(access.strides[lanes]) > 1 else 1 for access in touches
     )
     once = points * (
-        _HORIZONTAL_SUM_CYCLES if is_summed_across else body / 2 * ceil_div(width, machine.width)
+        _HORIZONTAL_SUM_CYCLES if is_horizontal else body / 2 * ceil_div(width, machine.width)
     )
     summing = 0.0
     if inner or over_rows:
-        tiles = _tiles_a_block(logical, machine)
+        tiles = _tiles_per_block(logical, machine)
         if lanes == ROW:
             blocks[TILE], axes, span = tiles, own, width * tiles
         else:
@@ -123,19 +123,21 @@ def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKern
             blocks[axis] *= count
         summing = blocking.cycles / tiles * math.prod(vectors[axis] for axis in inner)
     elif own and elementwise.cost(kernel.body) >= _SLOW_BODY:
-        # A remainder is another copy of the body, so none is made where there was none.
+        # A remainder loop duplicates the body, so don't introduce one.
         axis = lanes if lanes in own else own[-1]
-        room = _CHAINS // ceil_div(width, machine.width)
+        room = _INTERLEAVED // ceil_div(width, machine.width)
         has_rest = sizes[axis] % blocks[axis] > 0
         chains = range(1, max(1, room) + 1)
         blocks[axis] *= max(n for n in chains if has_rest or vectors[axis] % n == 0)
     if over_rows:
-        a_row, fixed = summing / blocks[ROW], once
+        per_row, fixed = summing / blocks[ROW], once
     else:
-        a_row, fixed = ((summing + once) / machine.tile, 0.0) if has_rows else (0.0, summing + once)
+        per_row, fixed = (
+            ((summing + once) / machine.tile, 0.0) if has_rows else (0.0, summing + once)
+        )
 
     reduced = sorted([TILE] * over_rows + inner + [ROW] * over_rows, key=lambda axis: axis == lanes)
-    own = _rereading_last(kernel, own, sizes, machine)
+    own = _reuse_innermost(kernel, own, sizes, machine)
     free = _with_tiles(kernel, own, machine) if has_rows and not over_rows else own
     return VectorizedKernel(
         machine,
@@ -146,7 +148,7 @@ def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKern
         lanes,
         width,
         tuple(blocks),
-        a_row,
+        per_row,
         fixed,
     )
 
@@ -163,7 +165,7 @@ def _choose_lanes(kernel: Kernel, existing: Layouts) -> int:
     options = [a for a in options if a >= 2 + rank or all(w.strides[a - 2] for w in kernel.writes)]
     options += [ROW] * ((over_rows and not kernel.in_pairs) or not options)
 
-    # A copy that exists is free. But a narrow sum would wait on itself there, row after row.
+    # An existing row-major copy is free, but a narrow sum over it would be latency-bound.
     is_wide = math.prod(kernel.shape) > 2 * machine.width
     free = {buffer for buffer, copies in existing.copies.items() if is_wide and True in copies}
 
@@ -172,14 +174,17 @@ def _choose_lanes(kernel: Kernel, existing: Layouts) -> int:
         nest = _with_lanes(kernel, lanes, layouts)
         copied = sum(c[True].size for b, c in layouts.copies.items() if True in c and b not in free)
         vectors = copied / machine.width if over_rows and machine.tile > 1 else 0
-        return nest.typical_cycles + vectors * TYPICAL_ROWS * _TRANSPOSE_CYCLES_A_VECTOR
+        return nest.typical_cycles + vectors * TYPICAL_ROWS * _TRANSPOSE_CYCLES_PER_VECTOR
 
     return min(options, key=cycles) if len(options) > 1 else options[0]
 
 
 def _columns_first(nest: VectorizedKernel) -> VectorizedKernel:
-    """A weight's gradient reads all of one operand for each of its rows. If that operand is wide
-    or comes from memory, one block of its columns goes through all rows while it is cached."""
+    """Interchange the loops of a weight gradient whose operand outgrows the cache.
+
+    Each row of the gradient reads that whole operand. With the columns outermost, one block of them
+    stays in the cache for all rows.
+    """
     if ROW not in nest.reduced or len(nest.free) < 2 or nest.free[-1] != nest.lanes:
         return nest
     steps = math.prod(nest.sizes[axis] for axis in nest.reduced if axis > ROW)
@@ -190,10 +195,10 @@ def _columns_first(nest: VectorizedKernel) -> VectorizedKernel:
 
 
 def vectorize(
-    kernel: Kernel, layouts: Layouts, *, is_for_a_group: bool = False
+    kernel: Kernel, layouts: Layouts, *, per_group: bool = False
 ) -> list[VectorizedKernel]:
     kernel, machine = simplified(kernel), layouts.machine
-    if chunk := chunk_length(kernel, machine, is_for_a_group):
+    if chunk := chunk_length(kernel, machine, per_group):
         zeros, early, last = (_vectorized(part, layouts) for part in in_chunks(kernel, chunk))
         return [*zeros, *map(with_next_chunk, early), *last]
     return _vectorized(kernel, layouts)
@@ -201,9 +206,9 @@ def vectorize(
 
 def _vectorized(kernel: Kernel, layouts: Layouts) -> list[VectorizedKernel]:
     lanes = _choose_lanes(kernel, layouts)
-    is_summed_across = lanes >= 2 + len(kernel.shape) or (lanes == ROW and not kernel.batched)
-    if kernel.reduction and is_summed_across and kernel.shape and len(kernel.body) > 1:
-        # Sums across the lanes come out one by one. What follows them gets vectors of its own.
+    is_horizontal = lanes >= 2 + len(kernel.shape) or (lanes == ROW and not kernel.batched)
+    if kernel.reduction and is_horizontal and kernel.shape and len(kernel.body) > 1:
+        # Horizontal sums produce scalars, so the epilogue is vectorized as a separate kernel.
         first, rest = split_epilogue(kernel)
         return [_with_lanes(first, lanes, layouts), *vectorize(rest, layouts)]
     return [with_next_block(_columns_first(_with_lanes(kernel, lanes, layouts)))]

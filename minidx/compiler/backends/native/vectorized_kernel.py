@@ -9,19 +9,19 @@ from minidx.shapes import Shape
 TILE, ROW = 0, 1
 """Every vectorized kernel's first two axes: the tile, and the row within it."""
 
-# The number of rows is not known when code is generated. Choices are made for this many.
+# The batch size is not known at compile time, so cost models assume this one.
 TYPICAL_ROWS = 48
 
 
 @dataclass(frozen=True)
 class VectorizedKernel:
-    """A kernel whose strides all cover every axis: the tile, the row, its own, the reduced ones.
+    """A kernel whose strides cover every axis: the tile, the row, its own, and the reduced ones.
 
-    `free` and `reduced` list the axes that are looped over, outermost first. `width` elements of
-    axis `lanes` make a vector, and `blocks[axis]` elements of a free axis are computed together.
-    Each step of the reduction prefetches the places `ahead`, and each store the places `later`.
-    With a `sweep`, each call takes so many rows. With a `split`, each thread takes a range of that
-    axis, for all rows.
+    `free` and `reduced` give the loop order, outermost first. A vector is `width` elements of axis
+    `lanes`, and a register block is `blocks[axis]` elements of each free axis. Each iteration of
+    the reduction prefetches `load_prefetches`, and each store prefetches `store_prefetches`. A
+    nonzero `sweep` is the number of rows in each call. If `split` is an axis, each thread takes a
+    range of it, for all rows.
     """
 
     machine: Machine
@@ -32,18 +32,18 @@ class VectorizedKernel:
     lanes: int
     width: int
     blocks: Shape
-    cycles_a_row: float
+    cycles_per_row: float
     fixed_cycles: float
-    ahead: tuple[Access, ...] = ()
-    later: tuple[Access, ...] = ()
-    is_for_a_group: bool = False
+    load_prefetches: tuple[Access, ...] = ()
+    store_prefetches: tuple[Access, ...] = ()
+    per_group: bool = False
     sweep: int = 0
     split: int | None = None
 
     @property
     def batched(self) -> bool:
         """Whether it runs for each group of rows."""
-        return (self.kernel.batched or self.is_for_a_group) and self.split is None
+        return (self.kernel.batched or self.per_group) and self.split is None
 
     @property
     def reads(self) -> list[Access]:
@@ -55,4 +55,4 @@ class VectorizedKernel:
 
     @property
     def typical_cycles(self) -> float:
-        return self.fixed_cycles + TYPICAL_ROWS * self.cycles_a_row
+        return self.fixed_cycles + TYPICAL_ROWS * self.cycles_per_row

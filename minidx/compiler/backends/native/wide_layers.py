@@ -1,7 +1,7 @@
-"""Deciding which dense layers the threads share by outputs.
+"""Choosing the dense layers that threads partition by output instead of by row.
 
-Shared by rows, a layer makes each core read all the weights that the others have just updated.
-Shared by outputs, each core keeps its own weights, and the cores trade activations instead.
+Partitioned by row, each core reads all the weights that the other cores have just updated.
+Partitioned by output, each core keeps its own weights, and only activations move between cores.
 """
 
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from minidx.compiler.loops.ir import Access, Buffer
 
 S = TypeVar("S")
 
-# Fewer weights cost less to trade than the extra barriers do.
-_LEAST_WEIGHTS, _LEAST_OUTPUTS = 32_768, 64
+# With fewer weights, the extra barriers cost more than moving the weights between cores.
+_MIN_WEIGHTS, _MIN_OUTPUTS = 32_768, 64
 
 
 def _outputs_axis(step: VectorizedKernel) -> int:
@@ -24,11 +24,11 @@ def _outputs_axis(step: VectorizedKernel) -> int:
 
 def _is_wide(weights: int, outputs: int, rows: int) -> bool:
     activations = rows * (weights // outputs + outputs)
-    return weights >= max(_LEAST_WEIGHTS, activations) and outputs >= _LEAST_OUTPUTS
+    return weights >= max(_MIN_WEIGHTS, activations) and outputs >= _MIN_OUTPUTS
 
 
 def _wide_weights(step: object, rows: int) -> Access | None:
-    """Those of a dense product, if they outnumber its activations for so many rows."""
+    """The weights of a dense product, if they outnumber its activations at this batch size."""
     if not (isinstance(step, VectorizedKernel) and step.kernel.batched):
         return None
     axis, loads = _outputs_axis(step), ir.loads(step.kernel.term)
@@ -46,7 +46,7 @@ def has_wide_layers(steps: Sequence[object], rows: int) -> bool:
 
 
 def _split(step: VectorizedKernel, axis: int) -> VectorizedKernel:
-    """A block becomes a power of two, so that no two threads touch one cache line."""
+    """Round the block down to a power of two, so that no two threads share a cache line."""
     blocks = list(step.blocks)
     blocks[axis] = 1 << blocks[axis].bit_length() - 1
     return replace(step, split=axis, blocks=tuple(blocks))
@@ -63,8 +63,8 @@ def by_outputs(steps: Sequence[S], rows: int) -> list[S | VectorizedKernel]:
             owners.setdefault(weights.buffer, (step.sizes[axis], weights.strides[axis]))
             # A sum in chunks prefetches only this thread's part of the next chunk.
             next_chunk = replace(weights, offset=weights.offset + weights.strides[axis - 1])
-            ahead = (next_chunk,) if step.kernel.stores[0].accumulates else step.ahead
-            found[number] = replace(_split(step, axis), ahead=ahead)
+            ahead = (next_chunk,) if step.kernel.stores[0].accumulates else step.load_prefetches
+            found[number] = replace(_split(step, axis), load_prefetches=ahead)
         elif not step.batched:
             # The update of those weights is split in the same way.
             for write in step.writes:

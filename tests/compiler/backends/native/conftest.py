@@ -32,7 +32,7 @@ def compile_for(monkeypatch):
 def eager_threads(monkeypatch):
     """Start threads however little there is to do. Gives the counts that calls were given."""
     counts = []
-    monkeypatch.setattr(threads, "_LEAST_A_BATCH", 1)
+    monkeypatch.setattr(threads, "_MIN_CYCLES_PER_BATCH", 1)
     monkeypatch.setattr(threads, "for_call", lambda most, _: counts.append(most) or most)
     return counts
 
