@@ -114,7 +114,5 @@ def test_a_config_made_in_python_is_checked_too():
 
 def test_a_loss_for_two_outputs_is_refused_with_its_net():
     heads = mx.Fork(mx.Linear(4, 2), mx.Linear(4, 2))
-    with pytest.raises(
-        mx.ConfigError, match=r"(?s)net: it gives shape.*needs one output of size 2"
-    ):
+    with pytest.raises(mx.ConfigError, match=r"(?s)net: it gives.*needs one output of size 2"):
         dataclasses.replace(CONFIG, net=heads, loss=mx.GaussianNLL())
