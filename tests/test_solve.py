@@ -151,3 +151,36 @@ def test_mistakes_are_named():
 def test_a_classification_term_needs_labels():
     with pytest.raises(mx.DataError, match="CrossEntropy needs labels"):
         mx.Term(MLP.build(), X, loss=mx.CrossEntropy())
+
+
+def scaled_net(outputs):
+    body = mx.Linear(1, 8) >> mx.Tanh() >> mx.Linear(8, outputs)
+    return (body >> mx.Unstandardize(outputs)).build(dtype="float64")
+
+
+LINE = np.linspace(-1, 1, 60)[:, None]
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+@pytest.mark.parametrize("scale", [1e-9, 1e-6, 1e7])
+def test_targets_of_any_scale_are_fitted(solver, scale):
+    model, y = scaled_net(1), scale * np.sin(3 * LINE)
+    mx.solve(mx.Term(model, LINE, y), solver=solver, steps=100)
+    assert mx.metrics.r2(model(LINE), y) > 0.999
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+def test_outputs_of_unequal_scales_need_a_standardized_term(solver):
+    y = np.hstack([1e-5 * np.sin(3 * LINE), 1e7 * LINE**2])
+    with pytest.warns(UserWarning, match="standardized=True"):
+        mx.solve(mx.Term(scaled_net(2), LINE, y), solver=solver, steps=1)
+    with warnings.catch_warnings(action="error"):
+        term = mx.Term(model := scaled_net(2), LINE, y, standardized=True)
+        solution = mx.solve(term, solver=solver, steps=100)
+    assert solution.loss[-1] == pytest.approx(np.mean(((model(LINE) - y) / y.std(0)) ** 2))
+    assert solution.loss[-1] < 1e-3
+
+
+def test_a_model_that_is_already_a_solution_reports_its_loss():
+    solution = mx.solve(mx.Term(mx.Linear(1, 1, init="zeros").build(dtype="float64"), LINE))
+    assert solution.converged and solution.loss == [0]

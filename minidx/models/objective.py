@@ -32,13 +32,16 @@ class Objective:
     def target_shape(self) -> NestedShape:
         return shape_of(self.targets)
 
-    def mean(self, net: Pass) -> tuple[Tensor, Tensor]:
-        """The batch's mean loss, and that mean's denominator."""
+    def compared(self, net: Pass) -> tuple[Value, Value]:
+        """The output and the target, as the loss gets them."""
         forms = zip(array_shapes(TARGET, self.target_shape), leaves(self.targets), strict=True)
         labels = [name for name, form in forms if form.kind == "labels"]
         output, target = net.output, feeds(TARGET, self.target_shape, labels)
-        if not self.in_users_units:
-            output, target = _in_standard_units(net, target)
+        return (output, target) if self.in_users_units else _in_standard_units(net, target)
+
+    def mean(self, net: Pass) -> tuple[Tensor, Tensor]:
+        """The batch's mean loss, and that mean's denominator."""
+        output, target = self.compared(net)
         if not self.is_weighted:
             return self.loss._mean(output, target, None)
         loss, denominator = self.loss._mean(output, target, feed(SAMPLE_WEIGHT, ()))

@@ -13,7 +13,8 @@ class Solution:
     """The result of `solve`. The solved weights are in the model.
 
     Args:
-        loss: The total loss after each step.
+        loss: The total loss after each step. If the weights were already a solution, it holds
+            their loss.
         converged: Whether the solver met one of its tolerances, or found no step that lowers the
             loss. It is always `False` for an optimizer.
         reason: Why the solver stopped, in words.
@@ -41,6 +42,8 @@ class Descent:
         self.problem, self.solution = problem, Solution()
         self.vector = problem.vector()
         self.loss = self.first_loss = problem.loss(self.vector)
+        # Tolerances and line searches expect a loss near 1, and tiny targets give a far lower one.
+        self.unit = min(1, abs(self.loss)) or 1
         self.best = (self.loss, self.vector)
         self.steps, self._after_step = steps, after_step
 

@@ -25,7 +25,8 @@ class Solver(Config, abstract=True):
     Use it in type annotations and as the `kind` of `from_json`. All solvers have its arguments.
 
     Args:
-        tolerance_grad: Stop when no element of the gradient is larger than this in magnitude.
+        tolerance_grad: Stop when no element of the gradient is larger than this in magnitude. If
+            the initial loss is below 1, the tolerance is multiplied by it.
         tolerance_change: Stop when a step lowers the loss by at most this fraction of the loss.
     """
 
@@ -46,10 +47,10 @@ class Solver(Config, abstract=True):
     def _minimise(self, descent: Descent) -> None:
         raise NotImplementedError
 
-    def _check_gradient(self, gradient: Array) -> None:
+    def _check_gradient(self, descent: Descent, gradient: Array) -> None:
         if not np.isfinite(largest := np.abs(gradient).max()):
             raise Finished(f"the gradient became {largest}")
-        if largest <= self.tolerance_grad:
+        if largest <= self.tolerance_grad * descent.unit:
             raise Finished("the gradient is within tolerance_grad", converged=True)
 
     def _advance(self, descent: Descent, vector: Array, loss: float) -> None:
@@ -73,7 +74,8 @@ class LevenbergMarquardt(Solver):
     needs the fewest steps. It is limited to 10,000 parameters.
 
     Args:
-        damping: The initial value of λ.
+        damping: The initial value of λ. If the largest element of JᵀJ is below 1, as with very
+            small targets, λ is multiplied by it.
         tolerance_grad: See `Solver`.
         tolerance_change: See `Solver`.
     """
@@ -100,7 +102,9 @@ class LevenbergMarquardt(Solver):
                 for share, residual, jacobian in summand.linearised(problem.variables):
                     blas.dsyrk(share, jacobian.T, 1.0, normal, lower=1, overwrite_c=1)
                     blas.dgemv(share, jacobian.T, residual, 1.0, slope, overwrite_y=1)
-            self._check_gradient(2 * slope)
+            self._check_gradient(descent, 2 * slope)
+            if not descent.solution.loss:
+                damping *= min(1, normal.diagonal().max())
             while True:
                 factor[...] = normal
                 factor[np.diag_indices_from(factor)] += damping

@@ -8,7 +8,7 @@ import numpy as np
 
 from minidx import ops
 from minidx.compiler.backends.base import BoundProgram
-from minidx.compiler.graph.program import LOSSES, Program, feed, feeds
+from minidx.compiler.graph.program import LOSSES, Program, feed
 from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.config import cached_property
 from minidx.errors import ConfigError
@@ -16,7 +16,7 @@ from minidx.layers.scope import PARAMS, Variable
 from minidx.models.dataset import Dataset
 from minidx.models.engine import Compiled, Engine
 from minidx.models.jacobians import by_variables
-from minidx.models.objective import GRADS, SAMPLE_WEIGHT, TARGET, gradient_program, reported
+from minidx.models.objective import GRADS, SAMPLE_WEIGHT, gradient_program, reported
 from minidx.shapes import Array, ceil_div, leaves
 
 # A piece of the rows, and its part of the Jacobian, should stay in the cache.
@@ -78,9 +78,7 @@ class Summand:
         return self.weight * loss / (total or 1)
 
     def _residual_program(self, variables: Sequence[Variable]) -> Program:
-        pairs = zip(
-            _flat(self.net.output), _flat(feeds(TARGET, self.goal.target_shape)), strict=True
-        )
+        pairs = zip(*map(_flat, self.goal.compared(self.net)), strict=True)
         shares = self.goal.loss._squares() or []
         residual = ops.concat(
             [

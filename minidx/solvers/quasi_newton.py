@@ -37,6 +37,10 @@ class _ForLineSearch:
             self._vector, self._found = vector.copy(), (loss, gradient)
         return self._found
 
+    def scaled(self, vector: Array) -> tuple[float, Array]:
+        loss, gradient = self(vector)
+        return loss / self._descent.unit, gradient / self._descent.unit
+
 
 class LBFGS(Solver):
     """The limited-memory BFGS (L-BFGS) solver with a line search, for any loss and for large nets.
@@ -63,14 +67,15 @@ class LBFGS(Solver):
         evaluate = _ForLineSearch(descent)
 
         def after_step(intermediate_result: "OptimizeResult") -> None:
-            self._advance(descent, intermediate_result.x, float(intermediate_result.fun))
-            self._check_gradient(evaluate(intermediate_result.x)[1])
+            loss, gradient = evaluate(intermediate_result.x)
+            self._advance(descent, intermediate_result.x, loss)
+            self._check_gradient(descent, gradient)
 
-        self._check_gradient(evaluate(descent.vector)[1])
+        self._check_gradient(descent, evaluate(descent.vector)[1])
         limits = {"maxiter": descent.steps, "maxfun": 2**31 - 1, "maxls": 50}
         options = {"maxcor": self.history_size, "ftol": 0, "gtol": 0, **limits}
         minimize(
-            evaluate,
+            evaluate.scaled,
             descent.vector,
             jac=True,
             method="L-BFGS-B",
@@ -101,13 +106,15 @@ class SSBroyden(Solver):
             from scipy.linalg import blas
             from scipy.optimize import line_search
         evaluate, size = _ForLineSearch(descent), descent.problem.size
-        self._check_gradient(gradient := evaluate(descent.vector)[1])
+        self._check_gradient(descent, gradient := evaluate(descent.vector)[1])
         # The upper triangle of the inverse Hessian's estimate.
         inverse, is_fresh = np.empty((size, size), order="F"), True
         while descent.goes_on():
             if is_fresh:
                 inverse[...] = 0
-                np.fill_diagonal(inverse, 1 / max(1, float(np.linalg.norm(gradient))))
+                # A step of length 1, or the shorter one that would take a linear loss to 0.
+                norm = float(np.linalg.norm(gradient))
+                np.fill_diagonal(inverse, min(1, (abs(descent.loss) or 1) / norm) / norm)
             direction = -blas.dsymv(1, inverse, gradient)
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 length, *_, slope = line_search(
@@ -127,7 +134,7 @@ class SSBroyden(Solver):
             step, before, is_fresh = length * direction, gradient, False
             loss, gradient = evaluate(vector := descent.vector + step)
             self._advance(descent, vector, loss)
-            self._check_gradient(gradient)
+            self._check_gradient(descent, gradient)
             change = gradient - before
             scale, vectors, factors = _broyden_update(
                 step, change, blas.dsymv(1, inverse, change), -length * float(step @ before)

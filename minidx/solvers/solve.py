@@ -34,6 +34,7 @@ _SOLVER = Rule(
 # Fractions of the initial loss. A float32 result is limited by rounding, and not by noise in the
 # data, if the solver stalls below the first, or stops for any reason below the second.
 _STALLS_ON_ROUNDING, _MOSTLY_ROUNDING = 1e-4, 1e-9
+_MOST_SCALE_RATIO = 100
 
 
 def _for_each_member(loss: Loss, shape: NestedShape) -> Loss:
@@ -45,8 +46,7 @@ def _for_each_member(loss: Loss, shape: NestedShape) -> Loss:
 class Term:
     """One term of the objective of `solve`: a weighted mean loss of a model on its own data.
 
-    The loss is computed in inference mode, and in the units of the targets (after any
-    `Unstandardize`).
+    The loss is computed in inference mode.
 
     Args:
         model: The model. For the residual of an equation, use `Model.derive`.
@@ -56,6 +56,9 @@ class Term:
             applied to each output and summed.
         weight: The non-negative factor of this term in the objective.
         sample_weight: A non-negative weight for each row. The loss is then the weighted mean.
+        standardized: Whether to compute the loss on standardized values if the net ends in
+            `Unstandardize`, as a `Trainer` does. Use it if the outputs have very different scales.
+            By default the loss is in the units of the targets.
     """
 
     def __init__(
@@ -67,9 +70,11 @@ class Term:
         loss: Loss = MSE(),  # noqa: B008  # it is immutable
         weight: float = 1.0,
         sample_weight: ArrayLike | None = None,
+        standardized: bool = False,
     ) -> None:
         engine = engine_of(model)
         NON_NEGATIVE.check("weight", weight)
+        FLAG.check("standardized", standardized)
         check_loss(loss := _for_each_member(loss, model.output_shape), engine.traced.inference)
         if y is None:
             if any(f.classes for forms in leaves(loss._targets(model.output_shape)) for f in forms):
@@ -79,16 +84,31 @@ class Term:
             zeros = (np.zeros(leading + sizes) for sizes in array_shapes("", shape).values())
             y = cast(Data, nested_as(shape, zeros))
         data = engine.dataset(loss, x, y, sample_weight)
-        data = replace(data, objective=replace(data.objective, in_users_units=True))
+        data = replace(data, objective=replace(data.objective, in_users_units=not standardized))
         # Class weights give each member of a tuple a denominator of its own.
         targets = leaves(data.objective.targets)
         is_whole = len(targets) > 1 and any(target.kind == "labels" for target in targets)
         self._summand = Summand(engine, data, float(weight), is_whole)
 
 
+def _warn_of_unequal_scales(summand: Summand) -> None:
+    for visit in summand.net.trace.visits:
+        if visit.units and summand.goal.in_users_units:
+            std = summand.engine.view(visit.units.std)
+            if std.max() > _MOST_SCALE_RATIO * std.min():
+                warnings.warn(
+                    f"the targets' standard deviations range from {std.min():.2g} to "
+                    f"{std.max():.2g}, so the loss all but ignores the small ones; pass "
+                    "standardized=True to the Term",
+                    stacklevel=3,
+                )
+
+
 def _finish(descent: Descent, end: Finished) -> Solution:
     solution, share = descent.solution, descent.best[0] / (descent.first_loss or 1)
     solution.converged, solution.reason = end.converged, end.reason
+    if end.converged and not solution.loss:
+        solution.loss.append(descent.loss)
     precision = descent.problem.engine.traced.precision
     if precision != "float64" and 0 < share < (
         _STALLS_ON_ROUNDING if end.is_stalled else _MOSTLY_ROUNDING
@@ -140,6 +160,7 @@ def solve(
     for summand in problem.summands:
         set_unset_moments(summand.engine, [summand.data].copy)
         summand.engine.columns = summand.engine.columns or summand.data.columns
+        _warn_of_unequal_scales(summand)
     with ExitStack() as resources:
         watchers = [on_step] if on_step else []
         if is_watched() if progress is None else progress:
