@@ -172,6 +172,8 @@ def torch_layer(layer):
             return nn.PReLU(n)
         case mx.SparseLinear(i, o):
             return SparseLinear(i, o)
+        case mx.Parameter(n):
+            return Formula(lambda m, x: m.weight.expand(len(leaves(x)[0]), n), weight=n)
         case mx.Bias(n):
             return Formula(lambda m, x: x + m.bias, bias=n)
         case mx.Diag() | mx.ScalarScale():

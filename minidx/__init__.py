@@ -79,6 +79,7 @@ from minidx.layers.dense import (
     Dense as Dense,
     Diag as Diag,
     Linear as Linear,
+    Parameter as Parameter,
     Projection as Projection,
     ScalarScale as ScalarScale,
 )

@@ -13,6 +13,8 @@ NETS = {
     "Dense": mx.Dense(17, 3),
     "Bias": mx.Bias(5),
     "Diag": mx.Diag(5),
+    "Parameter": mx.Fork(mx.Linear(3, 2), mx.Parameter(2, -0.5)),
+    "Parameter of a tuple": mx.Input((2, 3), ()) >> mx.Parameter(4) >> mx.Linear(4, 2),
     **{
         type(layer).__name__: mx.Linear(5, 9) >> layer
         for layer in (

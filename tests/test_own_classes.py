@@ -167,7 +167,8 @@ def update_by_rows(x, scope):
     ("forward", "message"),
     [
         (lambda x, scope: None, "must return a batched tensor"),
-        (lambda x, scope: ops.batch_mean(x), "must return a batched tensor"),
+        (lambda x, scope: ops.batch_mean(x), r"must return a batched tensor.* in ops\.splat"),
+        (lambda x, scope: (x, ops.batch_mean(x)), r"must return a batched tensor.* in ops\.splat"),
         (lambda x, scope: x[:1], r"declared to give shape \(2,\).*gives \(1,\)"),
         (lambda x, scope: x * scope.uniform((2,)), "test scope.training"),
         (lambda x, scope: x * scope.parameter("a", (0,), 1.0), "shape of '0.a'"),

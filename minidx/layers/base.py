@@ -44,7 +44,17 @@ from minidx.layers.gradient_types import check_gradient_type
 from minidx.layers.mismatch import MismatchError, Placed, given_member, mismatch
 from minidx.layers.scope import Scope, Structure
 from minidx.layers.sizes import filled, names_in
-from minidx.shapes import AnyShape, NestedShape, Shape, Size, is_known, is_tuple, shape_of, show
+from minidx.shapes import (
+    AnyShape,
+    NestedShape,
+    Shape,
+    Size,
+    is_known,
+    is_tuple,
+    leaves,
+    shape_of,
+    show,
+)
 
 if TYPE_CHECKING:
     from minidx.models.model import Model
@@ -228,9 +238,11 @@ class AnyLayer(Config, _Link, abstract=True):
     def _checked_forward(self, x: Value, scope: Scope) -> Value:
         output: Value = self.forward(x, scope)
         if not _is_value(output):
+            is_shared = any(isinstance(y, Tensor) and not y.batched for y in leaves(output))
+            advice = "; wrap a value that all rows share in ops.splat(...)" if is_shared else ""
             raise ConfigError(
                 f"{self!r}.forward must return a batched tensor, or a tuple of two or more, "
-                f"not {output!r}"
+                f"not {output!r}{advice}"
             )
         return output
 

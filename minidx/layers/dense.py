@@ -1,11 +1,11 @@
-"""Layers that multiply or shift the last axis."""
+"""Layers that multiply or shift the last axis, and a bare learned vector."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated, ClassVar, Generic, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeAlias
 
 from minidx import ops
 from minidx.config import INTEGER
-from minidx.gradients import ArrayGrads, TupleGrads
+from minidx.gradients import ArrayGrads, GradClass, TupleGrads
 from minidx.layers import initial
 from minidx.layers.base import I, Layer, N, O, SameShape
 from minidx.layers.initial import BiasGrads, Init
@@ -13,7 +13,7 @@ from minidx.layers.mismatch import mismatch
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
 from minidx.ops.products import linear_along
-from minidx.shapes import AnyShape, PartialShape
+from minidx.shapes import AnyShape, NestedShape, PartialShape
 
 LinearGrads: TypeAlias = TupleGrads[ArrayGrads[tuple[O, I]], BiasGrads[O]]
 ScalarGrads: TypeAlias = ArrayGrads[tuple[Literal[1]]]
@@ -129,3 +129,27 @@ class ScalarScale(SameShape[ScalarGrads]):
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return x * initial.gain(scope, 1)[0]
+
+
+class Parameter(Layer[AnyShape, tuple[N], BiasGrads[N]]):
+    """A learned vector, `weight`, which is the output for every input.
+
+    Use it in a `Fork`, for an unknown coefficient of an equation or for a policy's log standard
+    deviation. The input is ignored, and may be an array of any shape or a tuple. `weight` is in the
+    bias class, so weight decay doesn't apply to it.
+
+    Args:
+        num_features: The size of `weight`.
+        init: The initial value of each element.
+    """
+
+    num_features: N
+    init: float = 0.0
+
+    _takes_tuples: ClassVar[bool] = True
+
+    def output_shape(self, shape: NestedShape | None) -> PartialShape:
+        return (self.num_features,)
+
+    def forward(self, x: Any, scope: Scope) -> Tensor:
+        return ops.splat(scope.parameter("weight", (self.num_features,), self.init, GradClass.BIAS))

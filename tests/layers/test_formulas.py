@@ -178,3 +178,13 @@ def test_lifting_starts_as_the_haar_wavelet():
     model = (mx.Input(1, 4, 4) >> mx.LiftPool2d(4, 4)).build(backend="numpy")
     channels = model(np.arange(1.0, 17).reshape(1, 4, 4)).reshape(4, 4)
     assert channels.tolist() == [[3.5, 5.5, 11.5, 13.5], [1] * 4, [4] * 4, [0] * 4]
+
+
+def test_a_parameter_ignores_its_input_and_gets_no_weight_decay():
+    model = mx.Fork(mx.Linear(4, 1), mx.Parameter(2, -0.5)).build()
+    x, y = X[:, 0], (np.ones((3, 1)), np.full((3, 2), -0.5))
+    trainer = mx.Trainer(model, mx.MultiLoss(mx.MSE(), mx.MSE()), mx.AdamW(weight_decay=1.0))
+    trainer.step(x, y)
+    assert model(x)[1].tolist() == y[1].tolist()
+    trainer.step(x, (y[0], y[1] + 1))
+    assert (model.state_dict()["1.weight"] > -0.5).all()

@@ -47,6 +47,7 @@ class NetWriter:
                     f"Linear(out_features={new}, in_features={last - 1} + 1)",
                     f"GLU({last}, {new}, gate=mx.Swish({new}))",
                     f"SparseLinear(50, {new}, {last})",
+                    f"Parameter({new}, 0.5)",
                 ]
             ),
             pick([f"BatchNorm({shape[0]})", f"PReLU({shape[0]})"]),
