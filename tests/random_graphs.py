@@ -8,6 +8,8 @@ import numpy as np
 
 import minidx as mx
 from minidx import ops
+from minidx.ops.derivatives import jacobians
+from minidx.shapes import leaves
 
 _SIZES = (1, 2, 3, 4, 5, 8, 9, 17)
 _MOST_ELEMENTS = 4000
@@ -264,3 +266,168 @@ def random_graph(seed):
     rng = random.Random(seed)
     shape = [rng.choice(_SIZES) for _ in range(rng.randint(1, 3))]
     return mx.Input(*shape) >> Tangle(seed, is_sparse=seed % 4 == 3)
+
+
+class _NestedGrowth(_Growth):
+    """A growth with scans and derivatives of random functions, which read the values around them.
+
+    Any operand may be batched or shared. The `reference` computes the same numbers in another way:
+    it unrolls scans, and swaps forward mode and reverse mode.
+    """
+
+    def __init__(self, seed, values, scope, indices, reference, depth=0, parameters=None):
+        super().__init__(seed, values, scope, indices)
+        self.seed, self.reference, self.depth = seed, reference, depth
+        self.parameters = {} if parameters is None else parameters
+        self.steps = [*_PLAIN, "linear", *["taken", "padded", "stacked", "convolved"] * 2]
+        self.steps += ["sparse"] * 6 * (indices is not None)
+        self.steps += ["scanned", "derived"] * (10, 4, 0)[depth] + ["convolved"] * 4 * (not depth)
+
+    def _parameter(self, shape):
+        """A function that is traced again gets the same parameters."""
+        name = f"w{self.seed}_{len(self.weights)}"
+        if name not in self.parameters:
+            self.parameters[name] = self.scope.parameter(
+                name, shape, lambda r, s: r.normal(0, 0.5, s)
+            )
+        self.weights.append(self.parameters[name])
+        return self.weights[-1]
+
+    def weight(self, *shape):
+        """Any value, batched or not, except that a sparse op's table must be shared."""
+        is_table = shape[-1:] in ((TABLE_ROWS,), (TABLE_ROWS + 2,))
+        if is_table or self.pick([True, False]):
+            return super().weight(*shape)
+        return self.fitted(self.pick(self.values), shape)
+
+    def fitted(self, a, shape):
+        """Elements of `a` in `shape`: a view, a concat, a broadcast, or `a` itself."""
+        if a.shape == shape:
+            return a
+        flat, size = ops.reshape(a, (-1,)), math.prod(shape)
+        if (missing := size - flat.shape[0]) <= 0:
+            return ops.reshape(self.pick([flat[:size], flat[-size:], flat[::-1][:size]]), shape)
+        if self.pick([True, False]):
+            return ops.reshape(ops.concat([flat, super().weight(missing)]), shape)
+        return self.fitted(ops.broadcast_to(flat, (size // flat.shape[0] + 1, *flat.shape)), shape)
+
+    def small(self, a):
+        """`a`, or a part of it if it is large."""
+        return a if math.prod(a.shape) <= 20 else self.fitted(a, self.pick(_SMALL_SHAPES))
+
+    def function(self, seed, arguments):
+        """The growth of a random function of `arguments`, which is the same for the same seed."""
+        around = self.values[:2] + self.values[-2:]
+        inner = _NestedGrowth(
+            seed,
+            [*around, *arguments],
+            self.scope,
+            self.indices,
+            self.reference,
+            self.depth + 1,
+            self.parameters,
+        )
+        first = inner.pick(arguments)
+        inner.values.append(first * ops.cos(inner.fitted(inner.pick(inner.values), first.shape)))
+        inner.grow(inner.rng.randint(0, 3), inner.steps)
+        return inner
+
+    def scanned(self, a):
+        seed, length = self.rng.getrandbits(32), self.pick([1, 2, 3, 4])
+        reverse = self.pick([True, False])
+        states = [self.small(self.pick(self.values)) for _ in range(self.rng.randint(1, 3))]
+        xs = [a if a.shape[0] == length else self.fitted(a, (length, *self.pick(_SMALL_SHAPES)))]
+        xs += [self.weight(length, *self.pick(_SMALL_SHAPES)) for _ in range(self.pick([0, 1]))]
+
+        def step(state, x):
+            inner = self.function(seed, [*leaves(state), *leaves(x)])
+            pool = inner.values + inner.values[4:] + inner.values[-2:] * 3
+            new = [inner.fitted(inner.pick(pool), old.shape) for old in leaves(state)]
+            last = inner.small(inner.values[-1])
+            return _packed(new), (last, inner.small(inner.pick(pool + new * 4)))
+
+        scan = _unrolled_scan if self.reference else ops.scan
+        found = leaves(scan(step, _packed(states), _packed(xs), reverse=reverse))
+        self.values += self.rng.sample(found, self.pick([0, 1, 2]))
+        return self.pick([found[-2], self.pick(found)])
+
+    def derived(self, a):
+        x = self.small(a)
+        inner = self.function(self.rng.getrandbits(32), [x])
+        y = inner.small(inner.values[-1])
+        y = ops.sin(y + self.fitted(x, y.shape))
+        way, v = self.pick(["grad", "jvp", "jacobian"]), self.weight(*x.shape)
+        if way == "jvp":
+            if not self.reference:
+                return ops.jvp(y, x, v)
+            return ops.sum(jacobians(y, [x])[0] * v, range(-len(x.shape), 0))
+        y = ops.mean(y) if way == "grad" else y
+        if not self.reference:
+            return ops.reshape(getattr(ops, way)(y, x), (*y.shape, -1))
+        units = np.eye(math.prod(x.shape)).reshape(-1, *x.shape)
+        return ops.stack([ops.jvp(y, x, ops.constant(unit)) for unit in units], -1)
+
+    def taken(self, a):
+        size = a.shape[axis := self.axis(a)]
+        fixed = [self.rng.randrange(-size, size) for _ in range(self.pick([1, 2, 4]))]
+        computed = ops.round(3 * ops.sin(self.weight(2) + 0.1))
+        return ops.take(a, self.pick([fixed, fixed[0], computed]), self.pick([axis, axis, None]))
+
+    def padded(self, a):
+        widths = [[self.pick([0, 0, 1, 2]) for _ in "ab"] for _ in a.shape]
+        mode = self.pick(["constant", "constant", "edge", "reflect", "symmetric", "wrap"])
+        return ops.pad(a, widths, mode, constant_values=self.pick([0, 0.3]))
+
+    def stacked(self, a):
+        parts = [a, *(self.weight(*a.shape) for _ in range(self.pick([0, 1, 2])))]
+        whole = ops.stack(self.rng.sample(parts, len(parts)), self.rng.randint(0, len(a.shape)))
+        return self.sliced(whole) if len(a.shape) > 2 or self.pick([True, False]) else whole
+
+    def convolved(self, a):
+        groups, inputs, outputs = (self.pick([1, 1, 2, 3]) for _ in range(3))
+        space = self.pick([(5,), (24,), (40,), (4, 5), (3, 17)])
+        kernel = [self.rng.randint(1, min(3, n - 2)) for n in space]
+        shapes = (groups * inputs, *space), (groups * outputs, inputs, *kernel)
+        operands = self.rng.sample([lambda s: self.fitted(a, s), lambda s: self.weight(*s)], 2)
+        x, weight = (operand(shape) for operand, shape in zip(operands, shapes, strict=True))
+        geometry = self.pick([(1, 0), (1, "same"), (1, "causal"), (2, 1), (3, "causal")])
+        y = ops.conv(x, weight, *geometry, dilation=self.pick([1, 2]), groups=groups)
+        return y / math.sqrt(math.prod(weight.shape[1:]))
+
+
+_SMALL_SHAPES = ((), (1,), (2,), (3,), (5,), (9,), (2, 2), (3, 2), (17,))
+
+
+def _packed(tensors):
+    return tuple(tensors) if len(tensors) > 1 else tensors[0]
+
+
+def _unrolled_scan(step, state, xs, reverse):
+    ys = []
+    for t in range(leaves(xs)[0].shape[0])[:: -1 if reverse else 1]:
+        state, y = step(state, _packed([x[t] for x in leaves(xs)]))
+        ys.insert(0 if reverse else t, y)
+    return state, tuple(map(ops.stack, zip(*ys, strict=True)))
+
+
+class NestedTangle(mx.AnyLayer):
+    """A random graph with scans and derivatives. A third of the seeds take indices."""
+
+    seed: int
+    reference: bool = False
+
+    def forward(self, x, scope):
+        indices = x if self.seed % 3 == 2 else None
+        growth = _NestedGrowth(self.seed, [], scope, indices, self.reference)
+        if indices is not None:
+            x = ops.sparse_linear(x[x.shape[0] // 2 :], growth._parameter((3, TABLE_ROWS)))
+        shared = ops.batch_mean(x) if scope.training else ops.constant(np.full(x.shape, 0.3))
+        growth.values += [growth._parameter(x.shape), shared, x * growth._parameter(x.shape)]
+        growth.grow(growth.rng.randint(2, 4), growth.steps)
+        return ops.concat([ops.reshape(a, (-1,)) for a in growth.values[2:]])
+
+
+def random_nested_graph(seed, *, reference=False):
+    rng = random.Random(seed)
+    shape = [rng.choice(_SIZES[:-1]) for _ in range(rng.randint(1, 2))]
+    return mx.Input(*shape) >> NestedTangle(seed, reference)
