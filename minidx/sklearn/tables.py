@@ -16,13 +16,14 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from minidx import tables
 from minidx.config import is_whole
 from minidx.errors import DataError
+from minidx.models.aliases import AnyModel
 from minidx.shapes import Array, FloatArray
-from minidx.tables.cells import tidy
-from minidx.tables.files import frame_columns
+from minidx.tables.cells import category_key, empty_keys, spelling, tidy
+from minidx.tables.encoding import CategoryCode
+from minidx.tables.files import as_cell, frame_columns
+from minidx.tables.prediction import encoding_in
 from minidx.tables.wording import Alert, Caller, called_from
 from minidx.training.options import INSIDE_0_1
-
-_TARGET = "<target>"
 
 
 def _columns(X: object) -> tuple[dict[str, Any], bool]:
@@ -46,6 +47,23 @@ def _is_numeric(column: ArrayLike) -> bool:
         return False
     values = cells.astype(float)
     return len(np.unique(values[~np.isnan(values)])) > 1
+
+
+def _target_name(y: object, columns: dict[str, Any]) -> str:
+    """The name of a Series, unless it is blank or also a column's."""
+    name = getattr(y, "name", None)
+    is_usable = isinstance(name, str) and tidy(name) not in ("", *map(tidy, columns))
+    return tidy(str(name)) if is_usable else "<target>"
+
+
+def _name_labels(model: AnyModel, classes: Array) -> None:
+    """Replace the labels 0, 1, ... by `classes`, unless a table would merge or skip some."""
+    encoding, names = encoding_in(model), tuple(spelling(as_cell(label)) for label in classes)
+    empty = empty_keys(encoding.missing)
+    if len(set(names)) == len(names) and empty.isdisjoint(map(str.casefold, names)):
+        match_case = len({category_key(name, False) for name in names}) < len(names)
+        target = CategoryCode(encoding.target.name, len(names), names, match_case)
+        dataclasses.replace(encoding, target=target).attach_to(model)
 
 
 class _TableEstimator(BaseEstimator):
@@ -75,18 +93,18 @@ class _TableEstimator(BaseEstimator):
         elif self.verbose:
             print(message)
 
-    def _suggested(self, table: dict[str, Any]) -> tables.RunConfig:
+    def _suggested(self, table: dict[str, Any], target: str) -> tables.RunConfig:
         """The user chose these columns, so numbers are used even if they look like row numbers."""
 
         messages: list[str] = []
 
         def suggest(numbers: list[str]) -> tables.RunConfig:
             kinds: dict[str, Any] = {"numbers": numbers, "categories": []}
-            kinds[self._target_kind] = [*kinds[self._target_kind], _TARGET]
+            kinds[self._target_kind] = [*kinds[self._target_kind], target]
             messages.clear()
-            return tables.suggest(table, _TARGET, small=self.small, report=messages.append, **kinds)
+            return tables.suggest(table, target, small=self.small, report=messages.append, **kinds)
 
-        config, used = None, {_TARGET}
+        config, used = None, {target}
         # This fails if it leaves out every column. Any other error recurs in the second call.
         with suppress(DataError):
             config = suggest([])
@@ -99,9 +117,10 @@ class _TableEstimator(BaseEstimator):
         return config
 
     @called_from(Caller.ESTIMATOR)
-    def _fit(self, X: object, targets: Array) -> None:
+    def _fit(self, X: object, y: object, targets: Array) -> None:
         columns, is_named = _columns(X)
-        config = self._suggested(table := columns | {_TARGET: targets})
+        target = _target_name(y, columns)
+        config = self._suggested(table := columns | {target: targets}, target)
         seed = self.random_state
         seed = seed if is_whole(seed) else check_random_state(seed).randint(2**31)
         changes: dict[str, Any] = {"epochs": self.epochs, "members": self.members, "seed": seed}
@@ -147,7 +166,9 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
 
     Attributes:
         classes_ (ndarray): The classes, sorted.
-        model_ (Model): The fitted model. Its labels are indices into `classes_`.
+        model_ (Model): The fitted model, whose outputs are in the order of `classes_`. Its target
+            is named after `y`. Its labels are the classes as text, or their indices if a table
+            can't hold them, as when one is "NA".
         scores_ (dict[str, float]): The out-of-fold scores, as in `minidx.tables.Result`.
         config_ (RunConfig): The run config that was trained.
     """
@@ -166,7 +187,8 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
         classes, indices = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise DataError(f"y needs two or more classes, but has {len(classes)} class")
-        self._fit(X, indices)
+        self._fit(X, y, indices)
+        _name_labels(self.model_, classes)
         self.classes_ = classes
         return self
 
@@ -198,7 +220,7 @@ class TableRegressor(RegressorMixin, _TableEstimator):
         verbose: Whether to print the decision on each column and show a progress bar.
 
     Attributes:
-        model_ (Model): The fitted model.
+        model_ (Model): The fitted model. Its target is named after `y`.
         scores_ (dict[str, float]): The out-of-fold scores, as in `minidx.tables.Result`.
         config_ (RunConfig): The run config that was trained.
     """
@@ -213,7 +235,7 @@ class TableRegressor(RegressorMixin, _TableEstimator):
                 features)`.
             y: One number for each row. Rows where it is NaN are skipped.
         """
-        self._fit(X, column_or_1d(y, warn=True))
+        self._fit(X, y, column_or_1d(y, warn=True))
         return self
 
     def predict(self, X: object) -> FloatArray:

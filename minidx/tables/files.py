@@ -64,7 +64,7 @@ def text_lines(path: Path, encoding: str) -> Generator[str]:
         raise DataError(f"{path} is a truncated or damaged GZIP file ({error})") from error
 
 
-def _as_cell(value: object) -> str:
+def as_cell(value: object) -> str:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, float | np.floating):
@@ -83,7 +83,7 @@ def spreadsheet_lines(path: Path) -> Generator[str]:
     except (CalamineError, OSError) as error:
         raise DataError(f"can't read the spreadsheet {path}: {error}") from error
     for row in rows:
-        csv.writer(line := io.StringIO()).writerow(map(_as_cell, row))
+        csv.writer(line := io.StringIO()).writerow(map(as_cell, row))
         yield line.getvalue()
 
 
@@ -141,4 +141,4 @@ def frame_rows(columns: list[tuple[str, Any]]) -> Iterator[tuple[str, ...]]:
         raise DataError(f"the columns differ in length: {sorted(lengths)}")
     for start in range(0, max(lengths, default=0), _ROWS_A_FETCH):
         parts = (column[start : start + _ROWS_A_FETCH] for _, column in columns)
-        yield from zip(*(map(_as_cell, part) for part in parts), strict=True)
+        yield from zip(*(map(as_cell, part) for part in parts), strict=True)

@@ -193,3 +193,37 @@ def test_an_estimator_uses_a_column_that_looks_like_row_numbers(x):
 def test_a_bad_level_is_named(level):
     with pytest.raises(mx.ConfigError, match="level must be"):
         TableRegressor().predict_interval([[1.0]], level)
+
+
+QUICK = {"small": True, "epochs": 3, "backend": "numpy"}
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels"),
+    [
+        (["apple", "Pear"], ("Pear", "apple")),
+        ([2009.0, 7.0], ("7", "2009")),
+        ([True, False], ("False", "True")),
+        (["aa", "Aa"], ("Aa", "aa")),
+        (["NA", "EU"], None),
+        (["1", "1.0"], None),
+    ],
+)
+def test_a_classifiers_model_keeps_the_names(classes, labels, tmp_path):
+    frame = pd.DataFrame({"x": np.arange(40) % 4, "kind": classes * 20})
+    fitted = TableClassifier(**QUICK).fit(frame[["x"]], frame.kind)
+    fitted.model_.save(tmp_path / "model")
+    model = mx.load(tmp_path / "model", backend="numpy")
+    assert tables.predict(model, frame).labels == (labels or ("0", "1"))
+    if labels:
+        found = tables.evaluate(model, frame)
+        assert (found.rows, found.labels) == (40, labels)
+        assert found.scores["accuracy"] == fitted.score(frame, frame.kind)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("y", "y"), ("x", "<target>"), (None, "<target>")])
+def test_a_regressors_model_keeps_the_targets_name(name, kept):
+    x, y = pd.DataFrame({"x": np.arange(40) % 4}), pd.Series(np.arange(40) / 3, name=name)
+    fitted = TableRegressor(**QUICK).fit(x, y)
+    found = tables.evaluate(fitted.model_, x.assign(**{kept: y}))
+    assert found.scores["R2"] == pytest.approx(fitted.score(x, y), abs=1e-4)
