@@ -22,7 +22,7 @@ from minidx.shapes import leaves
 from minidx.tables.cells import name_key, tidy
 from minidx.tables.dates import FEATURES, width_of
 from minidx.tables.reader import DEFAULT_FORMAT, TableFormat
-from minidx.tables.wording import counted
+from minidx.tables.wording import counted, option
 
 _NAME = Rule("a column's name", lambda name: isinstance(name, str) and bool(name_key(name)))
 _SIZE = Rule(
@@ -157,7 +157,9 @@ class RunConfig(Section):
         if traced.input_shape != (width,):
             yield (
                 f"net: it takes shape {traced.input_shape}, but the columns' sizes add up to "
-                f"{width}; give its first layers {counted(width, 'input')}"
+                f"{width}; give its first layers {counted(width, 'input')}, or run "
+                f"{option('init')} again with {option('ignore')} or {option('category')} for the "
+                "column that you changed"
             )
         if traced.output_shape != (self.target.size,):
             yield (

@@ -108,7 +108,8 @@ def test_faults_in_all_parts_are_listed(tmp_path):
 def test_a_config_made_in_python_is_checked_too():
     with pytest.raises(mx.ConfigError, match="batch_size"):
         dataclasses.replace(CONFIG, batch_size=0)
-    with pytest.raises(mx.ConfigError, match="give its first layers 4 inputs"):
+    advice = "give its first layers 4 inputs, or run suggest again with ignore= or categories="
+    with pytest.raises(mx.ConfigError, match=advice):
         dataclasses.replace(CONFIG, net=mx.Linear(3, 2))
 
 
