@@ -1,7 +1,7 @@
 """Applying an `Encoding`: from a table's columns to the net's input."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -103,7 +103,8 @@ class Encoder:
             if len(self._examples[name]) < 3:
                 self._examples[name][cell] = None
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report, truncated: Collection[str] = ()) -> None:
+        """The `truncated` columns had more categories in training than they have inputs."""
         for code in self._codes:
             if count := self._empty[code.name]:
                 filled = code.shown(code.fill) if isinstance(code, NumberCode) else "no category"
@@ -115,7 +116,8 @@ class Encoder:
                     f"{low} to {high}, where predictions can't be trusted"
                 )
             if count := self._unseen[code.name]:
+                which = "that has no input" if code.name in truncated else "unseen in training"
                 report(
-                    f"{code.name!r}: {counted(count, 'cell')} with a category unseen in training, "
+                    f"{code.name!r}: {counted(count, 'cell')} with a category {which}, "
                     f"such as {listed(self._examples[code.name])}, taken as no category"
                 )

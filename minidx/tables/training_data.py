@@ -44,7 +44,13 @@ def read_examples(config: RunConfig, table: Source, report: Report) -> Examples:
     if isinstance(label_code, CategoryCode):
         y = indices_of(label_code, values[target.name])
     x = (encoder := Encoder(encoding)).encode(values)
-    encoder.report(report)
+    truncated = [
+        c.name
+        for c in config.columns
+        if c.kind == "category"
+        and len(spellings(Counter(values[c.name][seen]), c.match_case)) > c.size
+    ]
+    encoder.report(report, truncated)
     if len(inputs) > 1:
         for name in leaking_columns({c.name: values[c.name] for c in config.columns}, y):
             warning = (
@@ -127,7 +133,7 @@ def _learn(column: Column, values: Array, report: Report) -> NumberCode | Catego
     if len(groups) > column.size:
         report(
             f"{column.name!r} has {len(groups):,} categories but size {column.size:,}, so the "
-            "rarest count as unseen"
+            'rarest get no input; to use them, raise its "size" and the input size of the net'
         )
     categories = in_order(group[0] for group in groups[: column.size])
     return CategoryCode(column.name, column.size, categories, column.match_case)

@@ -109,7 +109,8 @@ def test_a_table_with_more_or_fewer_categories_than_the_config(path):
     columns = fruit()
     columns["farm"][:5] = ["south"] * 5
     model = train(three, write(path, columns), messages := []).model
-    assert "4 categories but size 3" in messages[0]
+    assert "4 categories but size 3" in messages[0] and 'raise its "size"' in messages[0]
+    assert "5 cells with a category that has no input, such as 'south'" in messages[1]
     assert encoding_in(model).inputs[1].categories == ("east", "north", "west")
     assert tables.predict(model, path).probabilities.shape == (120, 2)
     two = config_for(path, "grade")
