@@ -152,7 +152,11 @@ class Header:
             layers.splitlines(),
             [f"input[{k}]: {text}" for k, text in enumerate(legend.inputs)],
             [f"output[{k}]: {text}" for k, text in enumerate(legend.outputs)],
-            [f"The largest of these is the prediction of {legend.labels_of}."]
+            [
+                f"The largest of these is the prediction of {legend.labels_of}.",
+                "They are logits: apply softmax to them to get probabilities.",
+                f"{self._prefix}_label(k) returns the label of output[k].",
+            ]
             if legend.labels_of is not None
             else [],
             wrapped(

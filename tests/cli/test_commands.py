@@ -169,6 +169,8 @@ def test_export(run):
     np.testing.assert_allclose(output, mx.load("model", backend="numpy")(x), atol=1e-5)
     assert "bytes" in run("export model -o net.h --name fruit").out
     assert all(word in Path("net.h").read_text() for word in ("fruit_forward", "north", "poor"))
+    opening = Path("net.h").read_text().partition("*/")[0]
+    assert all(word in opening for word in ("logits", "softmax", "fruit_label(k)"))
     assert run("export model -o small.h --integers int8 --data fruit.csv").status == 0
     assert "int8_t" in Path("small.h").read_text()
 
