@@ -20,7 +20,7 @@ from minidx.models.aliases import AnyModel
 from minidx.shapes import Array, FloatArray
 from minidx.tables.cells import category_key, empty_keys, spelling, tidy
 from minidx.tables.encoding import CategoryCode
-from minidx.tables.files import as_cell, frame_columns
+from minidx.tables.files import ONE_ROW, as_cell, frame_columns
 from minidx.tables.prediction import encoding_in
 from minidx.tables.wording import Alert, Caller, called_from
 from minidx.training.options import INSIDE_0_1
@@ -36,6 +36,7 @@ def _columns(X: object) -> tuple[dict[str, Any], bool]:
     if (array := np.asarray(rows, None if isinstance(rows, np.ndarray) else object)).ndim != 2:
         raise DataError(
             f"X needs rows and columns, but is a {type(X).__name__} of shape {array.shape}"
+            + f"; {ONE_ROW}" * hasattr(X, "keys")
         )
     return {f"x{k}": column for k, column in enumerate(array.T)}, False
 
@@ -179,8 +180,8 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
         """Train the classifier.
 
         Args:
-            X: A pandas or Polars DataFrame, a dict of columns, or an array of shape `(rows,
-                features)`.
+            X: A pandas or Polars DataFrame, a dict of columns, a list of dicts, or an array of
+                shape `(rows, features)`.
             y: One label for each row, with two or more classes in all.
         """
         check_classification_targets(labels := column_or_1d(y, warn=True))
@@ -231,8 +232,8 @@ class TableRegressor(RegressorMixin, _TableEstimator):
         """Train the regressor.
 
         Args:
-            X: A pandas or Polars DataFrame, a dict of columns, or an array of shape `(rows,
-                features)`.
+            X: A pandas or Polars DataFrame, a dict of columns, a list of dicts, or an array of
+                shape `(rows, features)`.
             y: One number for each row. Rows where it is NaN are skipped.
         """
         self._fit(X, y, column_or_1d(y, warn=True))

@@ -18,6 +18,7 @@ from minidx.files import failing_to
 from minidx.tables.wording import option
 
 STANDARD_INPUT = Path("-")
+ONE_ROW = "for one row, pass [dict(row)]"
 
 _PARQUET = """
     SELECT coalesce(COLUMNS(*)::VARCHAR, '') FROM read_parquet($path, hive_partitioning = false)
@@ -116,7 +117,10 @@ def _top_names(schema: list[tuple[Any, ...]]) -> tuple[str, ...]:
 
 
 def frame_columns(frame: Any) -> list[tuple[str, Any]] | None:
-    """The names and columns of a pandas or Polars frame, or of a dict of arrays."""
+    """The names and columns of a pandas or Polars frame, a dict of columns or a list of rows."""
+    if isinstance(frame, list | tuple) and frame and all(isinstance(r, Mapping) for r in frame):
+        names = dict.fromkeys(name for row in frame for name in row)
+        return [(str(name), [row.get(name) for row in frame]) for name in names]
     if isinstance(frame, Mapping):
         return [(str(name), column) for name, column in frame.items()]
     if hasattr(frame, "iloc") and hasattr(frame, "columns"):
@@ -135,7 +139,7 @@ def frame_rows(columns: list[tuple[str, Any]]) -> Iterator[tuple[str, ...]]:
         if isinstance(column, str | bytes) or not isinstance(column, Sized):
             raise DataError(
                 f"the column {name!r} must be a list or an array with one value per row, not a "
-                f"{type(column).__name__}"
+                f"{type(column).__name__}; {ONE_ROW}"
             )
     if len(lengths := {len(column) for _, column in columns}) > 1:
         raise DataError(f"the columns differ in length: {sorted(lengths)}")

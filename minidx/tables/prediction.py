@@ -65,8 +65,8 @@ def predict(
 
     Args:
         model: A model from `train`, or one loaded from its file.
-        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, or
-            a dict of columns.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, a
+            dict of columns, or a list of dicts with one for each row.
         format: How the table is written, where that can't be detected.
         report: A function that receives each message about the data as one line of text. The
             default prints to standard error.

@@ -27,8 +27,8 @@ from minidx.tables.cells import (
 from minidx.tables.pieces import DateOrders, Piece
 from minidx.tables.wording import Report, counted, listed, option, quoted
 
-Source: TypeAlias = "PathLike | Frame | Mapping[str, Any]"
-"""The path of a file, "-" for standard input, a pandas or Polars frame, or a dict of columns."""
+Source: TypeAlias = "PathLike | Frame | Mapping[str, Any] | Sequence[Mapping[Any, Any]]"
+"""A path, "-" for standard input, a pandas or Polars frame, a dict of columns or a list of rows."""
 
 
 class Frame(Protocol):
@@ -138,8 +138,8 @@ class Table:
             self.categorical = {k for k, (_, c) in enumerate(columns) if files.is_categorical(c)}
         else:
             raise DataError(
-                "a table is the path of a file, or a pandas or Polars DataFrame, not a "
-                f"{type(source).__name__}"
+                "a table is the path of a file, a pandas or Polars DataFrame, a dict of columns or "
+                f"a list of one or more dicts, not this {type(source).__name__}; {files.ONE_ROW}"
             )
         self.indices = self.find(wanted)
 

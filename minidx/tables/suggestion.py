@@ -29,8 +29,8 @@ def suggest(
     left out. Every decision is reported with its reason.
 
     Args:
-        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, or
-            a dict of columns.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, a
+            dict of columns, or a list of dicts with one for each row.
         target: The name of the column to predict.
         numbers: Names of columns to read as numbers, whatever they look like. List the target here
             to force regression.

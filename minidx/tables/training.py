@@ -73,8 +73,8 @@ def train(
 
     Args:
         config: The run config, from `suggest` or `RunConfig.load`.
-        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, or
-            a dict of columns.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, a
+            dict of columns, or a list of dicts with one for each row.
         checkpoint: The path of a checkpoint file. It is written after an epoch once a minute, on
             Ctrl-C and after the last epoch. The files of further ensemble members end in `.2`, `.3`
             and so on.

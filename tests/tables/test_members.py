@@ -227,3 +227,11 @@ def test_a_regressors_model_keeps_the_targets_name(name, kept):
     fitted = TableRegressor(**QUICK).fit(x, y)
     found = tables.evaluate(fitted.model_, x.assign(**{kept: y}))
     assert found.scores["R2"] == pytest.approx(fitted.score(x, y), abs=1e-4)
+
+
+def test_an_estimator_takes_records():
+    frame = pd.DataFrame(fruit())
+    fitted = TableRegressor(**QUICK).fit(frame[["mass", "farm"]].to_dict("records"), frame.price)
+    with pytest.raises(mx.DataError, match=r"pass \[dict\(row\)\]"):
+        fitted.predict(row := frame.iloc[0])
+    assert fitted.predict([dict(row)]) == fitted.predict(frame[:1])

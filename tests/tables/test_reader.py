@@ -291,6 +291,22 @@ def test_a_single_value_is_not_taken_for_a_column(value):
         read({"mass": value}, ["mass"])
 
 
+def test_records_give_the_files_values():
+    records = pd.DataFrame(VALUES).to_dict("records")
+    del records[3]["kind"]
+    assert read(records) == VALUES
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [(dict, "one value per row"), (pd.Series, "a dict of columns")]
+)
+def test_one_row_gets_advice_that_works(make, message):
+    row = make({"mass": 3.5})
+    with pytest.raises(mx.DataError, match=rf"{message}.*pass \[dict\(row\)\]"):
+        read(row, ["mass"])
+    assert read([dict(row)], ["mass"]) == read({"mass": [3.5]}, ["mass"])
+
+
 def test_a_spreadsheet_with_a_title(tmp_path):
     book = openpyxl.Workbook()
     for row in [["Harvest"], [], list(VALUES), *zip(*VALUES.values(), strict=True)]:
