@@ -49,8 +49,7 @@ class Intervals:
     def in_model(cls, model: AnyModel) -> Self:
         if (text := engine_of(model).attachments.get(_SECTION)) is None:
             raise ConfigError(
-                "this model has no intervals; they need a number as the target, and training with "
-                '"validation" above 0'
+                'this model has no intervals; they need training with "validation" above 0'
             )
         try:
             found = parse_as(cls, text)

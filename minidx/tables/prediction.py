@@ -163,6 +163,8 @@ def _outputs(model: Model[Any, Any, Any], piece: Piece, x: FloatArray) -> FloatA
 def _half_widths(model: Model[Any, Any, Any], interval: float | None) -> _Widths:
     if interval is None:
         return None
+    if encoding_in(model).labels:
+        raise ConfigError("a classifier has no intervals; they are for regression only")
     INSIDE_0_1.check("interval", interval)
     return functools.partial(Intervals.in_model(model).half_widths, level=interval)
 

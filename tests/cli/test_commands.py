@@ -196,6 +196,7 @@ def test_export(run):
         (f"{TRAIN} --backend gpu", "backend"),
         ("predict fruit.csv model", "not a safetensors file"),
         (f"{PREDICT} --keep nothing", "no column 'nothing'"),
+        (f"{PREDICT} --interval 0.9", "for regression only"),
         ("plot fruit.csv", "fruit.csv"),
         ("export model -o net.txt", ".onnx"),
         ("export model -o net.h --integers int8", "--data"),
