@@ -349,6 +349,9 @@ def export(
     data: Annotated[
         Path | None, Option(metavar="TABLE", help="Typical rows, for calibrating --integers.")
     ] = None,
+    stream: Annotated[
+        bool, Option("--stream", help="Export a C function that computes one time step a call.")
+    ] = False,
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
@@ -360,8 +363,8 @@ def export(
     suffix = output.suffix.lower()
     if suffix not in _EXPORTS:
         raise ConfigError(f"{output} must end in .h, for C, or in .onnx")
-    if suffix != ".h" and (name or integers or data):
-        raise ConfigError("--name, --integers and --data are only for C headers")
+    if suffix != ".h" and (name or integers or data or stream):
+        raise ConfigError("--name, --integers, --data and --stream are only for C headers")
     if (integers is None) != (data is None):
         raise ConfigError("--integers needs --data to calibrate on, and --data has no other use")
     loaded, calibration = mx.load(model, backend="numpy"), None
@@ -375,7 +378,8 @@ def export(
     if suffix == ".onnx":
         mx.export_onnx(loaded, output)
     else:
-        print(
-            mx.export_c(loaded, output, name or "net", integers=integers, calibration=calibration)
+        report = mx.export_c(
+            loaded, output, name or "net", integers=integers, calibration=calibration, stream=stream
         )
+        print(report)
     print(f"wrote {output}")

@@ -175,6 +175,13 @@ def test_export(run):
     assert "int8_t" in Path("small.h").read_text()
 
 
+def test_export_a_stream(run):
+    (model := (mx.Input(5, 2) >> mx.GRU(2, 3)).build(seed=0, backend="numpy")).save("gru")
+    mx.export_c(model, "python.h", stream=True)
+    assert "net_step" in run("export gru -o net.h --stream").out
+    assert Path("net.h").read_text() == Path("python.h").read_text()
+
+
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
@@ -201,6 +208,8 @@ def test_export(run):
         ("export model -o net.txt", ".onnx"),
         ("export model -o net.h --integers int8", "--data"),
         ("export model -o net.onnx --name x", "for C"),
+        ("export model -o net.onnx --stream", "for C"),
+        ("export model -o net.h --stream --integers int8 --data fruit.csv", "leave integers out"),
         ("export model -o net.h --name 1x", "name"),
     ],
 )
