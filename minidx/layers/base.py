@@ -6,6 +6,7 @@ They share a file to avoid an import cycle: a layer's `>>` makes a `Sequential`,
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import (
     TYPE_CHECKING,
@@ -42,6 +43,7 @@ from minidx.gradients import Gradients, TupleGrads
 from minidx.layers.annotations import Declared, check_output, declared_by
 from minidx.layers.gradient_types import check_gradient_type
 from minidx.layers.mismatch import MismatchError, Placed, given_member, mismatch
+from minidx.layers.padding import warn_of_bidirectional
 from minidx.layers.scope import Scope, Structure
 from minidx.layers.sizes import filled, names_in
 from minidx.shapes import (
@@ -296,9 +298,11 @@ class AnyLayer(Config, _Link, abstract=True):
             ShapeError: If the net's input shape is not fully known. Start the net with `Input`.
         """
         # Imported here to avoid a cycle: models import layers.
-        from minidx.models.model import build
+        from minidx.models.model import build, engine_of
 
-        return build(self, seed, dtype, backend, threads, scale)
+        model = build(self, seed, dtype, backend, threads, scale)
+        warn_of_bidirectional(engine_of(model).traced.inference.trace)
+        return model
 
 
 class _MayBeAnything(Protocol):
@@ -471,7 +475,21 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
 
     def _check(self) -> None:
         check_members("Sequential", self.layers)
-        self.output_shape(None)
+        try:
+            self.output_shape(None)
+        except MismatchError as error:
+            raise self._advise_input(error) from None
+
+    def _advise_input(self, error: MismatchError) -> MismatchError:
+        """Add advice to the error, if the layer at fault may fit an input with one more axis."""
+        # A user's shape rule may fail in any way on a shape that it was not written for.
+        with suppress(Exception):
+            if not self.input and (assumed := self.input_shape()):
+                shape: NestedShape | None = with_leading((None,), assumed)
+                for layer in self.layers[: int(error.mismatch.layer.position[0]) + 1]:
+                    shape = layer._shape_after(shape)
+                return MismatchError(replace(error.mismatch, assumed=assumed))
+        return error
 
     def _arguments(self) -> tuple[AnyLayer | Input, ...]:
         return (Input._of(self.input), *self.layers) if self.input else self.layers

@@ -35,7 +35,8 @@ class Mismatch:
 
     `source` is the layer that produced the shape, and `through` the last layer that passed it on
     unchanged. If `source` gives a tuple, `member` is the path to `shape` in it. When a container's
-    own members disagree, `shape` is `None` and `needs` is the whole message.
+    own members disagree, `shape` is `None` and `needs` is the whole message. `assumed` is the
+    input shape that a chain without an `Input` was checked with, if more axes might fit.
     """
 
     layer: Placed
@@ -45,6 +46,7 @@ class Mismatch:
     source: Placed | None = None
     through: Placed | None = None
     member: tuple[int, ...] = ()
+    assumed: NestedShape | None = None
 
     def under(self, index: int | str) -> Self:
         """The same mismatch, with positions counted from the container that holds it at `index`."""
@@ -61,6 +63,11 @@ class Mismatch:
         given = f"{self.source} gives" if self.source else "its input has"
         through = f" (through {str(self.through).rstrip(',')})" if self.through else ""
         fix = f"; {self.fix} would fit" if self.fix else ""
+        if self.assumed:
+            fix += (
+                f"; but if this chain's input has more axes than {show(self.assumed)}, start the "
+                "chain with Input(...), even inside a branch"
+            )
         member = f" in member {'.'.join(map(str, self.member))}" if self.member else ""
         return (
             f"{self.layer} {self.needs}, but {given} shape {show(self.shape)}{member}{through}{fix}"
@@ -74,6 +81,11 @@ class MismatchError(ShapeError):
 
     def __reduce__(self) -> tuple[object, ...]:
         return ShapeError, (str(self),)
+
+
+# Tracebacks show the public class, which is the one to catch.
+MismatchError.__module__ = "minidx"
+MismatchError.__name__ = MismatchError.__qualname__ = ShapeError.__name__
 
 
 def mismatch(

@@ -113,10 +113,12 @@ class Last(Layer[AnyShape, AnyShape, NoGrads]):
     """Takes the last time step of a sequence, from `(time, features)` to `(features,)`.
 
     For padded sequences, pass a tuple `(steps, length)` to get `steps[length - 1]`. The length is
-    an integer from 1 to the number of steps, and must come straight from the net's input.
+    an integer from 1 to the number of steps, and must come straight from the net's input. Earlier
+    layers treat the padding as data, which affects `Standardize` and bidirectional layers.
     """
 
     _takes_tuples: ClassVar[bool] = True
+    _takes_lengths: ClassVar[bool] = True  # read by padding.py
 
     def output_shape(self, shape: NestedShape | None) -> NestedShape | None:
         if shape is None:

@@ -10,6 +10,7 @@ from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.tensor import Tensor, as_float, topological
 from minidx.errors import ConfigError, DataError
 from minidx.gradients import Path
+from minidx.layers.padding import warn_of_statistics
 from minidx.layers.scope import Moments, Variable
 from minidx.models.dataset import Dataset, Rows
 from minidx.models.engine import Engine
@@ -145,6 +146,7 @@ def learn_from_first_data(
             yield data
 
     if engine.unset_statistic():
+        warn_of_statistics(engine.traced.inference.trace)
         set_unset_moments(engine, checked)
     if engine.columns is None:
         engine.columns = columns

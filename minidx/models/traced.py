@@ -105,7 +105,8 @@ class TracedNet:
             stated = "unknown" if shape is None else show(shape)
             raise ShapeError(
                 f"the input shape of {net!r} is {stated}; declare it first, as in "
-                "`Input(1, 28, 28) >> ...`"
+                "`Input(time, features) >> ...` for a sequence, or "
+                "`Input(channels, height, width) >> ...` for an image"
             )
         net._shape_after(shape)
         draft = cls(net, shape, precision)._with_input_kind()

@@ -165,7 +165,9 @@ def followed_by(left: Sketch, right: Sketch) -> Sketch:
     try:
         gives = possible(lambda: right.layer._shape_after(choose(left.gives)))
     except MismatchError as error:
-        raise net._blame(error, len(net.layers) - 1) from None
+        blamed = net._blame(error, len(net.layers) - 1)
+        is_certain = left.is_certain and right.is_certain
+        raise net._advise_input(blamed) if is_certain else blamed from None
     comma = "" if left is _EMPTY else ", "
     return Sketch(f"{left.text[:-1]}{comma}{right.text})", net, gives)
 

@@ -3,6 +3,7 @@
 import functools
 import operator
 import pickle
+import traceback
 
 import numpy as np
 import pytest
@@ -134,3 +135,35 @@ def test_a_transformers_activation_that_does_not_fit_is_named(activation):
 def test_channels_last_is_named():
     with pytest.raises(mx.ShapeError, match=r"channels first, as in \(1, 8, 9\), would fit"):
         mx.Input(8, 9, 1) >> mx.Conv2d(1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers"),
+    [
+        ((2, 42), (mx.SparseLinear(84, 32, 42), mx.Flatten(), mx.Linear(64, 6))),
+        ((60, 8), (mx.LayerNorm(8), mx.GRU(8, 8))),
+    ],
+)
+def test_a_chain_that_needs_leading_axes_is_told_to_start_with_input(shape, layers):
+    advice = rf"more axes than \({shape[-1]},\), start the chain with Input\(\.\.\.\)"
+    with pytest.raises(mx.ShapeError, match=advice):
+        mx.Sequential(*layers)
+    branch = mx.Sequential(mx.Input(*shape), *layers)
+    (mx.Input(shape, ()) >> mx.Parallel(branch, mx.Identity())).build()
+
+
+@pytest.mark.parametrize("start", [A, A >> B, mx.Input(3) >> A >> mx.Flatten()], ids=repr)
+def test_input_is_not_advised_where_it_would_not_help(start):
+    with pytest.raises(mx.ShapeError, match=r"in_features=3 would fit$"):
+        start >> mx.Linear(6, 1)
+
+
+def test_a_traceback_names_the_public_error():
+    with pytest.raises(mx.ShapeError) as caught:
+        A >> mx.Linear(4, 1)
+    assert traceback.format_exception_only(caught.value)[0].startswith("minidx.ShapeError: ")
+
+
+def test_a_recurrent_net_without_input_is_shown_a_sequence():
+    with pytest.raises(mx.ShapeError, match=r"Input\(time, features\)"):
+        mx.GRU(2, 4).build()

@@ -273,3 +273,21 @@ def own_layers_fit() -> None:
 
 def an_own_layer_is_checked_through_its_base() -> None:
     print(mx.Linear(2, 3) >> Doubled() >> Mixer(WIDTH // 4, 1, gain=2.0))  # shape
+
+
+def a_parameter_takes_anything() -> None:
+    model = (mx.Input((3,), ()) >> mx.Parameter(2, -0.5)).build()
+    assert_type(
+        model,
+        mx.Model[
+            tuple[tuple[L[3]], tuple[()]],
+            tuple[L[2]],
+            mx.TupleGrads[mx.ClassWrapper[mx.ArrayGrads[tuple[L[2]]], mx.ClassBias]],
+        ],
+    )
+    print(mx.Parameter(2) >> mx.Linear(3, 1))  # shape
+
+
+def a_branch_needs_its_own_input() -> None:
+    print(mx.Residual(mx.Input(60, 8) >> mx.LayerNorm(8) >> mx.GRU(8, 8)))
+    print(mx.Residual(mx.LayerNorm(8) >> mx.GRU(8, 8)))  # shape

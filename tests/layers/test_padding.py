@@ -1,0 +1,44 @@
+"""The warnings for layers that see the padding of shorter sequences."""
+
+import numpy as np
+import pytest
+
+import minidx as mx
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+X, Y = (np.arange(16.0).reshape(2, 4, 2), [4, 2]), np.zeros((2, 2))
+
+
+def padded(*layers):
+    steps = mx.Sequential(mx.Input(4, 2), *layers)
+    return mx.Input((4, 2), ()) >> mx.Parallel(steps, mx.Identity()) >> mx.Last()
+
+
+def step(model, x=X):
+    mx.Trainer(model, mx.MSE(), mx.Adam()).step(x, Y)
+
+
+def test_building_warns_of_a_bidirectional_layer():
+    with pytest.warns(UserWarning, match=r"layer 0\.0\.0, GRU.*backward through the") as caught:
+        padded(mx.GRU(2, 1, bidirectional=True), mx.Tanh()).build()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_first_training_warns_of_standardize():
+    model = padded(mx.Standardize(2), mx.GRU(2, 2)).build(backend="numpy")
+    with pytest.warns(UserWarning, match=r"statistic '0\.0\.0\.mean' counts the padding"):
+        step(model)
+    step(model)
+
+
+def test_statistics_that_were_set_beforehand_get_no_warning():
+    model = padded(mx.Standardize(2), mx.GRU(2, 2)).build(backend="numpy")
+    model.update_statistics((X[0], [4, 4]))
+    step(model)
+
+
+def test_layers_that_see_no_padding_get_no_warning():
+    step((padded(mx.GRU(2, 2)) >> mx.Standardize(2)).build(backend="numpy"))
+    whole = mx.Input(4, 2) >> mx.Standardize(2) >> mx.GRU(2, 1, bidirectional=True) >> mx.Last()
+    step(whole.build(backend="numpy"), X[0])
