@@ -39,7 +39,7 @@ plugins:
             line_length: 88
             merge_init_into_class: true
             docstring_section_style: list
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
             filters: ["!^_", "!^set_.*_request$", "^__call__$", "^__rshift__$"]
 
 nav:

@@ -26,6 +26,19 @@ TOPICS = {
 MODULES = ("ops", "tables", "sklearn", "metrics", "problems", "data", "plot")
 # Users get these from minidx, and never construct them.
 MADE_BY_MINIDX = ("Model", "Scope", "Step", "Stream", "Tensor", "Weight")
+ALIASES = """\
+Signatures also use these private aliases:
+
+| Alias | Meaning |
+|---|---|
+| `Array`, `FloatArray` | A NumPy array; one of floats |
+| `Data` | Anything that `np.asarray` takes, or a tuple for a net with several arrays |
+| `Chunk`, `Chunks` | A tuple `(x, y)` or `(x, y, sample_weight)`; an iterable of chunks |
+| `Metric` | A function `(outputs, y) -> float`, of which higher is better |
+| `NestedShape` | A shape, or a nested tuple of shapes |
+| `Operand` | A `Tensor` or a number |
+| `PathLike` | A string or a `pathlib.Path` |
+"""
 
 
 class Constructors(griffe.Extension):
@@ -86,5 +99,7 @@ def on_files(files, config):
     readme = Path(config.config_file_path).with_name("README.md").read_text("utf-8")
     files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
     for title, names in reference().items():
-        content = "\n\n".join([f"# {title}", *map(entry, sorted(names))])
+        content = "\n\n".join(
+            [f"# {title}", ALIASES * (title == "Types"), *map(entry, sorted(names))]
+        )
         files.append(File.generated(config, path_of(title), content=content))

@@ -58,8 +58,9 @@ class Product:
         if self.reach is None:
             return text
         return (
-            f"{text} Its inputs saturate {self.reach.min():.3g} to {self.reach.max():.3g} from "
-            f"their means, {HEADROOM} times as far as in calibration or more."
+            f"{text} Its inputs are clipped at a distance of {self.reach.min():.3g} to "
+            f"{self.reach.max():.3g} from their means, which is at least {HEADROOM} times the "
+            "range seen in calibration."
         )
 
 

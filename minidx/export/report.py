@@ -45,6 +45,6 @@ class ExportReport:
             )
         if self.same_argmax is not None:
             lines.append(
-                f"Its largest output is the float model's in {self.same_argmax:.2%} of them."
+                f"Its argmax is the same as the float model's on {self.same_argmax:.2%} of them."
             )
         return "\n".join([*lines, *self.limits])

@@ -52,6 +52,11 @@ def as_numbers(name: str, values: object) -> Array:
         raise DataError(f"{name} must hold real numbers, not {found}; encode them first")
     is_plain = all(issubclass(kind, Real | np.bool_) for kind in set(map(type, array.flat)))
     for index, value in () if is_plain else np.ndenumerate(array):
+        if isinstance(value, Tensor):
+            raise DataError(
+                "a model can't be called on a tensor, as inside derive or a layer's forward; "
+                "combine the nets with Fork, and derive from that one model"
+            )
         if isinstance(value, str | bytes) or not hasattr(value, "__float__") or np.ndim(value):
             raise DataError(f"{name}{list(index) or ''} is {value!r}, not a number")
     return array.astype(np.float64)

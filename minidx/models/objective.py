@@ -87,7 +87,10 @@ def _in_standard_units(net: Pass, target: Value) -> tuple[Value, Value]:
         outputs, units = leaves(visit.output), visit.units
         if isinstance(own, tuple) or own.is_index or own.shape != outputs[0].shape or not units:
             name = type(visit.layer).__name__
-            raise ConfigError(f"a net that ends in {name} needs targets shaped as its output")
+            raise ConfigError(
+                f"a net that ends in {name} needs targets shaped as its output, since it "
+                f"standardizes them; for other targets, remove {name} and scale them yourself"
+            )
         if set(leaves(scored)) == set(outputs):
             standard |= zip(outputs, leaves(visit.input), strict=True)
             standard[own] = (own - units.mean.tensor) / units.std.tensor

@@ -35,7 +35,8 @@ def contents_of(engine: Engine) -> Contents:
     if isinstance(traced.net, Derived):
         raise ConfigError(
             "a derived model can't be saved, since it contains a Python function; save the model "
-            "that it came from, and derive it again after loading"
+            "that it came from, and derive it again after loading. To keep the optimizer's state, "
+            "give that model the Trainer, and pass the derived model's gradients to trainer.apply"
         )
     header = Header(traced.input_shape, traced.precision, engine.columns)
     net = to_json(cast(Config, traced.net), indent=None)

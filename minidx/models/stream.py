@@ -41,7 +41,11 @@ def stepper_for(
             except NotCausal as error:
                 attempts.append((stepper, error))
     if not attempts:
-        raise ConfigError("a stream needs a time axis of one length in every array of the input")
+        raise ConfigError(
+            "a stream needs a time axis of one length in every array of the input, but their "
+            f"shapes are {', '.join(show(x.shape) for x in inputs)}; repeat a constant input at "
+            "each time step, and leave out sequence lengths"
+        )
     # If no axis works, the one that got furthest gives the most useful error.
     stepper, fault = max(attempts, key=lambda a: (a[0].has_met_time_op, not a[1], len(a[0].steps)))
     has_no_time = not stepper.has_met_time_op and all(len(x.shape) == 1 for x in inputs)

@@ -77,7 +77,7 @@ def test_no_input_overflows(integers, compiled):
     report, run = compiled(model, np.outer([-1, 1], np.ones(600)), integers)
     worst = 600 * 32767 * np.iinfo(integers).max
     assert f"at most {worst:,}" in report.limits[0] and "of int64" in report.limits[0]
-    assert "saturate 4 to 4 from their means" in report.limits[0]
+    assert "clipped at a distance of 4 to 4 from their means" in report.limits[0]
     x = np.outer([3.9, 1e38, -np.inf, np.nan], np.ones(600))
     np.testing.assert_allclose(run(x)[:, 0], 600 * np.array([3.9, 4, -4, -4]), rtol=1e-4)
 

@@ -150,6 +150,12 @@ def test_derive_may_change_the_input_and_call_the_net_twice():
     assert both.params == model.params
 
 
+def test_another_model_cannot_be_called_inside_derive():
+    first, second = (mx.Linear(2, 2).build(seed) for seed in (0, 1))
+    with pytest.raises(mx.DataError, match="combine the nets with Fork"):
+        first.derive(lambda net, x: second(net(x)))
+
+
 def test_a_derived_model_pickles_and_moves_but_has_no_file(tmp_path):
     derived = precise(MLP).derive(laplacian)
     for copy in (pickle.loads(pickle.dumps(derived)), derived.to(backend="native")):

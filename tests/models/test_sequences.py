@@ -192,11 +192,14 @@ def test_a_stream_in_c(name, tmp_path):
     ("net", "message"),
     [
         (mx.GRU(2, 2) >> mx.GRU(2, 2, bidirectional=True), "layer 1, GRU.*looks ahead"),
-        (mx.GRU(2, 2) >> mx.Last(), "layer 1, Last.*no step for each"),
+        (mx.GRU(2, 2) >> mx.Last(), "layer 1, Last.*one output for each time step"),
         (mx.GRU(2, 2) >> mx.MultiheadAttention(2, 1, causal=True), "layer 1, MultiheadAttention"),
         (mx.PositionalEncoding(2) >> mx.GRU(2, 2), "layer 0, PositionalEncoding.*position"),
         (mx.Transpose() >> mx.Conv1d(2, 2, 3, padding=1), 'layer 1, Conv1d.*padding="causal"'),
-        (mx.Transpose() >> causal(2, 2, 3, stride=2), "layer 1, Conv1d.*no step for each"),
+        (
+            mx.Transpose() >> causal(2, 2, 3, stride=2),
+            "layer 1, Conv1d.*one output for each time step",
+        ),
         (mx.GRU(2, 2) >> mx.Flatten(), "layer 1, Flatten"),
         (mx.Linear(2, 2) >> mx.Tanh(), "needs no stream"),
     ],

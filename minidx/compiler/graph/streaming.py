@@ -31,7 +31,7 @@ STATE = "state"
 
 _ZEROS = {opset.Constant(0.0), opset.Elementwise("copy")}
 _LOOKS_AHEAD = "it looks ahead, or at the whole signal"
-_CHANGES_LENGTH = "its output has no step for each step of the input"
+_CHANGES_LENGTH = "it doesn't give one output for each time step"
 _USES_POSITION = "it depends on a step's position in the signal"
 
 
