@@ -55,7 +55,7 @@ def stepper_for(
     if not stepper.has_met_time_op:
         raise ConfigError(
             "the net has no recurrent layer, scan or convolution along an axis of its input, so "
-            "it needs no stream; call the model itself"
+            "it needs no stream; use the model without one"
         )
     return stepper
 
