@@ -352,7 +352,9 @@ class _NestedGrowth(_Growth):
         return self.pick([found[-2], self.pick(found)])
 
     def derived(self, a):
-        x = self.small(a)
+        # An unrolled scan may pass a tensor through, and a derivative would count its other uses.
+        may_be_scanned = self.depth or len(self.values) > 3
+        x = self.small(a) + 0 if may_be_scanned else self.small(a)
         inner = self.function(self.rng.getrandbits(32), [x])
         y = inner.small(inner.values[-1])
         y = ops.sin(y + self.fitted(x, y.shape))
