@@ -49,6 +49,8 @@ CASES = {
     **unary("cos", np.cos),
     **unary("tanh", np.tanh),
     **unary("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+    **unary("atan", np.arctan),
+    "atan2": (lambda x, w: ops.atan2(x, x[::-1] - 0.3), np.arctan2(X, X[:, ::-1] - 0.3)),
     **unary("erf", np.vectorize(math.erf)),
     **unary("sinh", np.sinh),
     **unary("cosh", np.cosh),
@@ -229,6 +231,15 @@ def test_rounding_and_hyperbolic_functions_at_the_edges(dtype, backend):
 def test_gradients_at_kinks_and_ties(formula, x, expected):
     model = model_of(lambda x, w: formula(x), (2,))
     np.testing.assert_allclose(model.backprop(x, np.ones(model.output_shape))[0], expected)
+
+
+def test_atan2_on_the_axes(backend):
+    points = np.array([[0.0, 2], [2, 0], [0, -2], [-2, 0], [0, 0], [-1, -1]])
+    model = model_of(lambda x, w: ops.atan2(x[:1], x[1:]), (2,), backend)
+    np.testing.assert_allclose(model(points)[:, 0], np.arctan2(*points.T))
+    y, x = points[:4].T
+    slopes = model.backprop(points[:4], np.ones((4, 1)))[0]
+    np.testing.assert_allclose(slopes, np.column_stack([x, -y]) / 4)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,12 @@ def sin_tail(eps: float) -> Sequence[float]:
 
 
 @functools.cache
+def atan_tail(eps: float) -> Sequence[float]:
+    """P with atan(r) = r + r³P(r²), for |r| up to √2 - 1."""
+    return _economized(lambda n: -((-1) ** n) / (2 * n + 3), 0, 0.172, eps)
+
+
+@functools.cache
 def erf_near_zero(eps: float) -> Sequence[float]:
     """P with erf(x) = xP(x²), for |x| up to 1."""
     scale = 2 / math.sqrt(math.pi)

@@ -307,6 +307,6 @@ class Translator:
                 return Call("Max", *operands)
             case "add" | "sub" | "mul" | "div" | "neg" | "abs" | "relu" | "sqrt":
                 return Call(function.capitalize(), *operands)
-            case "exp" | "log" | "tanh" | "sigmoid" | "sin" | "cos" | "erf" | "round":
+            case "exp" | "log" | "tanh" | "sigmoid" | "sin" | "cos" | "atan" | "erf" | "round":
                 return Call(function.capitalize(), x)
         raise NotImplementedError(function)

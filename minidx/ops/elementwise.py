@@ -78,6 +78,24 @@ def cosh(x: Operand) -> Tensor:
     return 0.5 * (exp(x) + exp(-x))
 
 
+def atan(x: Operand) -> Tensor:
+    """The inverse tangent, from -π/2 to π/2."""
+    return apply("atan", x)
+
+
+def atan2(y: Operand, x: Operand) -> Tensor:
+    """The angle of the point `(x, y)`, from -π to π. It is 0 at the origin.
+
+    The sign of a zero is ignored, and the result is NaN if both arguments are infinite.
+    """
+    y, x = graph.as_float(y), graph.as_float(x)
+    # The smaller is divided by the larger, so that the gradient is finite on both axes.
+    is_steep = abs(y) > abs(x)
+    larger = where(is_steep, y, x)
+    angle = atan(where(is_steep, -x, y) / where(larger, larger, 1))
+    return angle + where(y < 0, -math.pi, math.pi) * where(is_steep, 0.5, x < 0)
+
+
 def asinh(x: Tensor) -> Tensor:
     """The inverse hyperbolic sine, finite for every finite `x`."""
     # Not abs, whose gradient at 0 is 0.

@@ -44,6 +44,7 @@ _FUNCTIONS: dict[FunctionName, Callable[..., Any]] = {
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
     "sin": np.sin,
     "cos": np.cos,
+    "atan": np.arctan,
     "erf": np.frompyfunc(math.erf, 1, 1),
     "round_bfloat16": lambda x: x.astype(bfloat16()),
     "less": np.less,

@@ -33,6 +33,7 @@ _OF_FLOATS: dict[Function, str] = {
     "sigmoid": "1.0{f} / (1.0{f} + exp{f}(-{a}))",
     "sin": "sin{f}({A})",
     "cos": "cos{f}({A})",
+    "atan": "atan{f}({A})",
     "erf": "erf{f}({A})",
     "round_bfloat16": "round_bfloat16({A})",  # only CUDA needs it, and defines it
     "less": "{a} < {b} ? 1.0{f} : 0.0{f}",

@@ -14,7 +14,7 @@ FunctionName: TypeAlias = Literal[
     "add", "sub", "mul", "div", "neg", "abs", "maximum", "relu", "sqrt",
     # The nearest whole number, ties to even.
     "round",
-    "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf",
+    "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "atan", "erf",
     # The nearest bfloat16 value of a float32, ties to even. Gradients pass through unchanged.
     "round_bfloat16",
     # Comparisons give 1.0 or 0.0, and `where` tests for nonzero.

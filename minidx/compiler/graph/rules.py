@@ -57,6 +57,7 @@ _ELEMENTWISE: dict[FunctionName, tuple[Callable[..., Tensor] | None, ...]] = {
     "sigmoid": (lambda g, y, a: g * (y * (1 - y)),),
     "sin": (lambda g, y, a: g * apply("cos", a),),
     "cos": (lambda g, y, a: -g * apply("sin", a),),
+    "atan": (lambda g, y, a: g / (1 + a * a),),
     "erf": (lambda g, y, a: g * (2 / math.sqrt(math.pi)) * apply("exp", -(a * a)),),
     "round": (None,),
     "less": (None, None),

@@ -32,6 +32,7 @@ FUNCTIONS: dict[ir.Function, Callable[..., Value]] = {
     "sigmoid": vector_math.sigmoid,
     "sin": lambda x: vector_math.sin_or_cos(x, "sin"),
     "cos": lambda x: vector_math.sin_or_cos(x, "cos"),
+    "atan": vector_math.atan,
     "erf": vector_math.erf,
     "round_bfloat16": vector_math.round_bfloat16,
     "pair": bfloat16.pair,
@@ -45,7 +46,7 @@ FUNCTIONS: dict[ir.Function, Callable[..., Value]] = {
 
 # In simple instructions, of which two issue in each cycle.
 _COSTS: dict[str, int] = {"div": 8, "sqrt": 10, "maximum": 3, "round": 6} | dict.fromkeys(
-    ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"), 20
+    ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "atan", "erf"), 20
 )
 
 

@@ -143,6 +143,18 @@ def sin_or_cos(x: Value, name: str) -> Value:
     return result.load(x.type)
 
 
+def atan(x: Value) -> Value:
+    """The angle is measured from the nearest of 0, π/4 and π/2."""
+    size = abs(x)
+    is_flat, is_steep = size < math.sqrt(2) - 1, size > math.sqrt(2) + 1
+    rise = size.where(is_flat, x.like(-1).where(is_steep, size - 1))
+    r = rise / x.like(1).where(is_flat, size.where(is_steep, size + 1))
+    square = r * r
+    near = (r * square).times_plus(_horner(square, polynomials.atan_tail(_format(x).eps)), r)
+    start = x.like(0).where(is_flat, x.like(math.pi / 2).where(is_steep, math.pi / 4))
+    return (start + near).intrinsic("copysign", x)
+
+
 def erf(x: Value) -> Value:
     eps, size = _format(x).eps, abs(x).at_most(polynomials.ERF_REACH)
     square = size * size

@@ -12,7 +12,7 @@
 // Declared here because <cmath> takes longer to compile than most kernels.
 #define UNARY(name) extern "C" double name(double); extern "C" float name##f(float);
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin)
-UNARY(cos) UNARY(erf) UNARY(rint)
+UNARY(cos) UNARY(atan) UNARY(erf) UNARY(rint)
 
 static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
 

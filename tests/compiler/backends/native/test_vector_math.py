@@ -19,6 +19,7 @@ REFERENCES = {
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))),
     "sin": np.sin,
     "cos": np.cos,
+    "atan": np.arctan,
     "erf": np.vectorize(lambda x: math.erf(float(x))),
 }
 MOST_ULPS = 4
