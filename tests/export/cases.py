@@ -96,6 +96,7 @@ FORMULAS = {
     "where on a fixed mask": lambda x, s: ops.where(ops.constant([1, 0, 2, 0, 0, 1]), x, -1),
     "extremes": lambda x, s: ops.maximum(x, x[0]) * ops.minimum(x, 0.3) + ops.clamp(x, 1, -1),
     "powers": lambda x, s: ops.abs_pow(x, 1.5) + ops.sqrt(abs(x)) + (2 + x**2) ** -3,
+    "angles": lambda x, s: ops.atan(x) + ops.atan2(x, x[::-1]),
     "near zero": lambda x, s: (ops.expm1(x * 1e-9) + ops.log1p(x * 1e-9)) * 1e9,
     "logarithms": lambda x, s: ops.log1p(x * x) + ops.log(ops.exp(x) + 1) + ops.expm1(x),
     "one-hot": lambda x, s: ops.one_hot(ops.sum(x > 0, 1), 7),
