@@ -170,6 +170,9 @@ class KernelEmitter:
     def _add_terms(self, cursor: Cursor, points: list[Point], sums: _Sums) -> _Sums:
         width, (alone, onto_total) = self.nest.width, self._term_evaluators
         self.loops.forget_loads()
+        if 2 * len(points) * ceil_div(width, self.machine.width) > self.machine.target.registers:
+            # LLVM would keep a sliding window's loads for the next step, and spill the sums.
+            self.function.line('fence syncscope("singlethread") seq_cst')
         self.loops.prefetch(cursor)
         added = _Sums()
         for point, total in zip(points, sums, strict=True):
