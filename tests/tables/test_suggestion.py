@@ -188,5 +188,5 @@ def test_the_limit_on_categories(suggest):
 def test_a_data_frames_categories_are_categories():
     frame = pd.DataFrame({"c": pd.Categorical(cycle(1, 2, 3)), "y": MEASURED})
     assert tables.suggest(frame, "y", report=print).columns == (Column("c", "category", 3),)
-    with pytest.raises(mx.DataError, match="DataFrame, not a ndarray"):
+    with pytest.raises(mx.DataError, match="list of one or more dicts, not this ndarray"):
         tables.suggest(frame.to_numpy(), "y")
