@@ -207,18 +207,7 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
 class TableRegressor(RegressorMixin, _TableEstimator):
     """A regressor for data frames with numbers, text, dates and missing values.
 
-    It runs `minidx.tables.suggest` and `minidx.tables.train`, so it needs no encoder, scaler or
-    imputer. Give a column the dtype `category` to have it one-hot encoded. `fit` warns when it
-    leaves out a column, such as an identifier or free text.
-
-    Args:
-        small: Whether to train one small net instead of an ensemble of larger ones.
-        epochs: The maximum number of epochs. `None` chooses it from the number of rows. The
-            learning-rate schedule is not rescaled to it.
-        members: The number of nets in the ensemble. `None` means 5, or 1 with `small`.
-        random_state: The seed for the split, the initial weights, shuffling and dropout.
-        backend: "auto", "native", "numpy" or "cuda".
-        verbose: Whether to print the decision on each column and show a progress bar.
+    It treats columns as `TableClassifier` does, and has the same arguments.
 
     Attributes:
         model_ (Model): The fitted model. Its target is named after `y`.
