@@ -69,6 +69,12 @@ class ClassActivation(ClassMarker):
     grad_class = GradClass.ACTIVATION
 
 
+MARKERS: dict[GradClass, type[ClassMarker]] = {
+    marker.grad_class: marker for marker in (ClassBias, ClassActivation)
+}
+"""The classes that need a `ClassWrapper`. The others follow from an array's rank."""
+
+
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 Path: TypeAlias = tuple[int, ...]

@@ -7,18 +7,21 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from minidx.config import Config, is_size_variable
-from minidx.gradients import ArrayGrads, ClassMarker, ClassWrapper, TupleGrads, class_by_rank
+from minidx.gradients import (
+    MARKERS,
+    ArrayGrads,
+    ClassMarker,
+    ClassWrapper,
+    TupleGrads,
+    class_by_rank,
+)
 from minidx.layers.annotations import Declared, ends_in, pattern_of
 from minidx.layers.scope import Structure
 from minidx.layers.sizes import filled
 
 
 def marker_of(structure: Structure) -> type[ClassMarker] | None:
-    if isinstance(structure, tuple):
-        return None
-    if structure.grad_class is class_by_rank(len(structure.tensor.shape)):
-        return None
-    return next(m for m in ClassMarker.__subclasses__() if m.grad_class is structure.grad_class)
+    return None if isinstance(structure, tuple) else MARKERS.get(structure.grad_class)
 
 
 def _fits(hint: object, structure: Structure, layer: Config, rule: Declared) -> bool:

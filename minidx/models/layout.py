@@ -7,10 +7,8 @@ from typing import TypeAlias
 
 from minidx.compiler.storage import Slot, extent
 from minidx.gradients import (
+    MARKERS,
     ArrayGrads,
-    ClassActivation,
-    ClassBias,
-    ClassMarker,
     ClassWrapper,
     GradClass,
     Gradients,
@@ -22,10 +20,6 @@ from minidx.shapes import Array, Nested, leaves, map_leaves
 Layout: TypeAlias = Callable[[Array], Gradients]
 
 _EMPTY, _new = TupleGrads[()](), object.__new__
-_MARKERS: dict[GradClass, type[ClassMarker]] = {
-    GradClass.BIAS: ClassBias,
-    GradClass.ACTIVATION: ClassActivation,
-}
 
 
 @dataclass(frozen=True)
@@ -67,16 +61,19 @@ def _maker(structure: Nested[_Leaf]) -> Layout:
             first, second = members
             return lambda flat: TupleGrads((first(flat), second(flat)))
         return lambda flat: tuple.__new__(TupleGrads, [member(flat) for member in members])
-    view, marker = structure.slot.view, _MARKERS.get(structure.grad_class, ClassMarker)
+    view, marker = structure.slot.view, MARKERS.get(structure.grad_class)
 
     def array(flat: Array) -> Gradients:
         made = _new(ArrayGrads)
         made._source = view, flat
         return made
 
+    if marker is None:
+        return array
+
     def wrapper(flat: Array) -> Gradients:
         made = _new(ClassWrapper)
         made._source, made.marker = (array, flat), marker
         return made
 
-    return wrapper if marker is not ClassMarker else array
+    return wrapper
