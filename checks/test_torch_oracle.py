@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import minidx as mx
-from minidx.shapes import leaves, map_leaves
+from minidx.shapes.nested import leaves, map_leaves
 from tests.layer_table import NETS, mse_for, ready_model, rows_for
 from tests.random_nets import random_tuple_net
 

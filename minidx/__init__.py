@@ -52,13 +52,7 @@ from minidx.layers.attention import (
     PositionalEncoding as PositionalEncoding,
     TransformerEncoderLayer as TransformerEncoderLayer,
 )
-from minidx.layers.base import (
-    AnyLayer as AnyLayer,
-    Input as Input,
-    Layer as Layer,
-    SameShape as SameShape,
-    Sequential as Sequential,
-)
+from minidx.layers.base import AnyLayer as AnyLayer, Layer as Layer, SameShape as SameShape
 from minidx.layers.branching import (
     Average as Average,
     Concat as Concat,
@@ -108,6 +102,7 @@ from minidx.layers.pooling import (
 )
 from minidx.layers.recurrent import GRU as GRU, LSTM as LSTM, RNN as RNN, Last as Last
 from minidx.layers.scope import Scope as Scope
+from minidx.layers.sequential import Input as Input, Sequential as Sequential
 from minidx.layers.shaping import Flatten as Flatten, Reshape as Reshape, Transpose as Transpose
 from minidx.layers.sizes import Plus as Plus, Times as Times
 from minidx.layers.sparse import (
@@ -180,7 +175,6 @@ from minidx.optimizers.standard import (
     Ranger as Ranger,
     RMSProp as RMSProp,
 )
-from minidx.serialization.pickles import publish as _publish
 from minidx.serialization.reading import from_json as from_json
 from minidx.serialization.writing import to_json as to_json
 from minidx.shapes import AnyShape as AnyShape, Size as Size
@@ -200,10 +194,10 @@ from minidx.training.options import (
 )
 from minidx.training.record import Record as Record, read_record as read_record
 from minidx.training.trainer import Trainer as Trainer
+from minidx.upgrade import accept_old_pickles as _accept_old_pickles
 
 __version__ = "0.1.0"
 
 __all__ = [name for name in dir() if name[0] != "_" and not _inspect.ismodule(globals()[name])]
 __all__ += ["metrics", "ops", "problems"]
-_publish("minidx.ops")
-_publish(__name__)
+_accept_old_pickles()

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidx.config import POSITIVE
+from minidx.config.rules import POSITIVE
 from minidx.errors import ConfigError, DataError, ShapeError, needs_extra
 from minidx.gradients import Gradients
 from minidx.layers.base import G, In, Out
 from minidx.layers.scope import PARAMS
 from minidx.models.arrays import as_numbers
 from minidx.models.model import Model, engine_of
-from minidx.shapes import Array, ceil_div
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
 from minidx.training.history import History
 from minidx.training.record import Record
 

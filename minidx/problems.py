@@ -6,7 +6,7 @@ output per class or, if there are two classes, `BCE` with one output.
 
 import numpy as np
 
-from minidx.config import COUNT, WHOLE
+from minidx.config.rules import COUNT, WHOLE
 from minidx.shapes import Array
 
 __all__ = ["ax_plus_b", "modular_addition", "parity", "xor"]

@@ -3,7 +3,8 @@
 import numpy as np
 
 import minidx as mx
-from minidx.shapes import is_tuple, leaves, map_leaves, nested_as
+from minidx.shapes import is_tuple
+from minidx.shapes.nested import leaves, map_leaves, nested_as
 
 TOWER = mx.Conv2d(1, 3, 3) >> mx.BatchNorm(3) >> mx.Tanh() >> mx.Flatten() >> mx.Linear(18, 4)
 

@@ -9,7 +9,7 @@ import numpy as np
 import minidx as mx
 from minidx import ops
 from minidx.ops.derivatives import jacobians
-from minidx.shapes import leaves
+from minidx.shapes.nested import leaves
 
 _SIZES = (1, 2, 3, 4, 5, 8, 9, 17)
 _MOST_ELEMENTS = 4000

@@ -1,6 +1,7 @@
 """How files and pickles name classes, where users' names meet each other's and ours."""
 
 import dataclasses
+import inspect
 import io
 import json
 import pickle
@@ -115,7 +116,7 @@ def test_a_new_option_changes_only_the_json_that_uses_it():
     class Grown(mx.Huber):
         power: int = config.new_option(default=2)
 
-    assert json.loads(mx.to_json(Grown())).keys() - before.keys() == {"$from"}
+    assert json.loads(mx.to_json(Grown())).keys() == before.keys()
     assert mx.from_json(mx.to_json(Grown(power=3))) == Grown(power=3)
     assert dataclasses.fields(Grown)[-1].kw_only
 
@@ -124,17 +125,30 @@ def test_a_new_option_changes_only_the_json_that_uses_it():
     "name", ["descriptions", "gradients", "model", "trainer", "own_classes", *ESTIMATORS]
 )
 def test_new_pickles_name_public_classes_only(name):
-    public = {f"{m.__name__}.{name}" for m in (mx, sklearn, tables) for name in m.__all__}
+    public = {name for module in (mx, sklearn, tables) for name in module.__all__}
     named = set()
 
     class Noting(pickle.Unpickler):
         def find_class(self, module, name):
-            named.add(f"{module}.{name}")
+            if module.startswith("minidx"):
+                named.add(name)
             return super().find_class(module, name)
 
     value = unpickled(name)
     assert type(Noting(io.BytesIO(pickle.dumps(value))).load()) is type(value)
-    assert {name for name in named if name.startswith("minidx")} - public == set()
+    assert named - public == set()
+
+
+def test_public_classes_show_their_source():
+    assert inspect.getsource(mx.Linear).startswith("class Linear(")
+
+
+def test_a_users_class_may_have_the_name_of_any_built_in(saved):
+    own = define("audio", 2, "ReLU")()
+    for layer in (own, mx.ReLU(), mx.Sequential(own, mx.ReLU(), mx.Mish())):
+        assert mx.from_json(mx.to_json(layer)) == layer
+    assert factor_in(saved(own, mx.ReLU())) == 2
+    assert mx.to_json(mx.Bias(1) >> mx.Mish()).count("$from") == 1
 
 
 SCRIPT = """

@@ -11,7 +11,8 @@ import pytest
 import minidx as mx
 from minidx import ops, tables
 from minidx.models.model import engine_of
-from minidx.shapes import is_tuple, leaves, map_leaves, nested_as
+from minidx.shapes import is_tuple
+from minidx.shapes.nested import leaves, map_leaves, nested_as
 from tests.export.compiling import compile_c
 from tests.finite_differences import slope
 

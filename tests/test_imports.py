@@ -59,8 +59,9 @@ def test_no_circle_of_files_has_more_than_two():
             for alias in node.names if isinstance(node, ast.ImportFrom) else ():
                 inner = f"{node.module}.{alias.name}"
                 edges[name] |= {inner if inner in paths else node.module} & paths.keys()
-    # With these two taken as one file, no circle is left.
-    edges["minidx.layers.base"] |= edges.pop("minidx.models.model") - {"minidx.layers.base"}
+    # `build` and `>>` each make a circle of two. With those taken as one file, none is left.
+    for partner in ("minidx.models.model", "minidx.layers.sequential"):
+        edges["minidx.layers.base"] |= edges.pop(partner) - {"minidx.layers.base"}
     graphlib.TopologicalSorter(edges).prepare()
 
 

@@ -128,8 +128,8 @@ def test_a_class_never_takes_over_a_built_in_name():
         pass
 
     assert mx.from_json('{"type": "ReLU"}') == mx.ReLU()
-    with pytest.raises(mx.ConfigError, match="rename"):
-        mx.to_json(ReLU())
+    for net in (ReLU(), mx.ReLU() >> ReLU()):
+        assert mx.from_json(mx.to_json(net)) == net
 
 
 def model_of(function, base=mx.Layer[mx.AnyShape, mx.AnyShape, mx.Gradients]):
@@ -297,10 +297,10 @@ def test_a_wrong_gradient_type_gets_a_warning_with_the_right_one(grads):
     )
 
 
-def test_tracing_wins_over_a_size_from_the_input():
+def test_a_declared_size_from_the_input_is_checked():
     class Summed(mx.Layer[tuple[T, N], tuple[N], mx.NoGrads], abstract=True):
         def forward(self, x, scope):
             return ops.sum(x, -1)
 
-    with pytest.warns(UserWarning, match=r"declared to give shape \(3,\).* gives \(5,\)"):
-        assert (mx.Input(5, 3) >> Summed()).build(backend="numpy").output_shape == (5,)
+    with pytest.raises(mx.ShapeError, match=r"declared to give shape \(3,\).* gives \(5,\)"):
+        mx.Input(5, 3) >> Summed()

@@ -9,7 +9,6 @@ import griffe
 from mkdocs.structure.files import File
 
 import minidx
-from minidx.serialization.pickles import DEFINED_IN
 
 # The names of `minidx` itself go on a page by the package or module that defines them.
 TOPICS = {
@@ -49,7 +48,7 @@ class Constructors(griffe.Extension):
             cls.members.pop("__init__", None)
             return
         value = griffe.dynamic_import(cls.path) if cls.parent.is_module else None
-        if value not in DEFINED_IN or not dataclasses.is_dataclass(value):
+        if not dataclasses.is_dataclass(value):
             return
         parameters = [
             griffe.Parameter(
@@ -65,7 +64,8 @@ class Constructors(griffe.Extension):
 
 
 def topic_of(name):
-    source = next((m for value, m in DEFINED_IN.items() if value is getattr(minidx, name)), "")
+    value = getattr(minidx, name)
+    source = value.__module__ if inspect.isclass(value) or inspect.isfunction(value) else ""
     package = source.removeprefix("minidx.").partition(".")[0]
     return next((title for title, packages in TOPICS.items() if package in packages), "Types")
 

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 
 from minidx.config import Config
-from minidx.layers.base import Sequential
+from minidx.layers.sequential import Sequential
 
 # Python's compiler recurses once for each operator in a chain.
 _LONGEST_CHAIN = 200

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidx.shapes import Array, Shape, ceil_div, dense_strides, round_up
+from minidx.shapes import Array, Shape
+from minidx.shapes.strides import ceil_div, dense_strides, round_up
 
 LINE = 64
 """Bytes in a cache line, and in the widest vector."""

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from minidx.compiler.graph.streaming import Stepper
-from minidx.config import FLAG, Rule, one_of, optional
+from minidx.config.rules import FLAG, Rule, one_of, optional
 from minidx.errors import ConfigError, DataError
 from minidx.export.graph import FLOAT, Exportable, ExportGraph, exportable, freeze
 from minidx.export.legend import legend_of

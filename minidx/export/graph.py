@@ -21,7 +21,8 @@ from minidx.models.arrays import Signature
 from minidx.models.dataset import Rows
 from minidx.models.model import engine_of
 from minidx.models.traced import TracedNet
-from minidx.shapes import Array, leaves
+from minidx.shapes import Array
+from minidx.shapes.nested import leaves
 
 FLOAT = np.dtype(np.float32)
 """Every export computes in this, whatever the model's dtype."""

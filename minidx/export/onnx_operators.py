@@ -16,7 +16,8 @@ from minidx.compiler.graph.opset import FunctionName
 from minidx.compiler.graph.tensor import Operand, Tensor, padding_of
 from minidx.export import patterns
 from minidx.export.graph import FLOAT, ExportGraph, size
-from minidx.shapes import Array, Shape, dense_strides
+from minidx.shapes import Array, Shape
+from minidx.shapes.strides import dense_strides
 
 OPSET = 17
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minidx.config import POSITIVE, Rule, one_of
+from minidx.config.rules import POSITIVE, Rule, one_of
 from minidx.errors import ConfigError, DataError
 from minidx.export.graph import exportable
 from minidx.files import PathLike, write_file

@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from minidx.config import WHOLE, optional
+from minidx.config.rules import WHOLE, optional
 from minidx.errors import CheckpointError, ConfigError, DataError, ShapeError
 from minidx.export.graph import exportable, finite_state
 from minidx.files import PathLike, failing_to, write_file
 from minidx.layers import activations
-from minidx.layers.base import AnyLayer, Sequential
+from minidx.layers.base import AnyLayer
 from minidx.layers.convolution import Conv1d
 from minidx.layers.dense import Bias, Dense, Diag, Linear, ScalarScale
 from minidx.layers.gated import GLU
 from minidx.layers.normalization import Dropout, DyT, RMSNorm
+from minidx.layers.sequential import Sequential
 from minidx.layers.shaping import Flatten, Reshape
 from minidx.layers.wrappers import FakeQuantize, Frozen, LRScale, Residual
 from minidx.models.arrays import as_numbers

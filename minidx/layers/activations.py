@@ -4,7 +4,7 @@ import math
 from typing import Annotated, ClassVar
 
 from minidx import ops
-from minidx.config import POSITIVE, Positive, Rule
+from minidx.config.rules import POSITIVE, Positive, Rule
 from minidx.gradients import ArrayGrads, ClassActivation, ClassWrapper, GradClass, NoGrads
 from minidx.layers.base import Layer, N, SameShape
 from minidx.layers.mismatch import with_channels

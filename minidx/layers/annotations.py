@@ -6,11 +6,11 @@
 
 import operator
 import typing
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from minidx.config import Config, cached_by_class, field_types, is_built_in
+from minidx.errors import ShapeError
 from minidx.layers import sizes
 from minidx.layers.sizes import Polynomial, filled, matched
 from minidx.shapes import NestedShape, is_tuple, show, tuple_of
@@ -77,14 +77,10 @@ def ends_in(shape: NestedShape | None, declared: NestedShape | None) -> bool:
 
 
 def check_output(layer: Config, rule: Declared, given: NestedShape, traced: NestedShape) -> None:
-    """Warn if the traced shape differs from the declared one.
-
-    An error would break released programs, in which sizes taken from the input were not checked.
-    """
+    """Raise if the traced shape differs from the declared one."""
     matched(rule.takes, given, values := dict(vars(layer)))
     if not ends_in(traced, declared := filled(rule.gives, values)):
-        warnings.warn(
+        raise ShapeError(
             f"{layer!r} is declared to give shape {show(declared)} for {given}, but its forward "
-            f"gives {traced}; correct its base class, using mx.Plus and mx.Times for sizes",
-            stacklevel=2,
+            f"gives {traced}; correct its base class, using mx.Plus and mx.Times for sizes"
         )

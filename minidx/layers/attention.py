@@ -8,7 +8,7 @@ import numpy as np
 
 from minidx import ops
 from minidx.compiler.graph.tensor import position
-from minidx.config import Count, Fraction
+from minidx.config.rules import Count, Fraction
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import ArrayGrads, GradClass, TupleGrads
 from minidx.layers import initial

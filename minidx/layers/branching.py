@@ -8,21 +8,14 @@ from minidx import ops
 from minidx.compiler.graph.tensor import stack
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import NoGrads, TupleGrads
-from minidx.layers.base import AnyLayer, G, Gs, In, Layer, Out, Output, check_members, with_leading
+from minidx.layers.base import AnyLayer, G, Gs, In, Layer, Out, Output, with_leading
 from minidx.layers.mismatch import clash, given_member, inside, mismatch
 from minidx.layers.scope import Scope
+from minidx.layers.sequential import check_members
 from minidx.layers.tuples import joined_shape, like_members, like_shape, members_of
 from minidx.ops import Tensor
-from minidx.shapes import (
-    AnyShape,
-    NestedShape,
-    PartialShape,
-    leaves,
-    nested_as,
-    shape_of,
-    show,
-    tuple_of,
-)
+from minidx.shapes import AnyShape, NestedShape, PartialShape, show, tuple_of
+from minidx.shapes.nested import leaves, nested_as, shape_of
 
 
 class _Branching(Layer[In, Out, TupleGrads[*Gs]], abstract=True):

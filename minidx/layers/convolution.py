@@ -4,7 +4,8 @@ from dataclasses import KW_ONLY
 from typing import Annotated, ClassVar, Generic, Literal, TypeAlias, cast
 
 from minidx import ops
-from minidx.config import WHOLE, Count, Rule, new_option
+from minidx.config import new_option
+from minidx.config.rules import WHOLE, Count, Rule
 from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads, TupleGrads
 from minidx.layers import initial

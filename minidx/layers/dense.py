@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeAlias
 
 from minidx import ops
-from minidx.config import INTEGER
+from minidx.config.rules import INTEGER
 from minidx.gradients import ArrayGrads, GradClass, TupleGrads
 from minidx.layers import initial
 from minidx.layers.base import I, Layer, N, O, SameShape

@@ -84,7 +84,7 @@ class MismatchError(ShapeError):
 
 
 # Tracebacks show the public class, which is the one to catch.
-MismatchError.__module__ = "minidx"
+MismatchError.__module__ = ShapeError.__module__
 MismatchError.__name__ = MismatchError.__qualname__ = ShapeError.__name__
 
 

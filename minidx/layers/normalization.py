@@ -4,7 +4,8 @@ import math
 from typing import Any, ClassVar, TypeAlias
 
 from minidx import ops
-from minidx.config import Fraction, NonNegative, Positive, new_option
+from minidx.config import new_option
+from minidx.config.rules import Fraction, NonNegative, Positive
 from minidx.gradients import ArrayGrads, NoGrads, TupleGrads
 from minidx.layers import initial
 from minidx.layers.base import Layer, N, Output, SameShape

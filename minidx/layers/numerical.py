@@ -5,7 +5,7 @@ from typing import Annotated
 
 from minidx import ops
 from minidx.compiler.graph.tensor import letters
-from minidx.config import WHOLE, Count, Rule
+from minidx.config.rules import WHOLE, Count, Rule
 from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads
 from minidx.layers.base import Layer, N, with_leading

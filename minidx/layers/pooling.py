@@ -6,7 +6,7 @@ import numpy as np
 
 from minidx import ops
 from minidx.compiler.graph.tensor import slab
-from minidx.config import COUNT, Count, optional
+from minidx.config.rules import COUNT, Count, optional
 from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads, NoGrads, TupleGrads
 from minidx.layers.base import Layer
@@ -16,7 +16,8 @@ from minidx.layers.windowed import Sizes, Widths, Windowed, each_axis
 from minidx.ops import Tensor
 from minidx.ops.products import linear_along
 from minidx.ops.windows import Window, per_axis
-from minidx.shapes import AnyShape, PartialShape, Shape, ceil_div
+from minidx.shapes import AnyShape, PartialShape, Shape
+from minidx.shapes.strides import ceil_div
 
 
 class _Pool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=True):

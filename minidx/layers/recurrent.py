@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Generic, TypeAlias
 
 from minidx import ops
-from minidx.config import Count
+from minidx.config.rules import Count
 from minidx.gradients import ArrayGrads, GradClass, NoGrads, TupleGrads
 from minidx.layers import initial
 from minidx.layers.base import AnyLayer, I, Layer, O

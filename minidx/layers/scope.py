@@ -17,11 +17,12 @@ from minidx.compiler.graph.passes import clock, rounded
 from minidx.compiler.graph.program import stored
 from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.compiler.storage import Slot
-from minidx.config import SHAPE
+from minidx.config.rules import SHAPE
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
 from minidx.ops.products import table_rows
-from minidx.shapes import NestedShape, Shape, leaves
+from minidx.shapes import NestedShape, Shape
+from minidx.shapes.nested import leaves
 
 PARAMS = "params"
 STATISTICS = "statistics"

@@ -6,7 +6,7 @@ from typing import Annotated, Generic, TypeVar
 import numpy as np
 
 from minidx import ops
-from minidx.config import INTEGER, Count, Whole, optional
+from minidx.config.rules import INTEGER, Count, Whole, optional
 from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads, NoGrads
 from minidx.layers import initial

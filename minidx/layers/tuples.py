@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 
 from minidx import ops
 from minidx.compiler.graph.tensor import stack
-from minidx.config import INTEGER, Count
+from minidx.config.rules import INTEGER, Count
 from minidx.errors import ShapeError
 from minidx.gradients import NoGrads
 from minidx.layers.base import AnyLayer, Layer, Output, SameShape, with_leading

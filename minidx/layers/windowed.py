@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, TypeAlias
 
-from minidx.config import COUNT, WHOLE, Rule
+from minidx.config.rules import COUNT, WHOLE, Rule
 from minidx.errors import ConfigError, MinidxError
 from minidx.layers.base import AnyLayer
 from minidx.layers.mismatch import mismatch, rule_of

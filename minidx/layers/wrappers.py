@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from minidx.config import NonNegative, Positive
+from minidx.config.rules import NonNegative, Positive
 from minidx.errors import ShapeError
 from minidx.layers.base import G, In, Layer, Out, Output
 from minidx.layers.mismatch import clash, inside, mismatch

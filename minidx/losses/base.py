@@ -9,10 +9,12 @@ from typing import Any, ClassVar, Literal, TypeAlias, cast, overload
 
 from minidx import ops
 from minidx.compiler.graph.tensor import Value
-from minidx.config import COUNT, VALUE_SHAPE, Config, is_built_in, optional, plain
+from minidx.config import Config, is_built_in
+from minidx.config.rules import COUNT, VALUE_SHAPE, optional, plain
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops import Tensor
-from minidx.shapes import Nested, NestedShape, Shape, is_tuple
+from minidx.shapes import NestedShape, Shape, is_tuple
+from minidx.shapes.nested import Nested
 
 # A batch's total weight up to this counts as zero, since its reciprocal could overflow float32.
 _NEGLIGIBLE = 1e-30

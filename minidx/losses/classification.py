@@ -6,11 +6,13 @@ from typing import Annotated, ClassVar, TypeAlias
 
 from minidx import ops
 from minidx.compiler.graph.tensor import Value
-from minidx.config import NON_NEGATIVE, Fraction, NonNegative, Rule, new_option
+from minidx.config import new_option
+from minidx.config.rules import NON_NEGATIVE, Fraction, NonNegative, Rule
 from minidx.errors import ShapeError
 from minidx.losses.base import Loss, Target
 from minidx.ops import Tensor
-from minidx.shapes import Shape, leaves
+from minidx.shapes import Shape
+from minidx.shapes.nested import leaves
 
 _WEIGHTS = Rule(
     "a number of 0 or more, a sequence of them, or None",

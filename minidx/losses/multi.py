@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from minidx import ops
 from minidx.compiler.graph.tensor import Value
-from minidx.config import NON_NEGATIVE, Rule, instance_of
+from minidx.config.rules import NON_NEGATIVE, Rule, instance_of
 from minidx.errors import ConfigError, ShapeError
 from minidx.losses.base import Loss, Targets
 from minidx.ops import Tensor

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from minidx import ops
-from minidx.config import Fraction, Positive
+from minidx.config.rules import Fraction, Positive
 from minidx.errors import ShapeError
 from minidx.losses.base import Loss
 from minidx.ops import Tensor

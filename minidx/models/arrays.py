@@ -13,7 +13,8 @@ import numpy as np
 from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import DataError, ShapeError
-from minidx.shapes import Array, Nested, Shape, refuse_masked
+from minidx.shapes import Array, Shape, refuse_masked
+from minidx.shapes.nested import Nested
 
 PIECE_BYTES = 1 << 22
 """About as much of an array as is converted at a time."""

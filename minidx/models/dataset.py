@@ -15,7 +15,9 @@ from minidx.losses.base import Loss, Target
 from minidx.models import arrays
 from minidx.models.arrays import INDEX, ArraySpec, as_batch, as_numbers, user_arrays
 from minidx.models.objective import SAMPLE_WEIGHT, TARGET, Objective
-from minidx.shapes import Array, NestedShape, Shape, ceil_div, leaves, map_leaves
+from minidx.shapes import Array, NestedShape, Shape
+from minidx.shapes.nested import leaves, map_leaves
+from minidx.shapes.strides import ceil_div
 
 LIGHT, HEAVY = 1e-18, 1e18
 """Bounds on the largest sample weight, so that weighted sums stay within float32's range."""

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from minidx.compiler.graph.tensor import Tensor, Value, broadcast
 from minidx.errors import ConfigError
 from minidx.layers.scope import Scope, Structure, Traceable
-from minidx.shapes import NestedShape, shape_of
+from minidx.shapes import NestedShape
+from minidx.shapes.nested import shape_of
 
 
 def _for_each_row(what: str, value: object) -> Value:

@@ -28,7 +28,8 @@ from minidx.models.arrays import check_columns, column_names, user_arrays
 from minidx.models.dataset import Dataset, Rows
 from minidx.models.objective import GRADS, Objective, gradient_program
 from minidx.models.traced import INPUT, OUTPUT, TracedNet
-from minidx.shapes import Array, NestedShape, nested_as, shape_of
+from minidx.shapes import Array, NestedShape
+from minidx.shapes.nested import nested_as, shape_of
 
 # A native call can't be interrupted. This much `work` takes tens of milliseconds on one core.
 _WORK_A_CALL = 1_000_000_000

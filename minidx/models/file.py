@@ -13,7 +13,8 @@ import safetensors.numpy
 from minidx.compiler.precision import bfloat16
 from minidx.errors import CheckpointError
 from minidx.files import PathLike, failing_to, write_file
-from minidx.shapes import Array, round_up
+from minidx.shapes import Array
+from minidx.shapes.strides import round_up
 
 FORMAT_VERSION = 1
 

@@ -7,7 +7,7 @@ from minidx.compiler.graph.tensor import Tensor, Value, zeros
 from minidx.layers.scope import Variable
 from minidx.models.traced import Pass
 from minidx.ops.derivatives import jacobians
-from minidx.shapes import leaves, map_leaves
+from minidx.shapes.nested import leaves, map_leaves
 
 
 def by_input(net: Pass) -> Value:

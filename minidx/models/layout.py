@@ -15,7 +15,8 @@ from minidx.gradients import (
     TupleGrads,
 )
 from minidx.layers.scope import Structure
-from minidx.shapes import Array, Nested, leaves, map_leaves
+from minidx.shapes import Array
+from minidx.shapes.nested import Nested, leaves, map_leaves
 
 Layout: TypeAlias = Callable[[Array], Gradients]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast, overload
 
-from minidx.config import VALUE_SHAPE, plain
+from minidx.config.rules import VALUE_SHAPE, plain
 from minidx.errors import CheckpointError, MinidxError
 from minidx.files import PathLike
 from minidx.layers.base import AnyLayer, G, In, Layer, Out

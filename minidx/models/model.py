@@ -15,7 +15,7 @@ from minidx.compiler.graph.program import Program
 from minidx.compiler.graph.tensor import Value
 from minidx.compiler.precision import Precision
 from minidx.compiler.storage import aligned_zeros
-from minidx.config import NUMBER, VALUE_SHAPE, WHOLE, Rule, is_whole, one_of, optional, plain
+from minidx.config.rules import NUMBER, VALUE_SHAPE, WHOLE, Rule, is_whole, one_of, optional, plain
 from minidx.errors import ConfigError
 from minidx.files import PathLike
 from minidx.layers.base import AnyLayer, G, In, Layer, Out
@@ -25,14 +25,15 @@ from minidx.models import file, jacobians, objective, saved
 from minidx.models.arrays import ArraySpec, user_arrays
 from minidx.models.dataset import with_array_like
 from minidx.models.derived import Derived
-from minidx.models.engine import Engine, Placement
+from minidx.models.engine import Engine, Placement as _P
 from minidx.models.objective import OUTPUT_GRADS
 from minidx.models.staging import Call, Staging
 from minidx.models.statistics import set_unset_moments
 from minidx.models.stream import Stream
 from minidx.models.summary import Summary
 from minidx.models.traced import INPUT, OUTPUT, Pass
-from minidx.shapes import Array, FloatArray, NestedShape, Shape, leaves, map_leaves
+from minidx.shapes import Array, FloatArray, NestedShape, Shape
+from minidx.shapes.nested import leaves, map_leaves
 
 Data: TypeAlias = ArrayLike | tuple["Data", ...]
 """An array, or a tuple of these where a net or a loss takes one."""
@@ -398,9 +399,7 @@ class Model(Generic[In, Out, G]):
         """
         engine = self._engine
         backend = engine.placement.backend if backend is None else backend
-        placement = Placement(
-            self.dtype if dtype is None else dtype, backend, engine.placement.threads
-        )
+        placement = _P(self.dtype if dtype is None else dtype, backend, engine.placement.threads)
         copy = Engine.zeroed(self.net, placement, self.input_shape)
         copy.assign(saved.checked_state(copy.traced, copy.dtype, self.state_dict()))
         copy.columns, copy.attachments = engine.columns, dict(engine.attachments)
@@ -414,7 +413,7 @@ class Model(Generic[In, Out, G]):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         net, input_shape, placement, arrays, columns, attachments = state
-        placement = Placement(*placement) if isinstance(placement, tuple) else placement
+        placement = _P(*placement)
         engine = Engine.zeroed(net, placement, input_shape)
         engine.columns, engine.attachments = columns, attachments
         engine.assign(arrays)
@@ -429,7 +428,7 @@ def build(
 ) -> Model[Any, Any, Any]:
     WHOLE.check("seed", seed)
     NUMBER.check("scale", scale)
-    engine = Engine.zeroed(net, Placement(dtype, backend, threads), None)
+    engine = Engine.zeroed(net, _P(dtype, backend, threads), None)
     engine.initialise(seed, scale)
     return Model(engine)
 

@@ -12,7 +12,8 @@ from minidx.errors import ConfigError
 from minidx.layers.scope import Variable
 from minidx.losses.base import Loss, Target
 from minidx.models.traced import Pass
-from minidx.shapes import Nested, NestedShape, array_shapes, leaves, map_leaves, shape_of
+from minidx.shapes import NestedShape
+from minidx.shapes.nested import Nested, array_shapes, leaves, map_leaves, shape_of
 
 TARGET, SAMPLE_WEIGHT = "y", "sample_weight"
 GRADS, OUTPUT_GRADS = "grads", "output_grads"

@@ -13,11 +13,12 @@ import numpy as np
 
 from minidx.compiler.graph.program import LOSSES, PER_STEP
 from minidx.compiler.storage import aligned_zeros
-from minidx.config import WHOLE
+from minidx.config.rules import WHOLE
 from minidx.models.dataset import LIGHT, Rows
 from minidx.models.engine import Compiled, Engine
 from minidx.models.objective import GRADS, SAMPLE_WEIGHT
-from minidx.shapes import Array, NestedShape, nested_as
+from minidx.shapes import Array, NestedShape
+from minidx.shapes.nested import nested_as
 
 T = TypeVar("T")
 

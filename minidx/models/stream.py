@@ -18,7 +18,8 @@ from minidx.layers.scope import Visit, describe, origins_of
 from minidx.models.arrays import ArraySpec, as_numbers, user_arrays
 from minidx.models.engine import Engine
 from minidx.models.traced import INPUT, OUTPUT
-from minidx.shapes import Array, FloatArray, NestedShape, PartialShape, leaves, nested_as, show
+from minidx.shapes import Array, FloatArray, NestedShape, PartialShape, show
+from minidx.shapes.nested import leaves, nested_as
 
 In = TypeVar("In", bound=NestedShape)
 Out = TypeVar("Out", bound=NestedShape)

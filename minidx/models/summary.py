@@ -7,7 +7,7 @@ from typing import Self
 
 from minidx.layers.scope import Visit
 from minidx.models.traced import TracedNet
-from minidx.shapes import shape_of
+from minidx.shapes.nested import shape_of
 
 _HEADER = ("", "Layer", "Output", "Parameters")
 

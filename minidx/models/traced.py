@@ -32,17 +32,8 @@ from minidx.layers.scope import (
 )
 from minidx.models.arrays import ArraySpec, Signature
 from minidx.models.layout import Layout, layout_of
-from minidx.shapes import (
-    Array,
-    NestedShape,
-    Shape,
-    array_shapes,
-    is_known,
-    leaves,
-    map_leaves,
-    shape_of,
-    show,
-)
+from minidx.shapes import Array, NestedShape, Shape, is_known, show
+from minidx.shapes.nested import array_shapes, leaves, map_leaves, shape_of
 
 INPUT, OUTPUT = "x", "output"
 

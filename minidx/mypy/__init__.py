@@ -108,7 +108,7 @@ class _ShapePlugin(Plugin):
         owner, _, name = fullname.rpartition(".")
         info = self._class(owner) if name == method and self._is_layer_class(owner) else None
         definer = info and info.get_containing_type_info(name)
-        return bool(definer and definer.module_name == ANY_LAYER.rpartition(".")[0])
+        return bool(definer and definer.module_name.startswith("minidx.layers."))
 
     def get_function_signature_hook(
         self, fullname: str

@@ -32,18 +32,8 @@ from minidx.mypy.notes import note_on, with_note
 from minidx.mypy.reading import ANY, arguments_as, axes, full_name, instance_of, is_ours, shape_of
 from minidx.mypy.sketches import has_unknown
 from minidx.mypy.syntax import bindings, fold
-from minidx.shapes import (
-    Array,
-    Nested,
-    NestedShape,
-    PartialShape,
-    Shape,
-    T,
-    array_shapes,
-    is_known,
-    is_tuple,
-    nested_as,
-)
+from minidx.shapes import Array, NestedShape, PartialShape, Shape, is_known, is_tuple
+from minidx.shapes.nested import Nested, T, array_shapes, nested_as
 
 _FLOAT = np.dtype(np.float32)
 _UNKNOWN_SIZE = 104_729

@@ -22,7 +22,8 @@ from minidx.mypy.models import Known
 from minidx.mypy.reading import ANY, arguments_as, full_name, instance_of, shape_of
 from minidx.mypy.sketches import agreed, from_text, has_unknown
 from minidx.mypy.syntax import bindings, fold
-from minidx.shapes import NestedShape, is_tuple, leaves, nested_as
+from minidx.shapes import NestedShape, is_tuple
+from minidx.shapes.nested import leaves, nested_as
 
 
 def derive_hook(ctx: MethodContext) -> Type:

@@ -10,9 +10,9 @@ from mypy.plugin import AttributeContext, MethodContext
 from mypy.types import Instance, Type
 
 from minidx.errors import MinidxError
-from minidx.layers.base import Sequential
 from minidx.layers.branching import Each, Parallel
 from minidx.layers.normalization import Unstandardize
+from minidx.layers.sequential import Sequential
 from minidx.models.model import Model
 from minidx.models.traced import TracedNet
 from minidx.mypy import writing

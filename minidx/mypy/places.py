@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from mypy.nodes import ARG_POS, CallExpr, Expression, OpExpr, RefExpr
 
-from minidx.layers.base import AnyLayer, Sequential
+from minidx.layers.base import AnyLayer
+from minidx.layers.sequential import Sequential
 from minidx.mypy.reading import INPUT, Member
 
 Position = tuple[int | str, ...]

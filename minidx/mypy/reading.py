@@ -27,23 +27,22 @@ from mypy.types import (
 from mypy.typevars import fill_typevars
 
 from minidx.config import REGISTRY
-from minidx.layers import base
+from minidx.layers import base, sequential
 from minidx.layers.sizes import Polynomial
 from minidx.mypy.notes import note_on
 from minidx.mypy.sketches import Sketch, call_text, from_text, sketch
 from minidx.mypy.symbols import Symbol, polynomial_of, symbolic
 from minidx.mypy.syntax import literal, name_of
-from minidx.serialization.pickles import DEFINED_IN
 from minidx.shapes import NestedShape, tuple_of
 
 
 def full_name(thing: Callable[..., object]) -> str:
-    return f"{DEFINED_IN.get(thing, thing.__module__)}.{thing.__name__}"
+    return f"{thing.__module__}.{thing.__name__}"
 
 
 ANY = AnyType(TypeOfAny.special_form)
 ANY_LAYER, LAYER, SEQUENTIAL, INPUT = map(
-    full_name, (base.AnyLayer, base.Layer, base.Sequential, base.Input)
+    full_name, (base.AnyLayer, base.Layer, sequential.Sequential, sequential.Input)
 )
 
 

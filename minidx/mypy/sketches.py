@@ -11,8 +11,9 @@ from weakref import WeakValueDictionary
 
 from minidx.config import REGISTRY, Config
 from minidx.errors import ShapeError
-from minidx.layers.base import AnyLayer, Input, Sequential
+from minidx.layers.base import AnyLayer
 from minidx.layers.mismatch import MismatchError
+from minidx.layers.sequential import Input, Sequential
 from minidx.layers.sizes import Polynomial
 from minidx.mypy.stand_ins import ANY_TUPLE, Declared, Keeping, Uncertain, possible
 from minidx.mypy.symbols import Symbol

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from minidx.compiler.graph import tensor as graph
 from minidx.compiler.graph.tensor import Tensor
-from minidx.config import one_of
+from minidx.config.rules import one_of
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.elementwise import constant, where
 from minidx.ops.products import one_hot

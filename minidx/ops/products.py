@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from minidx.compiler.graph import opset, tensor as graph
 from minidx.compiler.graph.tensor import Tensor
-from minidx.config import COUNT
+from minidx.config.rules import COUNT
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.elementwise import equal
 from minidx.ops.reductions import sum

@@ -9,7 +9,7 @@ from minidx.compiler.graph import tensor as graph
 from minidx.compiler.graph.scans import ScanBuilder
 from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.errors import ConfigError, ShapeError
-from minidx.shapes import leaves, map_leaves, nested_as, shape_of
+from minidx.shapes.nested import leaves, map_leaves, nested_as, shape_of
 
 State = TypeVar("State", bound=Value)
 Steps = TypeVar("Steps", bound=Value)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self, TypeAlias, cast
 
 from minidx.compiler.graph import opset, tensor as graph
 from minidx.compiler.graph.tensor import Tensor
-from minidx.config import COUNT, one_of
+from minidx.config.rules import COUNT, one_of
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.reductions import max, mean
 from minidx.ops.shaping import reshape

@@ -8,7 +8,8 @@ from minidx import ops
 from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.passes import clock
 from minidx.compiler.graph.program import stored
-from minidx.config import POSITIVE, Config, optional
+from minidx.config import Config
+from minidx.config.rules import POSITIVE, optional
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass
 from minidx.ops import Tensor

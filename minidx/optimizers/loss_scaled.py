@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY
 from typing import Annotated, ClassVar
 
 from minidx import ops
-from minidx.config import NON_NEGATIVE, BelowOne, Whole, new_option, optional
+from minidx.config import new_option
+from minidx.config.rules import NON_NEGATIVE, BelowOne, Whole, optional
 from minidx.ops import Tensor
 from minidx.ops.reductions import shrinkage
 from minidx.optimizers.base import (

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Annotated, TypeAlias
 
 from minidx import ops
-from minidx.config import COUNT, NON_NEGATIVE, Config, Count, NonNegative, Positive, Rule
+from minidx.config import Config
+from minidx.config.rules import COUNT, NON_NEGATIVE, Count, NonNegative, Positive, Rule
 from minidx.errors import ConfigError
 from minidx.ops import Tensor
 

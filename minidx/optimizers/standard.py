@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, replace
 from typing import Annotated, TypeAlias
 
 from minidx import ops
-from minidx.config import BELOW_ONE, BelowOne, Count, Fraction, NonNegative, Rule, Whole, new_option
+from minidx.config import new_option
+from minidx.config.rules import BELOW_ONE, BelowOne, Count, Fraction, NonNegative, Rule, Whole
 from minidx.errors import ConfigError
 from minidx.gradients import GradClass
 from minidx.ops import Tensor

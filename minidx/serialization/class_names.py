@@ -6,36 +6,21 @@ from dataclasses import dataclass
 
 from minidx.config import REGISTRY, USERS_CLASSES, Config, field_types, is_built_in
 from minidx.errors import ConfigError
+from minidx.upgrade import FIRST_NAMES
 
 ORIGIN, BUILT_IN, _SCRIPT = "$from", "minidx", "__main__"
 
-# The first release wrote no origins. In its files these names are ours, and any other a user's.
-_FIRST_NAMES = """
-    AdaBelief Adagrad Adam AdamW AvgPool1d AvgPool2d BCE BCEWithLogits BatchNorm Bias CReLU Concat
-    Conv1d Conv2d Cosine CosineDecay CosineDistance CrossEntropy Dense Diag Dropout DyT ELU Flatten
-    Frozen GELU GLU GlobalAvgPool Huber L1 LRScale LayerNorm LeakyReLU Linear LinearDecay MSE
-    MaxPool1d MaxPool2d Momentum PairwiseMul Quantile RMSMomentum RMSNorm RMSProp ReLU Reshape
-    Residual SCReLU SGD ScalarScale Sequential SiLU Sigmoid Sine Slice Softmax Softplus
-    SparseLinear Standardize StepDecay Swish Tanh TrainParams Unstandardize
-""".split()  # noqa: SIM905
 
-
-def naming(cls: type[Config]) -> dict[str, str]:
-    """The fields of a JSON object that name `cls`."""
-    name, is_reserved = cls.__name__, cls.__name__ in _FIRST_NAMES
+def origin_of(cls: type[Config]) -> str:
     if cls._class_facts.is_abstract:
-        raise ConfigError(f"{name} has no JSON form")
-    if is_built_in(cls):
-        return {"type": name} if is_reserved else {"type": name, ORIGIN: BUILT_IN}
-    if is_reserved:
-        raise ConfigError(f"a built-in class has the JSON type name {name!r}; rename this one")
-    return {"type": name, ORIGIN: cls._class_facts.origin}
+        raise ConfigError(f"{cls.__name__} has no JSON form")
+    return BUILT_IN if is_built_in(cls) else cls._class_facts.origin
 
 
 def known_classes() -> dict[str, type[Config]]:
-    """What each name without an origin means, or last meant."""
+    """A class for each name that JSON may have."""
     own = (cls for cls in USERS_CLASSES if not cls._class_facts.is_abstract)
-    return REGISTRY | {cls.__name__: cls for cls in own if cls.__name__ not in _FIRST_NAMES}
+    return {cls.__name__: cls for cls in own} | REGISTRY
 
 
 def classes_in(value: object) -> Iterator[type[Config]]:
@@ -65,16 +50,18 @@ def _by_origin(name: str, classes: Sequence[type[Config]]) -> dict[str, type[Con
 class ClassFinder:
     """Finds the class for a JSON type name, looking among `expected` first.
 
-    If minidx wrote the JSON (`is_saved`), a name outside `_FIRST_NAMES` is a built-in class only if
-    its origin says so. Hand-written JSON may leave the origin out.
+    A built-in class states its origin, unless it `is_inside_built_in`, which has stated it.
+    Hand-written JSON may leave the origin out, but not JSON that minidx wrote (`is_saved`).
     """
 
     expected: Sequence[type[Config]] = ()
     is_saved: bool = False
+    is_inside_built_in: bool = False
 
     def find(self, name: str, origin: str | None) -> type[Config] | None:
-        if origin == BUILT_IN or name in _FIRST_NAMES:
-            return REGISTRY.get(name) if origin in (None, BUILT_IN) else None
+        implied = REGISTRY if self.is_inside_built_in else FIRST_NAMES
+        if origin == BUILT_IN or (origin is None and name in implied):
+            return REGISTRY.get(name)
         expected = _by_origin(name, [cls for cls in self.expected if not is_built_in(cls)])
         found = _by_origin(name, USERS_CLASSES) | expected
         if origin in found:

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from minidx.config import (
     Config,
-    Rule,
     cached_by_class,
     default_of,
     field_types,
-    is_number,
     is_size_variable,
     rule_for,
 )
+from minidx.config.rules import Rule, is_number
 from minidx.errors import ConfigError
 from minidx.serialization.class_names import ORIGIN
 

@@ -9,7 +9,8 @@ from minidx.compiler.graph.tensor import topological
 from minidx.errors import ConfigError, MinidxError
 from minidx.layers.base import AnyLayer
 from minidx.layers.scope import Scope, Trace
-from minidx.shapes import NestedShape, array_shapes, is_known, leaves, shape_of
+from minidx.shapes import NestedShape, is_known
+from minidx.shapes.nested import array_shapes, leaves, shape_of
 
 CONFIG_BYTES = 16 * 2**20
 DEPTH = 250

@@ -9,12 +9,19 @@ import typing
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypeGuard, TypeVar, overload
 
-from minidx.config import Config, default_of, field_types, is_number, rule_for
+from minidx.config import Config, default_of, field_types, rule_for
+from minidx.config.rules import is_number
 from minidx.errors import ConfigError, MinidxError, ShapeError
 from minidx.layers.base import AnyLayer
 from minidx.layers.mismatch import MismatchError
 from minidx.serialization import limits
-from minidx.serialization.class_names import ORIGIN, ClassFinder, classes_in, known_classes
+from minidx.serialization.class_names import (
+    BUILT_IN,
+    ORIGIN,
+    ClassFinder,
+    classes_in,
+    known_classes,
+)
 from minidx.serialization.compare import check_like
 from minidx.serialization.fields import Section, described_class, json_model
 from minidx.serialization.text import parse
@@ -133,6 +140,8 @@ def _read(
     except ConfigError as error:
         faults.append(error)
         return None
+    if ORIGIN in data:
+        classes = dataclasses.replace(classes, is_inside_built_in=data[ORIGIN] == BUILT_IN)
     values = {field.name: default_of(field) for field in dataclasses.fields(cls)}
     values |= _checked_fields(cls, data, path, faults)
     for name, hint in field_types(cls).items():

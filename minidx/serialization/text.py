@@ -4,7 +4,7 @@ import json
 
 from minidx.errors import ConfigError
 from minidx.serialization import limits
-from minidx.shapes import T
+from minidx.shapes.nested import T
 
 _SYNTAX_ADVICE = {
     **dict.fromkeys("/#", "; JSON has no comments"),

@@ -6,26 +6,26 @@ import json
 
 from minidx.config import Config, default_of, is_built_in
 from minidx.errors import ConfigError
-from minidx.serialization.class_names import ORIGIN, naming
+from minidx.serialization.class_names import BUILT_IN, ORIGIN, origin_of
 from minidx.serialization.fields import Section, json_model
 
 
-def to_data(value: object, *, defaults: bool = True, origins: bool = True) -> object:
-    """A description as plain dicts and lists. `defaults` includes the fields that are at theirs,
-    and `origins` says where classes are from."""
+def to_data(value: object, *, defaults: bool = True, outer: str | None = None) -> object:
+    """A description as plain dicts and lists. `defaults` includes the fields that are at theirs.
+    `outer` is the origin of the description that holds it."""
     if isinstance(value, tuple):
-        return [to_data(member, defaults=defaults, origins=origins) for member in value]
+        return [to_data(member, defaults=defaults, outer=outer) for member in value]
     if not isinstance(value, Config):
         return value.value if isinstance(value, enum.Enum) else value
-    data: dict[str, object] = {} if isinstance(value, Section) else {**naming(type(value))}
-    origin = data.pop(ORIGIN, None)
+    origin = None if isinstance(value, Section) else origin_of(type(value))
+    data: dict[str, object] = {"type": type(value).__name__} if origin else {}
     if not is_built_in(type(value)):
         json_model(type(value))  # refuses now what could not be read back
     for field in dataclasses.fields(value):
         given = getattr(value, field.name)
         if (defaults and not field.metadata.get("is_new")) or given != default_of(field):
-            data[field.name] = to_data(given, defaults=defaults, origins=origins)
-    return data | {ORIGIN: origin} if origin and origins else data
+            data[field.name] = to_data(given, defaults=defaults, outer=origin)
+    return data if origin is None or origin == outer == BUILT_IN else data | {ORIGIN: origin}
 
 
 def to_json(value: Config, *, indent: int | None = 2) -> str:

@@ -9,7 +9,8 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidx.config import (
+from minidx.config import cached_by_class, rule_for
+from minidx.config.rules import (
     COUNT,
     WHOLE,
     BelowOne,
@@ -18,16 +19,15 @@ from minidx.config import (
     NonNegative,
     Positive,
     Rule,
-    cached_by_class,
     instance_of,
     optional,
-    rule_for,
 )
 from minidx.errors import ConfigError
 from minidx.layers.activations import ReLU, Sigmoid, Tanh
-from minidx.layers.base import AnyLayer, Sequential
+from minidx.layers.base import AnyLayer
 from minidx.layers.dense import Linear
 from minidx.layers.normalization import Dropout
+from minidx.layers.sequential import Sequential
 from minidx.optimizers.base import Optimizer
 from minidx.sklearn.solvers import AdamSolver, SGDSolver
 

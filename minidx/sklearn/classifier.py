@@ -13,7 +13,7 @@ from sklearn.utils import ClassifierTags, Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
-from minidx.config import NON_NEGATIVE, Rule, plain
+from minidx.config.rules import NON_NEGATIVE, Rule, plain
 from minidx.errors import ConfigError, DataError
 from minidx.models.dataset import Dataset
 from minidx.models.objective import TARGET

@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from minidx import tables
-from minidx.config import is_whole
+from minidx.config.rules import is_whole
 from minidx.errors import DataError
 from minidx.models.aliases import AnyModel
 from minidx.shapes import Array, FloatArray

@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY
 import numpy as np
 
 from minidx.compiler.graph.program import PER_STEP
-from minidx.config import Config, NonNegative, Positive
+from minidx.config import Config
+from minidx.config.rules import NonNegative, Positive
 from minidx.errors import ConfigError, needs_extra
 from minidx.models.objective import GRADS, trainable
 from minidx.optimizers.base import STATE_PREFIX, Optimizer

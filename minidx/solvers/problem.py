@@ -17,7 +17,9 @@ from minidx.models.dataset import Dataset
 from minidx.models.engine import Compiled, Engine
 from minidx.models.jacobians import by_variables
 from minidx.models.objective import GRADS, SAMPLE_WEIGHT, gradient_program, reported
-from minidx.shapes import Array, ceil_div, leaves
+from minidx.shapes import Array
+from minidx.shapes.nested import leaves
+from minidx.shapes.strides import ceil_div
 
 # A piece of the rows, and its part of the Jacobian, should stay in the cache.
 _ROWS_A_PIECE = 1024

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minidx.config import Count
+from minidx.config.rules import Count
 from minidx.errors import ConfigError, needs_extra
 from minidx.shapes import Array
 from minidx.solvers.descent import Descent

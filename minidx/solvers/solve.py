@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidx.config import FLAG, NON_NEGATIVE, WHOLE, Rule, instance_of, optional
+from minidx.config.rules import FLAG, NON_NEGATIVE, WHOLE, Rule, instance_of, optional
 from minidx.errors import DataError, DivergenceError
 from minidx.losses import MSE, Loss, MultiLoss
 from minidx.models.aliases import AnyModel
@@ -18,7 +18,8 @@ from minidx.models.model import Data, engine_of
 from minidx.models.objective import check_loss
 from minidx.models.statistics import set_unset_moments
 from minidx.optimizers.base import Optimizer
-from minidx.shapes import NestedShape, array_shapes, is_tuple, leaves, nested_as
+from minidx.shapes import NestedShape, is_tuple
+from minidx.shapes.nested import array_shapes, leaves, nested_as
 from minidx.solvers.descent import Descent, Finished, Solution
 from minidx.solvers.methods import Solver, descend
 from minidx.solvers.problem import Problem, Summand

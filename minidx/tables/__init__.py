@@ -4,7 +4,6 @@ These functions are the Python form of the `minidx` commands. Reading Parquet fi
 needs the "tables" extra.
 """
 
-from minidx.serialization.pickles import publish
 from minidx.tables.config import Column, RunConfig
 from minidx.tables.evaluation import Evaluation, evaluate
 from minidx.tables.prediction import Predictions, predict
@@ -24,4 +23,3 @@ __all__ = [
     "suggest",
     "train",
 ]
-publish(__name__)

@@ -15,9 +15,10 @@ from minidx.models.model import engine_of
 from minidx.serialization.writing import to_data
 from minidx.tables.config import RunConfig
 from minidx.tables.training_data import Examples
-from minidx.training.checkpoint import keeping_if_open
+from minidx.training.checkpoints import keeping_if_open
 from minidx.training.loop import EpochEnd, Hook
 from minidx.training.trainer import Trainer
+from minidx.upgrade import without_origins
 
 _RUN = "run"
 _SECONDS_A_CHECKPOINT = 60
@@ -54,9 +55,8 @@ class Stamp:
             for array in (examples.x, examples.y):
                 for piece in pieces(array):
                     rows.update(array[piece][chosen[piece]].tobytes())
-        # Without the "$from" fields, which checkpoints of format 1 were hashed without.
         comparable = dataclasses.replace(config, epochs=1, table=RunConfig.table)
-        run = json.dumps(to_data(comparable, origins=False), indent=2)
+        run = json.dumps(without_origins(to_data(comparable)), indent=2)
         self._digests = {
             "config": hashlib.sha256(run.encode()).hexdigest(),
             "table": rows.hexdigest(),

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Literal, Self
 
-from minidx.config import COUNT, BelowOne, Count, Rule, Whole, field_types, new_option, optional
+from minidx.config import field_types, new_option
+from minidx.config.rules import COUNT, BelowOne, Count, Rule, Whole, optional
 from minidx.errors import ConfigError, MinidxError
 from minidx.files import PathLike, failing_to, write_file
 from minidx.layers.base import AnyLayer
@@ -18,7 +19,7 @@ from minidx.serialization.fields import Section
 from minidx.serialization.reading import FieldError, from_data
 from minidx.serialization.text import parse
 from minidx.serialization.writing import to_data
-from minidx.shapes import leaves
+from minidx.shapes.nested import leaves
 from minidx.tables.cells import name_key, tidy
 from minidx.tables.dates import FEATURES, width_of
 from minidx.tables.reader import DEFAULT_FORMAT, TableFormat

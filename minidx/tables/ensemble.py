@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from minidx.layers.base import Sequential
 from minidx.layers.branching import Average, Ensemble
 from minidx.layers.dense import ScalarScale
+from minidx.layers.sequential import Sequential
 from minidx.models.aliases import AnyModel
-from minidx.shapes import Array, ceil_div
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
 from minidx.tables.scores import log_loss, probabilities
 from minidx.tables.training_data import Examples
 

@@ -12,7 +12,8 @@ from minidx.compiler.backends.base import usable_cores
 from minidx.files import PathLike
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
-from minidx.shapes import Array, ceil_div
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
 from minidx.tables.checkpoints import Stamp
 from minidx.tables.config import RunConfig, numeric_inputs
 from minidx.tables.scores import probabilities

@@ -10,7 +10,7 @@ from typing import Any, TextIO, TypeAlias
 
 import numpy as np
 
-from minidx.config import instance_of
+from minidx.config.rules import instance_of
 from minidx.errors import ConfigError, DataError
 from minidx.models.model import Model, engine_of
 from minidx.shapes import Array, FloatArray

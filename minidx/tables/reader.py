@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
-from minidx.config import Rule, new_option, optional
+from minidx.config import new_option
+from minidx.config.rules import Rule, optional
 from minidx.errors import DataError
 from minidx.files import PathLike
 from minidx.serialization.fields import Section

@@ -8,17 +8,18 @@ of the columns go into it.
 import math
 
 from minidx.layers.activations import SiLU, SoftClip
-from minidx.layers.base import AnyLayer, Sequential
+from minidx.layers.base import AnyLayer
 from minidx.layers.branching import Concat
 from minidx.layers.dense import Diag, Linear
 from minidx.layers.normalization import Dropout, Standardize, Unstandardize
 from minidx.layers.numerical import PiecewiseLinear
+from minidx.layers.sequential import Sequential
 from minidx.layers.tuples import Identity
 from minidx.layers.wrappers import LRScale
 from minidx.losses import MSE, CrossEntropy
 from minidx.optimizers.schedules import CosineCycles
 from minidx.optimizers.standard import Adam
-from minidx.shapes import ceil_div
+from minidx.shapes.strides import ceil_div
 from minidx.tables.config import Column, RunConfig, numeric_inputs
 from minidx.tables.reader import TableFormat
 

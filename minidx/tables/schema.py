@@ -4,20 +4,19 @@ import dataclasses
 import inspect
 from typing import Any
 
-from minidx import config
-from minidx.config import Config, default_of, field_types, rule_for
+from minidx.config import Config, default_of, field_types, rule_for, rules
 from minidx.serialization.class_names import known_classes
 from minidx.serialization.fields import Section, described_class, json_model
 from minidx.serialization.writing import to_data
 from minidx.tables.config import RunConfig
 
 _BOUNDS = {
-    config.COUNT: {"minimum": 1},
-    config.WHOLE: {"minimum": 0},
-    config.POSITIVE: {"exclusiveMinimum": 0},
-    config.NON_NEGATIVE: {"minimum": 0},
-    config.BELOW_ONE: {"minimum": 0, "exclusiveMaximum": 1},
-    config.FRACTION: {"minimum": 0, "maximum": 1},
+    rules.COUNT: {"minimum": 1},
+    rules.WHOLE: {"minimum": 0},
+    rules.POSITIVE: {"exclusiveMinimum": 0},
+    rules.NON_NEGATIVE: {"minimum": 0},
+    rules.BELOW_ONE: {"minimum": 0, "exclusiveMaximum": 1},
+    rules.FRACTION: {"minimum": 0, "maximum": 1},
 }
 
 

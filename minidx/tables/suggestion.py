@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from minidx.config import instance_of
+from minidx.config.rules import instance_of
 from minidx.errors import ConfigError, DataError
 from minidx.tables.column_kinds import Decision, Profile
 from minidx.tables.config import Column, RunConfig

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minidx.config import instance_of
+from minidx.config.rules import instance_of
 from minidx.errors import ConfigError
 from minidx.files import PathLike, failing_to
 from minidx.models.aliases import AnyModel

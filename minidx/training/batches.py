@@ -6,7 +6,8 @@ import time
 import numpy as np
 
 from minidx.models.dataset import Dataset
-from minidx.shapes import Array, ceil_div
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
 from minidx.training.call_splitter import CallSplitter
 from minidx.training.run import Run, Steps
 

@@ -11,7 +11,8 @@ from minidx.config import cached_property
 from minidx.layers.scope import PARAMS, STATISTICS
 from minidx.models.engine import Engine
 from minidx.models.objective import trainable
-from minidx.shapes import Array, round_up
+from minidx.shapes import Array
+from minidx.shapes.strides import round_up
 
 # Copying a row that is picked at random takes about as long as copying this many in order.
 _ROWS_A_LOOKUP = 4

@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY
 from datetime import timedelta
 from typing import Annotated, Literal, TypeAlias
 
-from minidx.config import COUNT, Config, Count, Fraction, NonNegative, Rule, is_number, optional
+from minidx.config import Config
+from minidx.config.rules import COUNT, Count, Fraction, NonNegative, Rule, is_number, optional
 from minidx.files import PathLike
 
 INSIDE_0_1 = Rule("a number between 0 and 1", lambda v: is_number(v) and 0 < v < 1)

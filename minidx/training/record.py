@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from minidx.config import COUNT
+from minidx.config.rules import COUNT
 from minidx.errors import DataError
 from minidx.files import PathLike, failing_to
 from minidx.shapes import FloatArray

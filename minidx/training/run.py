@@ -21,7 +21,8 @@ from minidx.models.arrays import extremes
 from minidx.models.engine import Compiled, Engine
 from minidx.models.objective import Objective
 from minidx.optimizers.base import STATE_PREFIX, Optimizer, Step
-from minidx.shapes import Array, ceil_div
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
 from minidx.training import update
 from minidx.training.call_splitter import Pace
 from minidx.training.optimizer_state import OptimizerState

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
-from minidx.shapes import Array, T
+from minidx.shapes import Array
+from minidx.shapes.nested import T
 from minidx.training.loop import Hook
 
 

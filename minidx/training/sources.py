@@ -9,7 +9,8 @@ from minidx.errors import ConfigError, DataError, ShapeError
 from minidx.models.arrays import check_columns
 from minidx.models.dataset import Dataset
 from minidx.models.model import Data
-from minidx.shapes import ceil_div, leaves
+from minidx.shapes.nested import leaves
+from minidx.shapes.strides import ceil_div
 from minidx.training.batches import Batches
 from minidx.training.progress import Position
 from minidx.training.run import Run

@@ -12,7 +12,8 @@ from typing import Any, Generic, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidx.config import COUNT, FLAG, NUMBER, WHOLE, Rule, cached_property, instance_of, optional
+from minidx.config import cached_property
+from minidx.config.rules import COUNT, FLAG, NUMBER, WHOLE, Rule, instance_of, optional
 from minidx.errors import CheckpointError, ConfigError, DataError
 from minidx.files import PathLike
 from minidx.gradients import Gradients
@@ -30,7 +31,7 @@ from minidx.serialization.class_names import ClassFinder
 from minidx.serialization.reading import from_data
 from minidx.serialization.text import parse_as
 from minidx.shapes import Array
-from minidx.training import checkpoint
+from minidx.training import checkpoints as checkpoint
 from minidx.training.history import History, HistoryKeeper
 from minidx.training.loop import Hook, run_epochs
 from minidx.training.options import Checkpoints, EarlyStopping, Plateau, Recording
@@ -396,7 +397,7 @@ class Trainer(Generic[In, Out, G]):
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         model, loss, optimizer, progress, arrays = saved
-        progress = Progress.from_dict(progress) if isinstance(progress, dict) else progress
+        progress = Progress.from_dict(progress)
         Trainer.__init__(self, model, loss, optimizer, progress.seed)
         checkpoint.resume(self._run, progress, arrays)
 

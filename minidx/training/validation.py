@@ -9,14 +9,16 @@ import numpy as np
 
 from minidx.compiler.backends.base import BoundProgram
 from minidx.compiler.graph.program import LOSSES, Program, named
-from minidx.config import Rule
+from minidx.config.rules import Rule
 from minidx.errors import ConfigError, DataError
 from minidx.losses.base import Target
 from minidx.models.arrays import pieces
 from minidx.models.dataset import Dataset
 from minidx.models.objective import SAMPLE_WEIGHT, TARGET, reported
 from minidx.models.traced import OUTPUT
-from minidx.shapes import Array, array_shapes, ceil_div, leaves, nested_as
+from minidx.shapes import Array
+from minidx.shapes.nested import array_shapes, leaves, nested_as
+from minidx.shapes.strides import ceil_div
 from minidx.training.call_splitter import CallSplitter
 from minidx.training.loop import EpochEnd, Hook
 from minidx.training.options import INSIDE_0_1

@@ -4,7 +4,7 @@ import numpy as np
 
 import minidx as mx
 from minidx import ops
-from minidx.shapes import map_leaves, shape_of
+from minidx.shapes.nested import map_leaves, shape_of
 from minidx.tables.encoding import CategoryCode, Encoding, NumberCode
 from tests.layer_table import NETS, flat, ready_model, rows_for
 from tests.random_nets import random_tuple_net

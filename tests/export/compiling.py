@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from minidx.shapes import leaves, nested_as
+from minidx.shapes.nested import leaves, nested_as
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Wshadow", "-Wconversion", "-Wdouble-promotion"]
 SANITIZED = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import minidx as mx
-from minidx.shapes import leaves, nested_as
+from minidx.shapes.nested import leaves, nested_as
 from tests.export.cases import CASES, assert_same_outputs, formula, model_and_rows, table_model
 from tests.export.compiling import exported_names
 from tests.layer_table import rows_at

@@ -161,7 +161,8 @@ def test_input_is_not_advised_where_it_would_not_help(start):
 def test_a_traceback_names_the_public_error():
     with pytest.raises(mx.ShapeError) as caught:
         A >> mx.Linear(4, 1)
-    assert traceback.format_exception_only(caught.value)[0].startswith("minidx.ShapeError: ")
+    (line,) = traceback.format_exception_only(caught.value)
+    assert line.startswith("minidx.errors.ShapeError: ")
 
 
 def test_a_recurrent_net_without_input_is_shown_a_sequence():

@@ -9,7 +9,7 @@ import pytest
 
 import minidx as mx
 from minidx.layers.base import with_leading
-from minidx.shapes import leaves, map_leaves, shape_of
+from minidx.shapes.nested import leaves, map_leaves, shape_of
 from tests.finite_differences import assert_gradients_agree, slope
 from tests.layer_table import NETS, flat, mse_for, ready_model, rows_at, rows_for
 

@@ -11,7 +11,7 @@ from minidx import ops
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import Program
 from minidx.compiler.graph.simplify import Simplifier
-from minidx.shapes import leaves, map_leaves
+from minidx.shapes.nested import leaves, map_leaves
 from tests.layer_table import NETS, flat, ready_model, rows_at, rows_for
 
 every_net = pytest.mark.parametrize("net", NETS.values(), ids=NETS)

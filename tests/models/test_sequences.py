@@ -12,7 +12,7 @@ from minidx import ops
 from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.tensor import topological
 from minidx.models.objective import backprop_program
-from minidx.shapes import leaves, map_leaves
+from minidx.shapes.nested import leaves, map_leaves
 from tests.export.cases import SCANS, Formula
 from tests.export.compiling import SANITIZED, compile_c
 from tests.layer_table import flat, ready_model, rows_at, rows_for

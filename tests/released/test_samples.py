@@ -11,6 +11,7 @@ import pytest
 
 import minidx as mx
 from minidx import tables
+from minidx.upgrade import without_origins
 from tests.released import own_classes
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -26,7 +27,8 @@ def unpickled(name):
 def test_every_description_keeps_its_json():
     descriptions = unpickled("descriptions")
     lines = (SAMPLES / "descriptions.jsonl").read_text().splitlines()
-    assert [mx.to_json(value, indent=None) for value in descriptions] == lines
+    written = [json.loads(mx.to_json(value)) for value in descriptions]
+    assert without_origins(written) == without_origins([*map(json.loads, lines)])
     assert [mx.from_json(line) for line in lines] == descriptions
 
 

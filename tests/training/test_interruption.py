@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import minidx as mx
-from minidx.training import call_splitter, checkpoint, run
+from minidx.training import call_splitter, checkpoints as checkpoint, run
 from minidx.training.progress import Progress
 from tests.training.runs import X, Y, bits, labelled, new_trainer
 

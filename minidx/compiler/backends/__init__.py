@@ -6,7 +6,7 @@ import warnings
 from minidx.compiler.backends.base import Backend
 from minidx.compiler.backends.locks import COMPILING
 from minidx.compiler.backends.numpy import NumpyBackend
-from minidx.config import COUNT, one_of, optional
+from minidx.config.rules import COUNT, one_of, optional
 from minidx.errors import ConfigError
 
 

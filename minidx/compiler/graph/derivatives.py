@@ -23,7 +23,7 @@ from minidx.compiler.graph.tensor import (
     zeros,
 )
 from minidx.errors import ConfigError
-from minidx.shapes import leaves
+from minidx.shapes.nested import leaves
 
 _CHEAP = {opset.Elementwise(name) for name in ("copy", "detach", "add", "sub", "mul", "neg")}
 

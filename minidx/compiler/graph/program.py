@@ -7,7 +7,8 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.tensor import Tensor, Value, as_data, rewritten, sums_rows, topological
 from minidx.compiler.storage import Slot
-from minidx.shapes import NestedShape, Shape, array_shapes, leaves, nested_as, shape_of
+from minidx.shapes import NestedShape, Shape
+from minidx.shapes.nested import array_shapes, leaves, nested_as, shape_of
 
 PER_STEP = "per_step"
 """The arena with a row of scalars for each step. Slots are relative to the current step's row."""

@@ -24,7 +24,8 @@ from minidx.compiler.graph.tensor import (
     view,
 )
 from minidx.compiler.storage import LINE, Slot
-from minidx.shapes import Shape, round_up
+from minidx.shapes import Shape
+from minidx.shapes.strides import round_up
 
 STATE = "state"
 """The arena of a stream's state. It starts as zeros."""

@@ -15,7 +15,8 @@ import numpy as np
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import FunctionName, IndexMap, Op
 from minidx.errors import ConfigError, ShapeError
-from minidx.shapes import Nested, Shape
+from minidx.shapes import Shape
+from minidx.shapes.nested import Nested
 
 Operand: TypeAlias = "Tensor | float"
 _Key: TypeAlias = int | slice | EllipsisType | None

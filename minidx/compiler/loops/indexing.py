@@ -9,7 +9,8 @@ from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.inlining import is_alias
 from minidx.compiler.loops.ir import Access, Listing
-from minidx.shapes import Shape, dense_strides
+from minidx.shapes import Shape
+from minidx.shapes.strides import dense_strides
 
 _Form: TypeAlias = tuple[int, ...]
 """An affine index along one axis: a constant, then a coefficient for each loop counter."""

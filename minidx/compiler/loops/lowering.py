@@ -20,7 +20,8 @@ from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Reduction, St
 from minidx.compiler.loops.step_memory import StepMemory
 from minidx.compiler.storage import Slot
 from minidx.errors import ConfigError
-from minidx.shapes import Shape, dense_strides
+from minidx.shapes import Shape
+from minidx.shapes.strides import dense_strides
 
 _FILLED_WHOLE = opset.Elementwise | opset.Reduce | opset.Contract | opset.Concat
 

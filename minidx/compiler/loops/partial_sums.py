@@ -18,7 +18,7 @@ from minidx.compiler.loops.ir import (
     Store,
     fill,
 )
-from minidx.shapes import dense_strides
+from minidx.shapes.strides import dense_strides
 
 _MIN_TERMS = 16
 

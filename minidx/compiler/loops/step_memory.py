@@ -9,7 +9,7 @@ from minidx.compiler.graph.scans import Body
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.loops.axes import rewritten
 from minidx.compiler.loops.ir import Access, Buffer, Counter, Kernel, Loop, Nest, buffers
-from minidx.shapes import dense_strides
+from minidx.shapes.strides import dense_strides
 
 
 def _slots(count: int, node: Tensor) -> Access:

@@ -15,7 +15,8 @@ from minidx.compiler.backends.cuda.writer import CURSOR, Argument
 from minidx.compiler.graph.program import LOSSES, ORDER, PER_STEP, Program
 from minidx.compiler.loops.ir import Buffer
 from minidx.errors import ConfigError
-from minidx.shapes import Array, ceil_div
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
 
 _WINDOW_BYTES = 1 << 28
 """The approximate device memory for a window of independent rows."""

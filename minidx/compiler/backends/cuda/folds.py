@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from minidx.compiler.backends.cuda.axes import Axes
 from minidx.compiler.backends.cuda.writer import KernelWriter, Launch
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Store
-from minidx.shapes import Shape, dense_strides
+from minidx.shapes import Shape
+from minidx.shapes.strides import dense_strides
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from minidx.compiler.loops.ir import Buffer, Kernel, Nest
 from minidx.compiler.loops.lowering import lower
 from minidx.compiler.loops.memory import pack
 from minidx.config import cached_property
-from minidx.shapes import round_up
+from minidx.shapes.strides import round_up
 
 FEW_ROWS = 512
 """Batches of up to this many rows get a plan with smaller tiles."""

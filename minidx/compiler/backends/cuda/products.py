@@ -12,7 +12,7 @@ from minidx.compiler.backends.cuda.reductions import add_parts, deliver, take_te
 from minidx.compiler.backends.cuda.tiling import Side, Tiling
 from minidx.compiler.backends.cuda.writer import KernelWriter, Launch, NewWriter
 from minidx.compiler.loops.ir import Kernel
-from minidx.shapes import ceil_div
+from minidx.shapes.strides import ceil_div
 
 
 class _Product:

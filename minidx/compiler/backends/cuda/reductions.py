@@ -6,7 +6,7 @@ from minidx.compiler.backends.cuda.axes import points_of, terms_of
 from minidx.compiler.backends.cuda.tiling import WARP, Sharing, Split, second_stage, share
 from minidx.compiler.backends.cuda.writer import THREADS, KernelWriter, Launch, NewWriter
 from minidx.compiler.loops.ir import Kernel
-from minidx.shapes import ceil_div
+from minidx.shapes.strides import ceil_div
 
 
 def _count_parts(w: KernelWriter, split: Split) -> None:

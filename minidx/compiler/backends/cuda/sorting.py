@@ -6,7 +6,7 @@ counts are added atomically, so the result never depends on how threads are sche
 
 from minidx.compiler.backends.cuda.writer import THREADS, KernelWriter, Launch, NewWriter
 from minidx.compiler.loops.ir import Buffer
-from minidx.shapes import ceil_div
+from minidx.shapes.strides import ceil_div
 
 _BITS = THREADS.bit_length() - 1
 

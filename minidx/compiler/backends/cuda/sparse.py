@@ -11,7 +11,7 @@ from minidx.compiler.backends.cuda.axes import Axes
 from minidx.compiler.backends.cuda.sorting import emit_sort
 from minidx.compiler.backends.cuda.writer import THREADS, KernelWriter, Launch, NewWriter
 from minidx.compiler.loops.ir import Buffer, Sparse
-from minidx.shapes import ceil_div
+from minidx.shapes.strides import ceil_div
 
 _PIECE = 64
 

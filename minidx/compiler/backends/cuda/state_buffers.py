@@ -10,7 +10,8 @@ from minidx.compiler.backends.base import StateBuffers
 from minidx.compiler.backends.cuda.device import Device, Memory
 from minidx.compiler.backends.cuda.plan import NON_FINITE_KINDS, non_finite_finder
 from minidx.compiler.backends.cuda.writer import THREADS
-from minidx.shapes import Array, ceil_div
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
 
 _MAX_SEARCH_BLOCKS = 1024
 # Data of another dtype needs room on the host while it is converted.

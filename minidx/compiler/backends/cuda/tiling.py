@@ -11,7 +11,7 @@ from minidx.compiler.backends.cuda.writer import THREADS
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import strided
 from minidx.compiler.loops.ir import Access, Buffer, Kernel
-from minidx.shapes import ceil_div, dense_strides
+from minidx.shapes.strides import ceil_div, dense_strides
 
 WARP = 32
 _TYPICAL_ROWS = 1024

@@ -12,7 +12,7 @@ from minidx.compiler.graph.opset import RowCount
 from minidx.compiler.graph.program import LOSSES, PER_STEP
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.ir import Access, Buffer
-from minidx.shapes import ceil_div
+from minidx.shapes.strides import ceil_div
 
 THREADS = 256
 """The threads in a block. A small tile uses fewer."""

@@ -13,7 +13,7 @@ from minidx.compiler.backends.native.target import Target
 from minidx.compiler.backends.native.wide_layers import has_wide_layers
 from minidx.compiler.loops.ir import Nest
 from minidx.compiler.storage import LINE
-from minidx.shapes import ceil_div, round_up
+from minidx.shapes.strides import ceil_div, round_up
 
 Batching: TypeAlias = Literal["one row", "rows", "one tile", "two tiles", "tiles", "groups"]
 """The batching strategies. "one row" and "rows" vectorize within a row. The others vectorize across

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from minidx.shapes import T
+from minidx.shapes.nested import T
 
 _BYTES = {"float": 4, "double": 8, "i32": 4, "i64": 8, "ptr": 8}
 

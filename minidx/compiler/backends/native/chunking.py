@@ -6,7 +6,8 @@ from minidx.compiler.backends.native.layout import Machine
 from minidx.compiler.backends.native.vectorized_kernel import TYPICAL_ROWS
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.ir import Access, Kernel, Reduction
-from minidx.shapes import Shape, ceil_div
+from minidx.shapes import Shape
+from minidx.shapes.strides import ceil_div
 
 _MIN_CHUNK, _STREAMS = 48, 8
 # A column of weights should span fewer pages than the first-level TLB holds.

@@ -27,7 +27,8 @@ from minidx.compiler.loops.lowering import lower
 from minidx.compiler.loops.partial_sums import sum_rows_last
 from minidx.compiler.storage import LINE
 from minidx.errors import ConfigError, DataError
-from minidx.shapes import Array, ceil_div, round_up
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div, round_up
 
 _MAX_ROWS = 2**31 - 1
 

@@ -13,7 +13,7 @@ from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Reduced, Reduction, Store
 from minidx.compiler.loops.partial_sums import split_epilogue
 from minidx.compiler.storage import LINE, padded_pitch
-from minidx.shapes import dense_strides
+from minidx.shapes.strides import dense_strides
 
 # A group's sum is stored and read again, so it may be at most as large as this many input rows.
 _MAX_ROWS = 32

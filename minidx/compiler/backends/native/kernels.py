@@ -23,7 +23,7 @@ from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import strided
 from minidx.compiler.loops.ir import Access, Buffer
 from minidx.config import cached_property
-from minidx.shapes import ceil_div, dense_strides
+from minidx.shapes.strides import ceil_div, dense_strides
 
 # The unrolling budget, in instructions. A block's epilogue that costs over half of it is a loop.
 _UNROLLED = 160

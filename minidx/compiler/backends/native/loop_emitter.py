@@ -13,7 +13,8 @@ from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import strided
 from minidx.compiler.loops.ir import Access, Buffer, Counter
 from minidx.compiler.storage import LINE
-from minidx.shapes import Shape, ceil_div
+from minidx.shapes import Shape
+from minidx.shapes.strides import ceil_div
 
 _Stream: TypeAlias = tuple[Buffer | int, Shape]
 Cursor: TypeAlias = dict[_Stream, Value]

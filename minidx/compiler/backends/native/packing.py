@@ -12,7 +12,8 @@ from minidx.compiler.backends.native.vectorize import vectorize
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Store
-from minidx.shapes import Shape, dense_strides
+from minidx.shapes import Shape
+from minidx.shapes.strides import dense_strides
 
 _MIN_GAIN = 1.05
 

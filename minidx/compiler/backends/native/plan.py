@@ -18,7 +18,7 @@ from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Sparse
 from minidx.compiler.loops.memory import pack
 from minidx.compiler.storage import LINE
 from minidx.config import cached_property
-from minidx.shapes import ceil_div, round_up
+from minidx.shapes.strides import ceil_div, round_up
 
 
 @dataclass(frozen=True)

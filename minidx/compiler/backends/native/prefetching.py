@@ -11,7 +11,7 @@ from minidx.compiler.backends.native.vectorized_kernel import (
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.ir import Access
 from minidx.compiler.storage import LINE
-from minidx.shapes import ceil_div
+from minidx.shapes.strides import ceil_div
 
 
 def with_next_block(nest: VectorizedKernel) -> VectorizedKernel:

@@ -8,7 +8,7 @@ from minidx.compiler.backends.native.calls import Routine
 from minidx.compiler.backends.native.strips import Strips
 from minidx.compiler.loops.ir import Access
 from minidx.compiler.storage import LINE
-from minidx.shapes import ceil_div
+from minidx.shapes.strides import ceil_div
 
 # A strip reads too little of each row for the hardware prefetcher to detect a stream.
 _ROWS_AHEAD = 4

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from minidx.compiler.backends.native.layout import Layouts
 from minidx.compiler.loops.ir import Access, Buffer, Sparse
-from minidx.shapes import ceil_div, round_up
+from minidx.shapes.strides import ceil_div, round_up
 
 _MAX_VECTORS = 8
 _SCATTER_STRIP_BYTES = 128

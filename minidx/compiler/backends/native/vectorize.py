@@ -18,7 +18,8 @@ from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import rewritten, simplified, strided
 from minidx.compiler.loops.ir import Access, Counter, Kernel
 from minidx.compiler.loops.partial_sums import in_chunks, split_epilogue
-from minidx.shapes import Shape, ceil_div
+from minidx.shapes import Shape
+from minidx.shapes.strides import ceil_div
 
 # A body that costs this much is latency-bound, unless several vectors are interleaved.
 _SLOW_BODY, _INTERLEAVED = 20, 4

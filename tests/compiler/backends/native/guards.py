@@ -12,7 +12,7 @@ from minidx.compiler.storage import LINE
 from minidx.layers.scope import PARAMS, STATISTICS
 from minidx.models.objective import GRADS
 from minidx.optimizers.base import STATE_PREFIX
-from minidx.shapes import round_up
+from minidx.shapes.strides import round_up
 
 # NaN as a float of either size, and far out of range as an index.
 _POISON = 0x7FFF7FFF

@@ -1,7 +1,7 @@
 """Shapes of one sample, for the type checker and at run time."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, Protocol, TypeAlias, TypeGuard, TypeVar
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -27,13 +27,6 @@ In a partly known shape, `None` may also stand for a member's whole shape.
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 FloatArray: TypeAlias = np.ndarray[AnyShape, np.dtype[np.floating[Any]]]
-
-
-T = TypeVar("T")
-U = TypeVar("U")
-
-Nested: TypeAlias = T | tuple["Nested[T]", ...]
-"""One `T`, or a tuple of two or more of these. A `T` is never a tuple itself."""
 
 
 class ShapeRuleError(ShapeError):
@@ -83,57 +76,5 @@ def common_shape(a: NestedShape | None, b: NestedShape | None) -> NestedShape | 
     raise ShapeError(f"the shapes {show(a)} and {show(b)} differ")
 
 
-def array_shapes(name: str, shape: NestedShape) -> dict[str, Shape]:
-    """The arrays in a value, depth first, named as Python would index them: `x[1][0]`."""
-    if not is_tuple(shape):
-        return {name: shape}
-    members = (array_shapes(f"{name}[{k}]", member) for k, member in enumerate(shape))
-    return {inner: sizes for member in members for inner, sizes in member.items()}
-
-
-def nested_as(shape: NestedShape, items: Iterable[T]) -> Nested[T]:
-    """`items` in the tuples of `shape`: the inverse of `leaves`."""
-    rest = iter(items)
-    return tuple([nested_as(member, rest) for member in shape]) if is_tuple(shape) else next(rest)
-
-
-def leaves(nested: Nested[T]) -> list[T]:
-    """The items in nested tuples, depth first."""
-    if not isinstance(nested, tuple):
-        return [nested]
-    return [leaf for member in nested for leaf in leaves(member)]
-
-
-class _Shaped(Protocol):
-    @property
-    def shape(self) -> Shape: ...
-
-
-def shape_of(value: Nested[_Shaped]) -> NestedShape:
-    return tuple(map(shape_of, value)) if isinstance(value, tuple) else value.shape
-
-
-def map_leaves(function: Callable[[T], U], nested: Nested[T]) -> Nested[U]:
-    if isinstance(nested, tuple):
-        return tuple([map_leaves(function, member) for member in nested])
-    return function(nested)
-
-
 def show(shape: NestedShape | None) -> str:
     return str(shape).replace("None", "?")
-
-
-def dense_strides(shape: Shape) -> Shape:
-    """Row-major strides, in elements."""
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
-    return tuple(strides)
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minidx.config import NON_NEGATIVE, WHOLE
+from minidx.config.rules import NON_NEGATIVE, WHOLE
 from minidx.errors import CheckpointError, ConfigError, ShapeError
 from minidx.files import DRAFT, PathLike, failing_to
 from minidx.layers.scope import PARAMS
