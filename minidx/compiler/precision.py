@@ -9,6 +9,9 @@ from minidx.errors import ConfigError, needs_extra
 
 Precision: TypeAlias = Literal["float32", "float64", "bfloat16"]
 
+DType: TypeAlias = Literal["float", "int32"]
+"""The type of a tensor's elements. "float" has the precision that the program is compiled for."""
+
 
 def bfloat16() -> np.dtype[Any]:
     with needs_extra("bfloat16"):
@@ -26,6 +29,10 @@ def precision_of(dtype: DTypeLike) -> Precision:
         case "float32" | "float64" | "bfloat16" if dtype is not None:
             return name
     raise ConfigError(f'dtype must be "float32", "float64" or "bfloat16", not {dtype!r}')
+
+
+def numpy_dtype(dtype: DType, floats: np.dtype[Any]) -> np.dtype[Any]:
+    return floats if dtype == "float" else np.dtype(dtype)
 
 
 def arithmetic(precision: Precision) -> np.dtype[Any]:

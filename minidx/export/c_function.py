@@ -98,7 +98,7 @@ class FunctionBody(Writer):
         last, (target, *others) = len(nest.shape) - 1, nest.writes
         if {load.strides[last] for load in ir.loads(nest.term)} - {0} != {1}:
             return None
-        is_floats = target.buffer.kind == "temporary" and not target.buffer.is_index
+        is_floats = target.buffer.kind == "temporary" and target.buffer.dtype == "float"
         if is_floats and target.strides[last] == 1 and not (others or nest.stores[0].accumulates):
             return target
         return Access(Buffer("temporary", nest.shape[last], True), 0, (0,) * last + (1,))
@@ -114,7 +114,7 @@ class FunctionBody(Writer):
         used = dict.fromkeys(buffer for buffers in uses for buffer in buffers)
         temporaries = [buffer for buffer in used if buffer.kind == "temporary"]
         for number, buffer in enumerate(temporaries):
-            dtype = _INT16 if buffer in quantised else _INT32 if buffer.is_index else FLOAT
+            dtype = _INT16 if buffer in quantised else _INT32 if buffer.dtype == "int32" else FLOAT
             self._arrays[buffer] = Named(f"{'q' if dtype == _INT16 else 'h'}{number}", dtype)
         for dtype in (FLOAT, _INT32, _INT16):
             sizes = {b: b.size for b in temporaries if self._arrays[b].dtype == dtype}
@@ -166,7 +166,7 @@ class FunctionBody(Writer):
         with self._loops(tuple(leading)):
             if nest.kind == "gather":
                 with self._loops((width,), rank + 1):
-                    self.line(f"{dense} = {'0' if nest.dense.buffer.is_index else '0.0f'};")
+                    self.line(f"{dense} = {'0' if nest.dense.buffer.dtype == 'int32' else '0.0f'};")
             with self._loops((count,), rank):
                 self.line(f"const int32_t feature = {self.element(nest.indices)};")
                 self.line(f"if (feature < 0 || feature >= {limit}) continue;")

@@ -37,7 +37,7 @@ def _laid_out(net: ExportGraph) -> ExportGraph:
                 by_column.add(node.inputs[0])
             elif (found := patterns.as_matrix_product(node)) and found.transposed:
                 matrix = body.shared[found.matrix] if body else found.matrix
-                by_column.update([] if found.x.is_index else [matrix])
+                by_column.update([] if found.x.dtype == "int32" else [matrix])
 
     def relaid(original: Tensor, node: Tensor) -> Tensor:
         if original not in by_column or not isinstance(place := node.op, opset.Stored):
@@ -129,7 +129,7 @@ class Header:
 
     def _opening(self, layers: str, legend: Legend, report: ExportReport) -> list[str]:
         net, macro = self._net, self._macro
-        has_indices = any(x.is_index for x in net.inputs.values())
+        has_indices = any(x.dtype == "int32" for x in net.inputs.values())
         indices = " An index of -1, or one out of range, adds nothing." * has_indices
         takes, gives = (
             " and ".join(str(x.shape) for x in side.values()) for side in (net.inputs, net.outputs)

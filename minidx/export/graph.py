@@ -12,7 +12,7 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import Program, is_row_position, stored
 from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.tensor import Tensor, constant, sums_rows, transposition
-from minidx.compiler.precision import arithmetic
+from minidx.compiler.precision import arithmetic, numpy_dtype
 from minidx.compiler.storage import Slot
 from minidx.errors import ConfigError, DataError
 from minidx.layers.scope import Visit, describe, origins_of
@@ -197,4 +197,4 @@ def size(node: Tensor) -> int:
 
 
 def dtype_of(node: Tensor) -> np.dtype[Any]:
-    return np.dtype(np.int32) if node.is_index else FLOAT
+    return numpy_dtype(node.dtype, FLOAT)

@@ -156,7 +156,7 @@ def _to_int16(value: Tensor) -> Tensor:
     """Rounds halves away from zero, and saturates. NaN becomes the least value."""
     away = value + ops.where(value < 0, -0.5, 0.5)
     inside = ops.where(away > -_Q_MOST, ops.where(away < _Q_MOST, away, _Q_MOST), -_Q_MOST)
-    return elementwise("to_index", inside, is_index=True)
+    return elementwise("to_index", inside, dtype="int32")
 
 
 def _bias_additions(net: ExportGraph, products: Mapping[Tensor, object]) -> dict[Tensor, Tensor]:
@@ -178,7 +178,7 @@ def quantised(net: ExportGraph, integers: str, rows: Rows) -> tuple[ExportGraph,
     """`net` with weights of the type `integers`, calibrated on the checked `rows`."""
     dtype, originals = np.dtype(integers), _products(net)
     additions = _bias_additions(net, originals)
-    observed = _observe(net, [p for p in originals.values() if not p.x.is_index], rows)
+    observed = _observe(net, [p for p in originals.values() if p.x.dtype == "float"], rows)
     constants, products = Constants(dict(net.constants.arrays)), list[Product]()
 
     def rewrite(original: Tensor, node: Tensor) -> Tensor:
@@ -196,10 +196,10 @@ def quantised(net: ExportGraph, integers: str, rows: Rows) -> tuple[ExportGraph,
         def floats(name: str, values: Array) -> Tensor:
             return constants.add(f"{stem}.{name}", values.astype(FLOAT))
 
-        if x.is_index:
+        if x.dtype == "int32":
             whole, scale = _rounded(matrix, dtype)
             weights, reach = constants.add(f"{stem}.q", whole), None
-            sums = as_float(replace(node, inputs=(weights, x), is_index=True))
+            sums = as_float(replace(node, inputs=(weights, x), dtype="int32"))
             worst_sum = x.shape[-1] * int(np.abs(whole).max())
         else:
             seen = observed[found.matrix.op, found.transposed]
@@ -211,7 +211,7 @@ def quantised(net: ExportGraph, integers: str, rows: Rows) -> tuple[ExportGraph,
             sums = replace(ops.linear(x, weights), inputs=(q, weights))
             worst_sum = _Q_MOST * int(np.abs(whole).sum(1, dtype=np.int64).max())
         layer = describe(net.origins[original])
-        if x.is_index and worst_sum > _INT32_MOST:
+        if x.dtype == "int32" and worst_sum > _INT32_MOST:
             raise ConfigError(f"{layer} adds so many weights that int32 may overflow; use int8")
         products.append(Product(layer, constants.name(weights), worst_sum, reach))
         return sums * floats("scale", scale) + floats("offset", offset)

@@ -134,7 +134,7 @@ class _Graph:
         _rename(nodes, renamed)
 
         def declared(name: str, x: Tensor) -> "onnx.ValueInfoProto":
-            element = TensorProto.INT32 if x.is_index else TensorProto.FLOAT
+            element = TensorProto.INT32 if x.dtype == "int32" else TensorProto.FLOAT
             return helper.make_tensor_value_info(name, element, [_ROWS, *x.shape])
 
         takes = [declared(self._names[x], x) for x in inputs]

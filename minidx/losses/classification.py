@@ -144,7 +144,7 @@ class _OfLogits(_Weighted, abstract=True):
     def _distribution(self, output: Tensor, target: Tensor) -> Tensor:
         """The targets, with the classes last."""
         target = _reversed_axes(target)
-        return ops.one_hot(target, output.shape[0]) if target.is_index else target
+        return ops.one_hot(target, output.shape[0]) if target.dtype == "int32" else target
 
     def _term(self, share: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
         """Each class's factor and cost, from its target probability and its prediction."""
@@ -156,7 +156,7 @@ class _OfLogits(_Weighted, abstract=True):
         return ops.sum(_weighed(factor * self._weights("weight", output, axis=0), cost), -1)
 
     def _row_weight(self, output: Tensor, target: Tensor) -> Tensor | None:
-        if self.weight is None or not target.is_index:
+        if self.weight is None or target.dtype == "float":
             return None
         weights = self._distribution(output, target) * self._weights("weight", output, axis=0)
         return ops.mean(ops.sum(weights, -1))

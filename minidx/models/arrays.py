@@ -109,7 +109,7 @@ class ArraySpec:
 
     def feed(self) -> Tensor:
         """The tensor through which a program reads this array."""
-        return feed(self.name, self.shape, is_index=self.is_index)
+        return feed(self.name, self.shape, "int32" if self.is_index else "float")
 
     def check(self, array: Array) -> None:
         """Raise `DataError` for the first value that is out of range, naming its row."""

@@ -15,7 +15,7 @@ def by_input(net: Pass) -> Value:
 
     def of(y: Tensor) -> Value:
         return map_leaves(
-            lambda x: zeros(y.shape + x.shape, True) if x.is_index else ops.jacobian(y, x),
+            lambda x: zeros(y.shape + x.shape, True) if x.dtype == "int32" else ops.jacobian(y, x),
             net.input,
         )
 

@@ -86,7 +86,12 @@ def _in_standard_units(net: Pass, target: Value) -> tuple[Value, Value]:
             if isinstance(own, tuple) and isinstance(scored, tuple) and len(own) == len(scored):
                 scored, own = scored[k], own[k]
         outputs, units = leaves(visit.output), visit.units
-        if isinstance(own, tuple) or own.is_index or own.shape != outputs[0].shape or not units:
+        if (
+            isinstance(own, tuple)
+            or own.dtype == "int32"
+            or own.shape != outputs[0].shape
+            or not units
+        ):
             name = type(visit.layer).__name__
             raise ConfigError(
                 f"a net that ends in {name} needs targets shaped as its output, since it "

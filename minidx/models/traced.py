@@ -144,7 +144,7 @@ class TracedNet:
         trace = Trace(self.slots, is_bfloat16=self.precision == "bfloat16")
         scope = Scope(training, trace)
         output = scope.layer(self.prefix.removesuffix("."), self.net, x)
-        if any(leaf.is_index for leaf in leaves(output)):
+        if any(leaf.dtype == "int32" for leaf in leaves(output)):
             output = map_leaves(as_float, output)
         found = Pass(x, output, trace, scope._members[0])
         _ = found.units  # raises if a layer such as Unstandardize is not last
@@ -197,7 +197,9 @@ class TracedNet:
         selections = opset.Feed | opset.View | opset.Reshape | opset.Indices
         for node in self._index_nodes(self.inference) + self._index_nodes(self.training):
             chain = topological([node])
-            if not node.inputs[0].is_index or not all(isinstance(n.op, selections) for n in chain):
+            if node.inputs[0].dtype == "float" or not all(
+                isinstance(n.op, selections) for n in chain
+            ):
                 raise ConfigError(
                     "a layer that takes indices reads them from the net's input, so only Slice, "
                     "Flatten, Reshape and layers that pass a tuple's members on may come before it"

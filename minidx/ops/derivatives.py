@@ -20,7 +20,7 @@ def _check(name: str, y: object, x: object) -> None:
     if not isinstance(y, Tensor) or not isinstance(x, Tensor):
         found = " and ".join(type(value).__name__ for value in (y, x))
         raise ConfigError(f"ops.{name} takes two tensors, not {found}; pass one member of a tuple")
-    if x.is_index:
+    if x.dtype == "int32":
         raise ConfigError(f"ops.{name}: x holds indices, which have no derivative")
     if isinstance(x.op, opset.View | opset.Reshape):
         nodes = set(graph.topological([y]))

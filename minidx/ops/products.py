@@ -72,7 +72,7 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
 
 def checked_indices(x: Tensor, limit: int, lowest: int = 0) -> Tensor:
     """Mark `x`, a part of the net's input, as indices. Data outside the range raises DataError."""
-    return Tensor(opset.Indices(limit, lowest), (x,), x.shape, True, is_index=True)
+    return Tensor(opset.Indices(limit, lowest), (x,), x.shape, True, dtype="int32")
 
 
 def _indices(x: Tensor, limit: int) -> Tensor:

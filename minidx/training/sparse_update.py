@@ -26,11 +26,11 @@ def _without_padding(lookup: Lookup) -> Tensor:
         return indices
 
     def integer(function: opset.FunctionName, a: Tensor, b: int) -> Tensor:
-        return elementwise(function, a, constant(b, is_index=True), is_index=True)
+        return elementwise(function, a, constant(b, dtype="int32"), dtype="int32")
 
     is_padding = ops.equal(integer("xor", indices, lookup.padding), 0)
-    shift = integer("mul", elementwise("to_index", is_padding, is_index=True), -1 - lookup.padding)
-    return elementwise("add", indices, shift, is_index=True)
+    shift = integer("mul", elementwise("to_index", is_padding, dtype="int32"), -1 - lookup.padding)
+    return elementwise("add", indices, shift, dtype="int32")
 
 
 class NamedRows:
@@ -40,7 +40,7 @@ class NamedRows:
         count, width = lookups[0].table.tensor.shape
         columns = [*map(_without_padding, lookups)]
         shape = (sum(column.shape[0] for column in columns), 1)
-        joined = Tensor(opset.Concat(0), tuple(columns), shape, True, is_index=True)
+        joined = Tensor(opset.Concat(0), tuple(columns), shape, True, dtype="int32")
         self._indices = checked_indices(joined if len(columns) > 1 else columns[0], count, -1)
         self._count = count
         parts = [ops.reshape(grad, (-1, width)) for grad in grads]

@@ -46,11 +46,12 @@ def test_functions_mean_what_the_reference_says(precision, tmp_path):
     cases += [(name, (a, 9), True) for name in ("add", "mul", "xor", "shift_right") for a in wholes]
     cases += [("to_float", (-7,), False), ("to_index", (-7.0,), True)]
     texts, expected = [], []
-    for name, operands, is_index in cases:
+    for name, operands, is_int in cases:
+        dtype = "int32" if is_int else "float"
         literals = [index_literal(a) if isinstance(a, int) else c.literal(a) for a in operands]
-        texts.append(c.apply(name, literals, is_index=is_index))
-        nodes = [constant(a, is_index=isinstance(a, int)) for a in operands]
-        node = elementwise(name, *nodes, is_index=is_index)
+        texts.append(c.apply(name, literals, dtype))
+        nodes = [constant(a, dtype="int32" if isinstance(a, int) else "float") for a in operands]
+        node = elementwise(name, *nodes, dtype=dtype)
         expected.append(evaluate(topological([node]), None, 1, dtype)[node].item())
     rtol = 4 * np.finfo(dtype).eps
     np.testing.assert_allclose(printed(texts, tmp_path), expected, rtol=rtol)

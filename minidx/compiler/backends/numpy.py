@@ -17,7 +17,7 @@ from minidx.compiler.graph.opset import FunctionName, IndexMap, Stored
 from minidx.compiler.graph.program import LOSSES, ORDER, PER_STEP, Program
 from minidx.compiler.graph.scans import Body, readers
 from minidx.compiler.graph.tensor import Tensor, padding_of, sums_rows, topological
-from minidx.compiler.precision import bfloat16
+from minidx.compiler.precision import bfloat16, numpy_dtype
 from minidx.shapes import Array, Shape
 
 _ROWS_AT_ONCE = 1024
@@ -148,7 +148,7 @@ def evaluate(
                 value = np.asarray(rows)
             else:
                 value = _compute(node, [values[operand] for operand in node.inputs], rows)
-            value = np.asarray(value).astype(np.int32 if node.is_index else dtype, copy=False)
+            value = np.asarray(value).astype(numpy_dtype(node.dtype, dtype), copy=False)
             shape = (rows if node.batched else 1, *node.shape)
             values[node] = value if value.shape == shape else np.broadcast_to(value, shape)
     return values
@@ -185,7 +185,9 @@ def tabulate(columns: Sequence[Tensor], clock: Mapping[str, Array | float]) -> l
                     value = number
                 case opset.Elementwise(function):
                     value = _FUNCTIONS[function](*(values[operand] for operand in node.inputs))
-            values[node] = np.asarray(value).astype(int if node.is_index else float, copy=False)
+            values[node] = np.asarray(value).astype(
+                float if node.dtype == "float" else int, copy=False
+            )
     return [values[column] for column in columns]
 
 

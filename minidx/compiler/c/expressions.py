@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from minidx.compiler.loops.ir import Function
+from minidx.compiler.precision import DType
 
 # {a}, {b} and {c} are the operands, {A} is the first as the argument of a call, and {f} is the
 # suffix of literals and library functions. `relu` and `maximum` pass NaN on, which fmax would not.
@@ -100,9 +101,10 @@ class CExpressions:
             return np.format_float_positional(rounded, trim="0") + self.suffix
         return np.format_float_scientific(rounded, trim="-") + self.suffix
 
-    def apply(self, function: Function, operands: Sequence[str], *, is_index: bool = False) -> str:
-        """`function` of any expressions. `is_index` says whether the result is an index."""
-        template = self.own.get(function) or (_OF_INDICES if is_index else _OF_FLOATS)[function]
+    def apply(self, function: Function, operands: Sequence[str], dtype: DType = "float") -> str:
+        """`function` of any expressions. `dtype` is the result's."""
+        templates = _OF_FLOATS if dtype == "float" else _OF_INDICES
+        template = self.own.get(function) or templates[function]
         named = dict(zip("abc", map(grouped, operands), strict=False))
         return template.format(**named, A=operands[0], f=self.suffix, type=self.type)
 

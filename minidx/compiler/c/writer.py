@@ -40,7 +40,7 @@ class Writer(ABC):
     def element(self, access: Access, *, writes: bool = False) -> str: ...
 
     def type_of(self, buffer: Buffer) -> str:
-        return "int32_t" if buffer.is_index else self.c.type
+        return "int32_t" if buffer.dtype == "int32" else self.c.type
 
     def position(self, step: ir.Counter | RowCount) -> str:
         """The expression for a position counter, or for the batch size."""
@@ -79,8 +79,8 @@ class Writer(ABC):
     def _type(self, step: ir.Instruction) -> str:
         if isinstance(step, Access):
             return self.type_of(step.buffer)
-        is_index = isinstance(step, ir.Counter) or getattr(step, "is_index", False)
-        return "int32_t" if is_index else self.c.type
+        is_int = isinstance(step, ir.Counter) or getattr(step, "dtype", None) == "int32"
+        return "int32_t" if is_int else self.c.type
 
     def _text(self, code: ir.Code, place: int, texts: Mapping[int, str], reduced: str) -> str:
         def real(k: int) -> str:
@@ -90,14 +90,14 @@ class Writer(ABC):
         match step := code[place]:
             case Access():
                 return self.element(step)
-            case ir.Number(constant, is_index) if is_index:
+            case ir.Number(constant, "int32"):
                 return index_literal(int(constant.value))
             case ir.Number(constant):
                 return self.c.literal(constant.value)
             case ir.Reduced():
                 return reduced
-            case ir.Apply(function, operands, is_index) if is_index or function == "to_float":
-                return self.c.apply(function, [texts[k] for k in operands], is_index=is_index)
+            case ir.Apply(function, operands, dtype) if dtype == "int32" or function == "to_float":
+                return self.c.apply(function, [texts[k] for k in operands], dtype)
             case ir.Apply("where", (condition, *choices)) if test := _comparison(code[condition]):
                 a, b, then, otherwise = (grouped(real(k)) for k in (*test.operands, *choices))
                 return f"{a} {COMPARISONS[test.function]} {b} ? {then} : {otherwise}"

@@ -74,9 +74,9 @@ def backward(
     shares = defaultdict[Tensor, list[Tensor]](list)
     for output, seed in seeds:
         shares[output].append(seed)
-    order, needed = topological(shares), {source for source in sources if not source.is_index}
+    order, needed = topological(shares), {source for source in sources if source.dtype == "float"}
     for node in order:
-        if not node.is_index and not needed.isdisjoint(node.inputs):
+        if node.dtype == "float" and not needed.isdisjoint(node.inputs):
             needed.add(node)
     found, parts = dict[Tensor, Tensor](), defaultdict[Tensor, dict[Tensor, Tensor]](dict)
     for node in (node for node in reversed(order) if node in needed):
@@ -113,7 +113,7 @@ def forward(outputs: Sequence[Tensor], given: Mapping[Tensor, Tensor]) -> list[T
     found, order = dict(given), topological(outputs)
     histories = readers(order)
     for node in order:
-        if node in found or node.is_index or found.keys().isdisjoint(node.inputs):
+        if node in found or node.dtype == "int32" or found.keys().isdisjoint(node.inputs):
             continue
         _check_one_row(node)
         if node in histories:
@@ -134,7 +134,9 @@ def _close_with_primals(
         is_view = isinstance(node.op, opset.View | opset.Reshape)
         size = math.prod(node.shape)
         is_part = is_view and any(x.inputs and size < math.prod(x.shape) for x in varying)
-        if is_part or not (is_view or node.is_index or (node.op in _CHEAP and len(varying) < 2)):
+        if is_part or not (
+            is_view or node.dtype == "int32" or (node.op in _CHEAP and len(varying) < 2)
+        ):
             given[node] = loop.slice(steps)
     new = rewritten([*updates, *outputs], lambda old, node: given.get(old, node))
     return loop.close([new[x] for x in updates], [new[x] for x in outputs])

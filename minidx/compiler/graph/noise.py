@@ -17,8 +17,8 @@ def seed_key(*numbers: int) -> int:
 
 def _integer(function: FunctionName, a: Tensor, b: Tensor | int) -> Tensor:
     if isinstance(b, int):
-        b = constant((b + 2**31) % 2**32 - 2**31, is_index=True)
-    return elementwise(function, a, b, is_index=True)
+        b = constant((b + 2**31) % 2**32 - 2**31, dtype="int32")
+    return elementwise(function, a, b, dtype="int32")
 
 
 def _scramble(bits: Tensor) -> Tensor:
@@ -34,9 +34,9 @@ def _scramble(bits: Tensor) -> Tensor:
 
 def uniform(shape: Shape, keys: tuple[Tensor, ...], stream: int) -> Tensor:
     """For each row, numbers in [0, 1) that depend on `keys`, `stream` and their position alone."""
-    key = constant(stream + 1, is_index=True)
+    key = constant(stream + 1, dtype="int32")
     for part in keys:
-        key = _integer("add", _scramble(key), elementwise("to_index", part, is_index=True))
+        key = _integer("add", _scramble(key), elementwise("to_index", part, dtype="int32"))
     counter = _integer("mul", position(shape, batched=True), 0x9E3779B1)
     bits = _scramble(_integer("xor", counter, _scramble(key)))
     return as_float(_integer("shift_right", bits, 8)) * (1 / KEY_RANGE)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from minidx.compiler.precision import DType
 from minidx.compiler.storage import Slot
 from minidx.shapes import Shape
 
@@ -192,7 +193,7 @@ class Node(NamedTuple):
     inputs: tuple[int, ...]
     shape: Shape
     batched: bool
-    is_index: bool
+    dtype: DType
 
 
 @dataclass(frozen=True)

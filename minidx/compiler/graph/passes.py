@@ -58,7 +58,7 @@ def hoist_scalars(program: Program) -> tuple[Program, list[Tensor]]:
     used = set(program.writes.values())
     for node in reversed(nodes):
         # The table holds floats, so an index that the program itself uses can't be hoisted.
-        if node not in hoistable or (node.is_index and node in used):
+        if node not in hoistable or (node.dtype == "int32" and node in used):
             hoistable.discard(node)
             used.update(node.inputs)
     columns: list[Tensor] = []

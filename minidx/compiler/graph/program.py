@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.tensor import Tensor, Value, as_data, rewritten, sums_rows, topological
+from minidx.compiler.precision import DType
 from minidx.compiler.storage import Slot
 from minidx.shapes import NestedShape, Shape
 from minidx.shapes.nested import array_shapes, leaves, nested_as, shape_of
@@ -20,14 +21,16 @@ ORDER = "order"
 """The optional int64 array that says which row of the feeds each position reads."""
 
 
-def feed(name: str, shape: Shape, *, is_index: bool = False) -> Tensor:
-    return Tensor(opset.Feed(name), (), shape, True, is_index)
+def feed(name: str, shape: Shape, dtype: DType = "float") -> Tensor:
+    return Tensor(opset.Feed(name), (), shape, True, dtype)
 
 
 def feeds(name: str, shape: NestedShape, indices: Collection[str] = ()) -> Value:
     """A feed for each array in a value of this shape. Those named in `indices` are indices."""
     arrays = array_shapes(name, shape).items()
-    return nested_as(shape, (feed(n, sizes, is_index=n in indices) for n, sizes in arrays))
+    return nested_as(
+        shape, (feed(n, sizes, "int32" if n in indices else "float") for n, sizes in arrays)
+    )
 
 
 def named(name: str, value: Value) -> dict[str, Tensor]:

@@ -38,7 +38,7 @@ class Simplifier:
         while (shorter := self._peephole(node)) is not node:
             node = shorter
         inputs = frozenset(node.inputs) if node.op in _COMMUTATIVE else node.inputs
-        key = (node.op, inputs, node.shape, node.batched, node.is_index)
+        key = (node.op, inputs, node.shape, node.batched, node.dtype)
         return node if node in self._kept else self._seen.setdefault(key, node)
 
     def _peephole(self, node: Tensor) -> Tensor:
@@ -53,6 +53,6 @@ class Simplifier:
                 return reshape(source, node.shape)
             case opset.Elementwise("copy"), opset.Elementwise("copy"):
                 return replace(node, inputs=source.inputs)
-            case opset.View(mapping), opset.Concat(axis) if not node.is_index:
+            case opset.View(mapping), opset.Concat(axis) if node.dtype == "float":
                 return _in_one_part(node, mapping, axis)
         return node

@@ -199,8 +199,8 @@ class Stepper:
             return apply("where", place < length, place, place - length)
 
         def row(count: int) -> Tensor:
-            index = elementwise("to_index", broadcast(ahead(count), (1, 1), True), is_index=True)
-            return Tensor(opset.Indices(length, 0), (index,), (1, 1), True, is_index=True)
+            index = elementwise("to_index", broadcast(ahead(count), (1, 1), True), dtype="int32")
+            return Tensor(opset.Indices(length, 0), (index,), (1, 1), True, dtype="int32")
 
         self.writes[cursor] = ahead(1)
         self.writes[ring] = Tensor(opset.Put(), (now, row(0), stored(ring)), (length, width), False)

@@ -14,6 +14,7 @@ import numpy as np
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import FunctionName, IndexMap, Op
+from minidx.compiler.precision import DType
 from minidx.errors import ConfigError, ShapeError
 from minidx.shapes import Shape
 from minidx.shapes.nested import Nested
@@ -37,13 +38,15 @@ class Tensor:
         shape: The shape of one sample. It has no batch axis.
         batched: Whether each row of the batch has its own value. Parameters and constants are not
             batched: all rows share them.
+        dtype: `"float"`, which has the model's precision, or `"int32"`, as labels and indices have.
+            Arithmetic converts integers to floats.
     """
 
     op: Op
     inputs: tuple[Tensor, ...]
     shape: Shape
     batched: bool
-    is_index: bool = False
+    dtype: DType = "float"
 
     __array_ufunc__ = None
 
@@ -184,13 +187,13 @@ def letters(count: int) -> str:
     return "abcdefghijklmnopqrstuvwxyzABCDEFGHLMNPQRSTUVWXYZ"[:count]
 
 
-def constant(value: float, *, is_index: bool = False) -> Tensor:
-    return Tensor(opset.Constant(value if is_index else float(value)), (), (), False, is_index)
+def constant(value: float, *, dtype: DType = "float") -> Tensor:
+    return Tensor(opset.Constant(float(value) if dtype == "float" else value), (), (), False, dtype)
 
 
 def as_float(value: Operand) -> Tensor:
     if isinstance(value, Tensor):
-        return elementwise("to_float", value) if value.is_index else value
+        return elementwise("to_float", value) if value.dtype == "int32" else value
     if isinstance(value, bool):
         raise ConfigError(
             "ops take no True or False; == on tensors returns a bool, so use ops.equal instead"
@@ -202,7 +205,7 @@ def as_float(value: Operand) -> Tensor:
     return constant(value)
 
 
-def elementwise(function: FunctionName, *operands: Tensor, is_index: bool = False) -> Tensor:
+def elementwise(function: FunctionName, *operands: Tensor, dtype: DType = "float") -> Tensor:
     shapes = [operand.shape for operand in operands]
     try:
         shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
@@ -210,7 +213,7 @@ def elementwise(function: FunctionName, *operands: Tensor, is_index: bool = Fals
         listed = " and ".join(map(str, shapes))
         raise ShapeError(f"{function} can't combine the shapes {listed}") from None
     batched = any(operand.batched for operand in operands)
-    return Tensor(opset.Elementwise(function), operands, shape, batched, is_index)
+    return Tensor(opset.Elementwise(function), operands, shape, batched, dtype)
 
 
 def apply(function: FunctionName, *operands: Operand) -> Tensor:
@@ -221,12 +224,12 @@ def apply(function: FunctionName, *operands: Operand) -> Tensor:
 def broadcast(x: Tensor, shape: Shape, batched: bool) -> Tensor:
     if (x.shape, x.batched) == (shape, batched):
         return x
-    return Tensor(opset.Elementwise("copy"), (x,), shape, batched, x.is_index)
+    return Tensor(opset.Elementwise("copy"), (x,), shape, batched, x.dtype)
 
 
 def view(x: Tensor, mapping: IndexMap, shape: Shape) -> Tensor:
     steps = tuple((int(axis), operator.index(step)) for axis, step in mapping.steps)
-    return Tensor(opset.View(IndexMap(mapping.starts, steps)), (x,), shape, x.batched, x.is_index)
+    return Tensor(opset.View(IndexMap(mapping.starts, steps)), (x,), shape, x.batched, x.dtype)
 
 
 def transposition(node: Tensor) -> list[int] | None:
@@ -240,7 +243,7 @@ def transposition(node: Tensor) -> list[int] | None:
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else Tensor(opset.Reshape(), (x,), shape, x.batched, x.is_index)
+    return x if x.shape == shape else Tensor(opset.Reshape(), (x,), shape, x.batched, x.dtype)
 
 
 def sum_axes(x: Tensor, axes: Sequence[int], *, over_batch: bool = False) -> Tensor:
@@ -315,7 +318,7 @@ def slab(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
 
 
 def position(shape: Shape, *, batched: bool = False) -> Tensor:
-    return Tensor(opset.Position(), (), shape, batched, is_index=True)
+    return Tensor(opset.Position(), (), shape, batched, dtype="int32")
 
 
 def sums_rows(node: Tensor) -> bool:
@@ -364,15 +367,15 @@ def as_data(nodes: Sequence[Tensor]) -> tuple[opset.Node, ...]:
     """A hashable form of topologically sorted nodes, equal for structurally equal graphs."""
     places = {node: place for place, node in enumerate(nodes)}
     return tuple(
-        opset.Node(n.op, tuple(places[x] for x in n.inputs), n.shape, n.batched, n.is_index)
+        opset.Node(n.op, tuple(places[x] for x in n.inputs), n.shape, n.batched, n.dtype)
         for n in nodes
     )
 
 
 def from_data(data: Sequence[opset.Node]) -> list[Tensor]:
     nodes: list[Tensor] = []
-    for op, inputs, shape, batched, is_index in data:
-        nodes.append(Tensor(op, tuple(nodes[k] for k in inputs), shape, batched, is_index))
+    for op, inputs, shape, batched, dtype in data:
+        nodes.append(Tensor(op, tuple(nodes[k] for k in inputs), shape, batched, dtype))
     return nodes
 
 

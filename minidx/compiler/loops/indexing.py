@@ -65,7 +65,7 @@ class Counters:
             return operands[0]
         match node.op:
             case opset.Constant():
-                return self.listing.add(ir.Number(node.op, node.is_index))
+                return self.listing.add(ir.Number(node.op, node.dtype))
             case opset.RowCount():
                 return self.listing.add(node.op)
             case opset.Position():
@@ -73,5 +73,5 @@ class Counters:
                 per_row = math.prod(node.shape) * node.batched
                 return self.listing.add(ir.Counter(form[0], form[1:], per_row))
             case opset.Elementwise(function):
-                return self.listing.add(ir.Apply(function, operands, node.is_index))
+                return self.listing.add(ir.Apply(function, operands, node.dtype))
         raise NotImplementedError(node.op)

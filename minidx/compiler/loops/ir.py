@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from minidx.compiler.graph.opset import Constant, FunctionName, RowCount
+from minidx.compiler.precision import DType
 from minidx.shapes import Shape
 
 
@@ -21,7 +22,7 @@ class Buffer:
     kind: Literal["feed", "result", "stored", "constant", "temporary"]
     size: int
     batched: bool
-    is_index: bool = False
+    dtype: DType = "float"
     name: str = ""
     start: int = 0
     label: str = ""
@@ -41,7 +42,7 @@ class Access:
 @dataclass(frozen=True)
 class Number:
     constant: Constant
-    is_index: bool = False
+    dtype: DType = "float"
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Apply:
 
     function: Function
     operands: tuple[int, ...]
-    is_index: bool = False
+    dtype: DType = "float"
 
 
 Instruction: TypeAlias = Access | Number | RowCount | Counter | Reduced | Apply

@@ -89,14 +89,14 @@ class _Lowering:
     def _stored(place: Stored) -> Access:
         slot = place.slot
         size = slot.end - slot.offset
-        buffer = Buffer("stored", size, False, False, place.arena, slot.offset, place.name)
+        buffer = Buffer("stored", size, False, "float", place.arena, slot.offset, place.name)
         return Access(buffer, 0, slot.strides)
 
     def _existing(self, node: Tensor) -> Access | None:
         size, strides = math.prod(node.shape), dense_strides(node.shape)
         match node.op:
             case opset.Feed(name):
-                return Access(Buffer("feed", size, True, node.is_index, name), 0, strides)
+                return Access(Buffer("feed", size, True, node.dtype, name), 0, strides)
             case opset.ConstantArray(values):
                 return Access(Buffer("constant", size, False, values=values), 0, strides)
             case Stored():
@@ -113,7 +113,7 @@ class _Lowering:
             strides or (is_free and self._layouts.get(node.shape)) or dense_strides(node.shape)
         )
         size = Slot(node.shape, 0, strides).end
-        return Access(Buffer("temporary", size, node.batched, node.is_index), 0, strides)
+        return Access(Buffer("temporary", size, node.batched, node.dtype), 0, strides)
 
     def _store(
         self, node: Tensor, target: Access, fill: float | None = None, *, adds: bool = False
@@ -238,7 +238,7 @@ class _Lowering:
     def _add_sparse(
         self, kind: ir.SparseKind, listed: Tensor, dense: Access, table: Access, width: int
     ) -> None:
-        if not listed.inputs[0].is_index:
+        if listed.inputs[0].dtype == "float":
             raise ConfigError(
                 "the indices of sparse_linear must come from the net's input, and its result must "
                 "contribute to the net's output"

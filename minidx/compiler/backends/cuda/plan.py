@@ -80,7 +80,7 @@ class LaunchPlan:
         brief = (b for b in self.buffers if b.kind in ("temporary", "feed"))
         sizes = {b: b.size * (rows if b.batched else 1) for b in brief}
         sizes |= {b: need(rows) for each in self.launches for b, need in each.needs.items()}
-        return {b: size * (4 if b.is_index else self.itemsize) for b, size in sizes.items()}
+        return {b: size * (4 if b.dtype == "int32" else self.itemsize) for b, size in sizes.items()}
 
     def scratch(self, rows: int) -> tuple[dict[Buffer, int], int]:
         """The offsets of the temporaries in one block, and its length."""
@@ -103,7 +103,7 @@ def _gather_rows(w: KernelWriter, feed: Buffer) -> Launch:
     grid = w.each_point(Axes.of((feed.size,), rows=True))
     order, source = (
         w.array(ORDER, "long long"),
-        w.array(feed.name, "int" if feed.is_index else "real"),
+        w.array(feed.name, "int" if feed.dtype == "int32" else "real"),
     )
     w.line(
         "const long long position = cursor->position + row;",

@@ -12,7 +12,7 @@ _BITS = THREADS.bit_length() - 1
 
 
 def _integers(size: int, *, batched: bool = False) -> Buffer:
-    return Buffer("temporary", size, batched, is_index=True)
+    return Buffer("temporary", size, batched, dtype="int32")
 
 
 def _exclusive_scan(w: KernelWriter, value: str) -> None:

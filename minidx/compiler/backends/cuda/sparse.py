@@ -54,11 +54,11 @@ class _Scatter:
         self._nest, self._width, self._column = nest, nest.shape[-1], len(nest.shape) - 1
         self._features = (nest.table.buffer.size - self._width) // nest.pitch + 1
         self._per_row = math.prod(nest.shape[:-1])
-        self._starts = Buffer("temporary", self._features + 1, False, is_index=True)
+        self._starts = Buffer("temporary", self._features + 1, False, dtype="int32")
         self._pieces = Buffer("temporary", ceil_div(self._per_row * self._width, _PIECE), True)
         indices, self.launches = nest.indices.buffer, list[Launch]()
         if indices.size != self._per_row:  # a slice of a buffer, but the sort reads a whole one
-            indices = Buffer("temporary", self._per_row, True, is_index=True)
+            indices = Buffer("temporary", self._per_row, True, dtype="int32")
             self.launches.append(_compact_indices(new(), nest, indices))
         sort, self._keys, self._origins = emit_sort(new, indices, self._features)
         self.launches += [*sort, self._find(new()), self._add_pieces(new()), self._add_all(new())]

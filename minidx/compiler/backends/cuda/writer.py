@@ -129,7 +129,7 @@ class KernelWriter(Writer):
             arena, width = self.array(buffer.name, "real", writes=writes), self._step_widths
             return f"({arena} + cursor->step * {width[buffer.name]} + {buffer.start})"
         self._reach = max(self._reach, buffer.size * buffer.batched)
-        name = self.array(buffer, "int" if buffer.is_index else "real", writes=writes)
+        name = self.array(buffer, "int" if buffer.dtype == "int32" else "real", writes=writes)
         return f"({name} + cursor->position * {buffer.size})" if buffer.kind == "result" else name
 
     def element(self, access: Access, *, writes: bool = False) -> str:

@@ -40,7 +40,7 @@ class Routine:
         return self.given(buffer, PTR)
 
     def scalar_type(self, buffer: Buffer) -> Type:
-        return Type(self.machine.element(is_index=buffer.is_index))
+        return Type(self.machine.element(buffer.dtype))
 
     def tiles(self) -> Value:
         return self.given("rows").ceil_div(self.machine.tile)

@@ -63,7 +63,7 @@ def _fused_products(code: ir.Code, outputs: Iterable[int]) -> set[int]:
     applied = {place: step for place, step in enumerate(code) if isinstance(step, ir.Apply)}
     uses = Counter([*outputs, *(k for step in applied.values() for k in step.operands)])
     single = {k for k, step in applied.items() if step.function == "mul" and uses[k] == 1}
-    sums = (s for s in applied.values() if s.function in ("add", "sub") and not s.is_index)
+    sums = (s for s in applied.values() if s.function in ("add", "sub") and s.dtype == "float")
     return {max(found) for step in sums if (found := single.intersection(step.operands))}
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from minidx.compiler.backends.native.target import Target
 from minidx.compiler.loops.ir import Access, Buffer
+from minidx.compiler.precision import DType
 from minidx.compiler.storage import LINE, padded_pitch
 
 
@@ -32,11 +33,11 @@ class Machine:
         """The floats in a register."""
         return self.target.vector_bytes // self.itemsize
 
-    def element(self, *, is_index: bool = False) -> str:
-        return "i32" if is_index else "float" if self.itemsize == 4 else "double"
+    def element(self, dtype: DType = "float") -> str:
+        return "i32" if dtype == "int32" else "float" if self.itemsize == 4 else "double"
 
     def itemsize_of(self, buffer: Buffer) -> int:
-        return 4 if buffer.is_index else self.itemsize
+        return 4 if buffer.dtype == "int32" else self.itemsize
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Layouts:
         if by_row not in copies:
             lanes = LINE // self.machine.itemsize_of(buffer)
             size = padded_pitch(buffer.size, lanes) if by_row else buffer.size
-            copies[by_row] = Buffer("temporary", size, True, buffer.is_index)
+            copies[by_row] = Buffer("temporary", size, True, buffer.dtype)
             self.by_row.update([copies[by_row]] * by_row)
         copy = copies[by_row]
         if by_row:

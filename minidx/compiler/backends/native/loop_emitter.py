@@ -173,7 +173,7 @@ class LoopEmitter:
             return self.routine.given("batch").cast("sitofp", real.times(0)).splat(real.lanes)
         assert isinstance(step, ir.Number)
         return self.function.constant(
-            real.of("i32") if step.is_index else real, step.constant.value
+            real.of(self.machine.element(step.dtype)), step.constant.value
         )
 
     def store(self, cursor: Cursor, point: Point, values: list[Value]) -> None:
