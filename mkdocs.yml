@@ -3,7 +3,7 @@ site_description: Small, fixed-size neural nets in Python
 site_dir: build/site
 strict: true
 hooks: [tools/site.py]
-watch: [README.md, minidx]
+watch: [README.md, CHANGELOG.md, minidx]
 
 validation:
   omitted_files: warn
@@ -56,6 +56,7 @@ nav:
   - Concepts:
       - typing.md
       - gradients.md
+      - compiled-functions.md
       - training.md
       - tuples.md
       - custom-layers.md
@@ -74,3 +75,4 @@ nav:
       - other-tools.md
       - formats.md
       - cuda.md
+      - CHANGELOG.md

@@ -14,6 +14,7 @@ PARTS = (
     "threads",
     "bfloat16",
     "step",
+    "compiled",
     "tuples",
     "sequences",
     "streams",
@@ -61,6 +62,7 @@ def main():
         return
     from benchmarks import (
         chart,
+        compiled,
         evaluators,
         inference,
         memory,
@@ -85,6 +87,8 @@ def main():
         training.in_bfloat16(arguments.only or ["digits", "mnist", "lenet"])
     if "step" in parts:
         training.from_python()
+    if "compiled" in parts:
+        compiled.main(arguments.only)
     if "tuples" in parts:
         tuples.main()
     if "sequences" in parts:

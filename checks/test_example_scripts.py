@@ -130,6 +130,25 @@ def test_ppo(run):
     assert figures("mean episode length", run("ppo.py").out)[0] >= 475
 
 
+def test_pcgrad(run):
+    assert min(figures("held-out accuracy", run("pcgrad.py").out)) > 94
+
+
+def test_dp_sgd(run):
+    assert figures("held-out accuracy", run("dp_sgd.py").out)[0] > 88
+
+
+def test_maml(run):
+    before, after = figures("error on new waves", run("maml.py").out)
+    assert after < 0.25 * before
+
+
+def test_gan(run):
+    out = run("gan.py").out
+    assert figures("radius", out)[:2] == pytest.approx([2, 0.1], abs=0.08)
+    assert figures("share in each eighth", out)[0] > 8
+
+
 def test_vae(run):
     ours, linear = figures("held-out squared error", run("vae.py").out)
     assert ours < 0.9 * linear

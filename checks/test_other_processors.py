@@ -11,12 +11,10 @@ from minidx.compiler import backends
 from minidx.compiler.backends.native import executable, jit
 from minidx.compiler.backends.native.target import Target
 from minidx.compiler.backends.numpy import NumpyBackend
-from minidx.compiler.graph.passes import hoist_scalars
 from minidx.compiler.graph.program import ORDER
-from minidx.losses.base import Target as LossTarget
-from minidx.models.objective import Objective
-from minidx.training.update import step_program
+from tests.layer_table import rows_for
 from tests.random_nets import OPTIMIZERS, assert_same_behaviour, behaviour, random_net
+from tools.stages import program_in
 
 ARM = Target.of("aarch64-unknown-linux-gnu", "generic", "+neon")
 
@@ -99,9 +97,10 @@ def test_aarch64_agrees_with_numpy(seed, tmp_path, monkeypatch):
 
 
 def training_source(seed, target):
-    traced = random_net(seed).build(backend="numpy")._engine.traced
-    goal = Objective(mx.MSE(), LossTarget("numbers", traced.output_shape), False)
-    program, _ = hoist_scalars(step_program(traced.training, goal, mx.Adam()))
+    model = random_net(seed).build(backend="numpy")
+    trainer = mx.Trainer(model, mx.MSE(), mx.Adam())
+    trainer.step(*rows_for(model, 2))
+    program = program_in(trainer._step)
     return executable.generate(program, target, 4)[1]
 
 

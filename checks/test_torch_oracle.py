@@ -270,7 +270,7 @@ def assert_same_run(trainer, module, torch_step, batches):
         assert_close(array, module.state_dict()[name])
 
 
-def stepper(module, loss, optimizer, before_update=lambda: None):
+def streamed(module, loss, optimizer, before_update=lambda: None):
     def step(x, y):
         optimizer.zero_grad()
         value = loss(module(x), y)
@@ -325,7 +325,7 @@ SEQUENCES = {
 @pytest.mark.parametrize("name", [*sorted(NETS.keys() - UNLIKE), *SEQUENCES])
 def test_a_layers_training(name, backend):
     model, module = twins((NETS | SEQUENCES)[name], backend)
-    step = stepper(module, summed_mse, torch.optim.SGD(module.parameters(), 0.05, 0.5))
+    step = streamed(module, summed_mse, torch.optim.SGD(module.parameters(), 0.05, 0.5))
     assert_same_run(
         mx.Trainer(model, mse_for(model.output_shape), mx.SGD(0.05, 0.5)),
         module,
@@ -358,7 +358,7 @@ def test_a_sparse_embedding(ours, for_table, for_rest, padding, backend):
 
     def step(x, y):
         sparse.zero_grad()
-        return stepper(module, nn.MSELoss(), dense, sparse.step)(x, y)
+        return streamed(module, nn.MSELoss(), dense, sparse.step)(x, y)
 
     assert_same_run(mx.Trainer(model, mx.MSE(), ours), module, step, batches_for(model))
 
@@ -374,7 +374,7 @@ def test_a_loss_for_each_member_and_one_for_a_pair(backend):
         return first + 0.5 * functional.gaussian_nll_loss(mean, y, std**2)
 
     batches = [(x, (labels(y[0]), y[1][0])) for x, y in batches_for(model)]
-    step = stepper(module, torch_loss, torch.optim.Adam(module.parameters(), 0.01))
+    step = streamed(module, torch_loss, torch.optim.Adam(module.parameters(), 0.01))
     assert_same_run(mx.Trainer(model, loss, mx.Adam(0.01)), module, step, batches)
 
 
@@ -453,7 +453,7 @@ def test_a_loss(net, loss, torch_loss, targets, backend):
     expected.backward()
     assert_close(value, expected)
     assert_same_gradients(grads, module)
-    step = stepper(module, torch_loss, torch.optim.Adam(module.parameters(), 0.01))
+    step = streamed(module, torch_loss, torch.optim.Adam(module.parameters(), 0.01))
     assert_same_run(mx.Trainer(model, loss, mx.Adam(0.01)), module, step, batches)
 
 
@@ -483,7 +483,7 @@ def test_an_optimizer(name, options, backend):
     ]
     optimizer = getattr(torch.optim, name.replace("Prop", "prop"))(groups, **options)
     trainer = mx.Trainer(model, mx.MSE(), getattr(mx, name)(**options))
-    assert_same_run(trainer, module, stepper(module, nn.MSELoss(), optimizer), batches_for(model))
+    assert_same_run(trainer, module, streamed(module, nn.MSELoss(), optimizer), batches_for(model))
 
 
 @pytest.mark.parametrize(
@@ -506,7 +506,7 @@ def test_schedules_clipping_and_decay_of_all_classes(schedule, scheduler, backen
         nn.utils.clip_grad_value_(module.parameters(), 0.2)
 
     def step(x, y):
-        value = stepper(module, nn.MSELoss(), optimizer, clip)(x, y)
+        value = streamed(module, nn.MSELoss(), optimizer, clip)(x, y)
         rates.step()
         return value
 
@@ -585,6 +585,6 @@ def test_high_derivatives_and_training_through_them(order, inputs, backend):
         return y
 
     derived = model.derive(ours)
-    step = stepper(theirs, nn.MSELoss(), torch.optim.Adam(module.parameters(), 0.01))
+    step = streamed(theirs, nn.MSELoss(), torch.optim.Adam(module.parameters(), 0.01))
     trainer = mx.Trainer(derived, mx.MSE(), mx.Adam(0.01))
     assert_same_run(trainer, module, step, batches_for(derived))

@@ -185,6 +185,7 @@ from minidx.solvers.methods import (
 )
 from minidx.solvers.quasi_newton import LBFGS as LBFGS, SSBroyden as SSBroyden
 from minidx.solvers.solve import Term as Term, solve as solve
+from minidx.training.compiled import CompiledFunction as CompiledFunction, compile as compile
 from minidx.training.history import History as History
 from minidx.training.options import (
     Checkpoints as Checkpoints,
@@ -196,7 +197,7 @@ from minidx.training.record import Record as Record, read_record as read_record
 from minidx.training.trainer import Trainer as Trainer
 from minidx.upgrade import accept_old_pickles as _accept_old_pickles
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [name for name in dir() if name[0] != "_" and not _inspect.ismodule(globals()[name])]
 __all__ += ["metrics", "ops", "problems"]

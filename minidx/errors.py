@@ -16,9 +16,11 @@ def _shortened(line: str) -> str:
 class MinidxError(Exception):
     """The base class of minidx's exceptions."""
 
+    _where = ""
+
     def __str__(self) -> str:
         """Shorten long lines, since a message may quote megabytes of the user's input."""
-        return "\n".join(map(_shortened, super().__str__().split("\n")))
+        return "\n".join(map(_shortened, (super().__str__() + self._where).split("\n")))
 
 
 class ShapeError(MinidxError, ValueError):

@@ -5,23 +5,31 @@ from __future__ import annotations
 import enum
 import math
 import numbers
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import (
     TYPE_CHECKING,
     Any,
     ClassVar,
     Generic,
     NamedTuple,
+    Protocol,
     Self,
     SupportsFloat,
     TypeAlias,
     TypeVar,
     TypeVarTuple,
+    cast,
 )
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from minidx.compiler import tracer
+from minidx.compiler.graph import tensor as graph
+from minidx.compiler.graph.opset import Stored
+from minidx.compiler.graph.program import ARGUMENT
+from minidx.compiler.graph.tensor import Tensor
 from minidx.config import cached_property
 from minidx.errors import ConfigError, DataError, ShapeError
 from minidx.shapes import Array, Shape, refuse_masked
@@ -77,7 +85,10 @@ MARKERS: dict[GradClass, type[ClassMarker]] = {
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
+_tracing = tracer.active.get
+
 Path: TypeAlias = tuple[int, ...]
+Factor: TypeAlias = SupportsFloat | Tensor
 
 
 class Leaf(NamedTuple):
@@ -92,12 +103,19 @@ def class_by_rank(rank: int) -> GradClass:
     return GradClass.CONNECTIVE if rank > 1 else GradClass.OTHER
 
 
+class _Layout(Protocol):
+    def wrap(self, flat: Array) -> Any: ...
+
+
 class Gradients:
     """The base class of the nested containers that hold a net's parameters or gradients.
 
-    A container has the structure of its net. `+`, `-` and multiplication by a number return a new
-    container, and `+=`, `-=` and `*=` work in place. Methods that work in place return `None`.
-    Combining containers of different structures raises `ShapeError`.
+    A container has the structure of its net. `+`, `-`, `sum`, and `*` and `/` by a number return a
+    new container, and `+=`, `-=`, `*=` and `/=` work in place. Methods that work in place return
+    `None`. Combining containers of different structures raises `ShapeError`.
+
+    Inside a compiled function, its arrays and the numbers that its methods take and give are
+    tensors, which may differ by row.
     """
 
     # Without this, `np.float32(2) * grads` would try to turn the container into an array.
@@ -106,8 +124,10 @@ class Gradients:
     # A model's containers lie in one flat buffer, whose padding is zero. `_layout` makes another
     # container on such a buffer. Two with the same layout are combined in one pass.
     # Most are never indexed, so their views are made lazily, from `_source`.
+    # A container of tensors has no buffer, and keeps the layout for its result in `_like`.
     _flat: Array
-    _layout: Callable[[Array], Self] | None = None
+    _layout: _Layout | None = None
+    _like: _Layout | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return {name: v for name, v in vars(self).items() if name not in ("_flat", "_layout")}
@@ -115,7 +135,7 @@ class Gradients:
     def _leaves(self, path: Path) -> Iterator[Leaf]:
         raise NotImplementedError
 
-    def _rebuilt(self, replace: Callable[[Array], Array]) -> Self:
+    def _rebuilt(self, replace: Callable[[Any], Any]) -> Self:
         """The same structure around other arrays."""
         raise NotImplementedError
 
@@ -125,6 +145,10 @@ class Gradients:
 
     def _members(self, path: Path) -> list[tuple[Path, Gradients]]:
         return []
+
+    def _store(self, tensors: Iterator[Tensor]) -> None:
+        for _, member in self._members(()):
+            member._store(tensors)
 
     @staticmethod
     def of(nested: object) -> Gradients:
@@ -138,7 +162,7 @@ class Gradients:
         """
         return self._leaves(())
 
-    def _arrays(self) -> list[Array]:
+    def _arrays(self) -> list[Any]:
         return [leaf.array for leaf in self.leaves()]
 
     def iter(self) -> Iterator[float]:
@@ -147,6 +171,7 @@ class Gradients:
 
     def iter_with_class(self) -> Iterator[tuple[float, GradClass]]:
         """Yield `(value, grad_class)` for every scalar, in the order of `iter`."""
+        tracer.refuse("iterating over a container's scalars")
         for leaf in self.leaves():
             for value in leaf.array.ravel().tolist():
                 yield value, leaf.grad_class
@@ -154,33 +179,63 @@ class Gradients:
     @property
     def size(self) -> int:
         """The total number of scalars."""
-        return sum(array.size for array in self._arrays())
+        return sum(math.prod(array.shape) for array in self._arrays())
 
     def to_vector(self) -> Array:
         """Return a copy of all values as one flat array, in the order of `iter`."""
-        arrays = self._arrays()
+        if (arrays := self._arrays()) and _tracing():
+            return cast(Array, graph.concat([graph.reshape(x, (_size(x),)) for x in arrays], 0))
         return np.concatenate(arrays, axis=None) if arrays else np.zeros(0, np.float32)
 
-    def _around(self, vector: Array) -> Self:
+    def _around(self, vector: Any) -> Self:
         """The same structure as views onto `vector`."""
-        start = 0
+        start, reshape = 0, graph.reshape if isinstance(vector, Tensor) else np.reshape
 
-        def next_view(array: Array) -> Array:
+        def next_view(array: Array) -> Any:
             nonlocal start
-            start += array.size
-            return vector[start - array.size : start].reshape(array.shape)
+            start += _size(array)
+            return reshape(vector[start - _size(array) : start], array.shape)
 
         return self._rebuilt(next_view)
 
     def copy(self) -> Self:
         """Return a deep copy."""
-        return self._layout(self._flat.copy()) if self._layout else self._around(self.to_vector())
+        if _tracing():
+            return self.map(graph.copied)
+        if not self._layout:
+            return self._around(self.to_vector())
+        copy: Self = self._layout.wrap(self._flat.copy())
+        return copy
 
     def zeros_like(self) -> Self:
         """Return a new container of zeros with the same structure."""
+        if _tracing():
+            return self.map(lambda x: graph.zeros(x.shape))
         if self._layout:
-            return self._layout(np.zeros_like(self._flat))
+            return cast(Self, self._layout.wrap(np.zeros_like(self._flat)))
         return self._around(np.zeros_like(self.to_vector()))
+
+    def map(self, f: Callable[..., Any], *others: Self) -> Self:
+        """Return a container of the same type, with `f` applied to each array.
+
+        Args:
+            f: A function of one array of this container and the matching one of each of `others`.
+                Its result must have their shape. In a compiled function it gets tensors.
+            *others: Containers with the same structure.
+        """
+        results = []
+        for arrays in zip(self._arrays(), *map(self._arrays_of, others), strict=True):
+            result = f(*arrays)
+            results.append(graph.as_float(result) if _tracing() else _float_array(result))
+            if results[-1].shape != arrays[0].shape:
+                raise ShapeError(
+                    f"map must keep each array's shape, but its function turns {arrays[0].shape} "
+                    f"into {results[-1].shape}; for other results, loop over leaves()"
+                )
+        if _tracing():
+            return rebuilt(self, results)
+        (mapped := self.zeros_like()).assign(rebuilt(self, results))
+        return mapped
 
     def _difference(self, other: object, path: Path = ()) -> str | None:
         theirs = other._describe() if isinstance(other, Gradients) else type(other).__name__
@@ -192,16 +247,29 @@ class Gradients:
                 return found
         return None
 
-    def _pairs(self, other: Gradients) -> list[tuple[Array, Array]]:
-        if self._layout and self._layout is getattr(other, "_layout", None):
-            return [(self._flat, other._flat)]
-        if found := self._difference(other):
+    def _arrays_of(self, other: object) -> list[Any]:
+        if (found := self._difference(other)) or not isinstance(other, Gradients):
             raise ShapeError(f"the structures differ {found}; both must come from the same net")
-        mine, theirs = self._arrays(), other._arrays()
+        return other._arrays()
+
+    def _pairs(self, other: Gradients) -> list[tuple[Any, Any]]:
+        if self._layout and self._layout is getattr(other, "_layout", None) and not _tracing():
+            return [(self._flat, other._flat)]
+        mine, theirs = self._arrays(), self._arrays_of(other)
         # Overlapping slices of one container must not read what has just been written.
-        if not set(map(id, mine)).isdisjoint(map(id, theirs)):
+        if not _tracing() and not set(map(id, mine)).isdisjoint(map(id, theirs)):
             theirs = [array.copy() for array in theirs]
         return list(zip(mine, theirs, strict=True))
+
+    def _update(self, formula: Callable[[Any, Any], Any], other: Gradients) -> None:
+        """`formula` changes an array in place, and gives a tensor's new value."""
+        if _tracing():
+            self._store(iter([formula(mine, theirs) for mine, theirs in self._pairs(other)]))
+        elif self._layout and self._layout is getattr(other, "_layout", None):
+            formula(self._flat, other._flat)
+        else:
+            for mine, theirs in self._pairs(other):
+                formula(mine, theirs)
 
     def assign(self, source: Self | Array | list[float]) -> None:
         """Overwrite the values, in place.
@@ -210,58 +278,82 @@ class Gradients:
             source: A container with the same structure, or a flat vector in the order of `iter`.
         """
         if not isinstance(source, Gradients):
-            vector = _float_array(source)
+            vector = source if isinstance(source, Tensor) else _float_array(source).copy()
             if vector.shape != (self.size,):
                 raise ShapeError(
                     f"assign needs a vector of shape {(self.size,)}, not {vector.shape}"
                 )
-            source = self._around(vector.copy())
-        for mine, theirs in self._pairs(source):
-            mine[...] = theirs
+            source = self._around(vector)
+        self._update(_replaced if _tracing() else np.copyto, source)
 
-    def merge(self, other: Self, weight: SupportsFloat) -> None:
+    def merge(self, other: Self, weight: Factor) -> None:
         """Interpolate toward `other`, in place: `(1 - weight) * self + weight * other`.
 
         Args:
             other: A container with the same structure.
             weight: A number from 0 to 1.
         """
-        share = float(weight)
-        if not 0 <= share <= 1:
-            raise ConfigError(f"merge needs a weight from 0 to 1, not {weight!r}")
-        for mine, theirs in self._pairs(other):
-            np.add((1 - share) * mine, share * theirs, out=mine)
+        share = _number(weight)
+        if not isinstance(share, Tensor):
+            if not 0 <= share <= 1:
+                raise cast(ConfigError, _weight_error(share))
+        elif not share.batched:
+            tracer.required("a tensor").watches.append(tracer.Watch(share, 0, 1, _weight_error))
+
+        def blend(mine: Any, theirs: Any) -> Any:
+            part = share * theirs
+            mine *= 1 - share
+            mine += part
+            return mine
+
+        self._update(blend, other)
 
     def add(self, other: Self) -> None:
         """Add `other`, in place."""
-        for mine, theirs in self._pairs(other):
-            mine += theirs
+        self._update(operator.iadd, other)
 
-    def scale(self, s: SupportsFloat) -> None:
+    def scale(self, s: Factor) -> None:
         """Multiply by the number `s`, in place."""
-        factor = float(s)
-        keeps_padding = self._layout and abs(factor) < _LARGEST_FLOAT32
-        for array in [self._flat] if keeps_padding else self._arrays():
-            array *= factor
+        self._scale(operator.imul, _number(s))
+
+    def _scale(self, formula: Callable[[Any, Any], Any], factor: Any) -> None:
+        if _tracing():
+            self._store(formula(x, factor) for x in self._arrays())
+        elif self._layout and 1 / _LARGEST_FLOAT32 < abs(factor) < _LARGEST_FLOAT32:
+            formula(self._flat, factor)  # the padding stays zero
+        else:
+            for array in self._arrays():
+                formula(array, factor)
 
     def dot(self, other: Self) -> float:
         """Return the dot product with `other` over all scalars, accumulated in float64."""
         pairs = self._pairs(other)
+        if _tracing():
+            parts = (graph.sum_axes(a * b, range(len(a.shape))) for a, b in pairs)
+            return cast(float, sum(parts, graph.constant(0)))
         return float(sum(np.multiply(a, b, dtype=np.float64).sum() for a, b in pairs))
 
     def norm(self) -> float:
         """Return the Euclidean (L2) norm of all scalars."""
+        if _tracing():
+            return _unless_zero(lambda square: graph.apply("sqrt", square), self.dot(self))
         largest, vector = _normalised([self._flat] if self._layout else self._arrays())
         return largest * math.sqrt(vector @ vector)
 
     def cosine_similarity(self, other: Self) -> float | None:
-        """Return the cosine similarity to `other`, or `None` if either container is all zeros."""
+        """Return the cosine similarity to `other`, or `None` if either container is all zeros.
+
+        In a compiled function it is 0 in that case.
+        """
+        if _tracing():
+            return _unless_zero(lambda norms: self.dot(other) / norms, self.norm() * other.norm())
         pairs = self._pairs(other)
         (_, a), (_, b) = (_normalised([pair[side] for pair in pairs]) for side in (0, 1))
         lengths = math.sqrt((a @ a) * (b @ b))
         return float(np.clip(a @ b / lengths, -1, 1)) if lengths else None
 
     def __eq__(self, other: object) -> bool:
+        tracer.refuse("== on containers")
         if not isinstance(other, Gradients) or self._difference(other):
             return False
         return all(np.array_equal(mine, theirs) for mine, theirs in self._pairs(other))
@@ -274,30 +366,37 @@ class Gradients:
         return self
 
     def __isub__(self, other: Self) -> Self:
-        for mine, theirs in self._pairs(other):
-            mine -= theirs
+        self._update(operator.isub, other)
         return self
 
-    def __imul__(self, s: SupportsFloat) -> Self:
-        if not isinstance(s, numbers.Real) and getattr(s, "shape", None) != ():
-            raise TypeError(f"gradients are multiplied by a number, not by {type(s).__name__}")
-        self.scale(s)
+    def __imul__(self, s: Factor) -> Self:
+        self._scale(operator.imul, _number(_operand(s)))
+        return self
+
+    def __itruediv__(self, s: Factor) -> Self:
+        if not isinstance(divisor := _number(_operand(s)), Tensor) and not divisor:
+            raise ZeroDivisionError("can't divide a container by zero")
+        self._scale(operator.itruediv, divisor)
         return self
 
     def __add__(self, other: Self) -> Self:
         return self.copy().__iadd__(other)
 
-    def __radd__(self, other: Self) -> Self:
-        return self + other
+    def __radd__(self, other: Self | int) -> Self:
+        """`sum` starts from 0."""
+        return self.copy() if type(other) is int and not other else self + cast(Self, other)
 
     def __sub__(self, other: Self) -> Self:
         return self.copy().__isub__(other)
 
-    def __mul__(self, s: SupportsFloat) -> Self:
+    def __mul__(self, s: Factor) -> Self:
         return self.copy().__imul__(s)
 
-    def __rmul__(self, s: SupportsFloat) -> Self:
+    def __rmul__(self, s: Factor) -> Self:
         return self * s
+
+    def __truediv__(self, s: Factor) -> Self:
+        return self.copy().__itruediv__(s)
 
     def __neg__(self) -> Self:
         return self * -1
@@ -321,7 +420,7 @@ class ArrayGrads(Gradients, Generic[S]):
     _source: tuple[Callable[[Array], Array], Array]
 
     def __init__(self, array: ArrayLike) -> None:
-        vars(self)["_array"] = _float_array(array)
+        vars(self)["_array"] = array if isinstance(array, Tensor) else _float_array(array)
 
     @cached_property
     def _array(self) -> Array:
@@ -334,6 +433,8 @@ class ArrayGrads(Gradients, Generic[S]):
     @property
     def array(self) -> np.ndarray[S, np.dtype[np.floating[Any]]]:
         """The values, as a writable view. Assigning to this property copies into the view."""
+        if (active := _tracing()) and not isinstance(self._array, Tensor):
+            return cast(Array, active.read(active.place_of(self._array)))
         return self._array
 
     @array.setter
@@ -341,10 +442,22 @@ class ArrayGrads(Gradients, Generic[S]):
         self.assign(type(self)(values))
 
     def _leaves(self, path: Path) -> Iterator[Leaf]:
-        yield Leaf(path, self._array, class_by_rank(self._array.ndim))
+        yield Leaf(path, self.array, class_by_rank(len(self._array.shape)))
 
-    def _rebuilt(self, replace: Callable[[Array], Array]) -> Self:
+    def _rebuilt(self, replace: Callable[[Any], Any]) -> Self:
         return type(self)(replace(self._array))
+
+    def _store(self, tensors: Iterator[Tensor]) -> None:
+        active = tracer.required("a tensor")
+        if not isinstance(x := self._array, Tensor):
+            active.write(active.place_of(x), next(tensors))
+        elif isinstance(x.op, Stored) and x.op.arena.startswith(ARGUMENT):
+            raise ConfigError(
+                "a compiled function can't change a container that is passed as an argument; "
+                "return a new one, or close over the container"
+            )
+        else:
+            vars(self)["_array"] = next(tensors)
 
     def _describe(self) -> str:
         return f"an array of shape {self._array.shape}"
@@ -388,7 +501,7 @@ class ClassWrapper(Gradients, Generic[G, M]):
         for leaf in self._inner._leaves(path):
             yield leaf._replace(grad_class=self.marker.grad_class)
 
-    def _rebuilt(self, replace: Callable[[Array], Array]) -> Self:
+    def _rebuilt(self, replace: Callable[[Any], Any]) -> Self:
         return type(self)(self._inner._rebuilt(replace), self.marker)
 
     def _describe(self) -> str:
@@ -418,7 +531,7 @@ class TupleGrads(Gradients, tuple[*Gs]):  # type: ignore[misc]
         for below, member in self._members(path):
             yield from member._leaves(below)
 
-    def _rebuilt(self, replace: Callable[[Array], Array]) -> Self:
+    def _rebuilt(self, replace: Callable[[Any], Any]) -> Self:
         members: list[Any] = [member._rebuilt(replace) for _, member in self._members(())]
         return tuple.__new__(type(self), members)
 
@@ -450,6 +563,53 @@ NoGrads: TypeAlias = _TupleOf[()]
 """The gradient type of a layer without parameters: an empty `TupleGrads`."""
 
 
+def tensors_of(container: object, like: Gradients | None = None) -> list[Tensor]:
+    """The arrays of a container in a compiled function. It must have the structure of `like`."""
+    return (cast(Gradients, container) if like is None else like)._arrays_of(container)
+
+
+def rebuilt(like: G, arrays: Iterable[Array | Tensor]) -> G:
+    """A container with the structure of `like`, around these arrays."""
+    rest = iter(arrays)
+    container = like._rebuilt(lambda _: next(rest))
+    if _tracing():
+        container._like = like._layout or like._like
+    return container
+
+
+def _size(x: Array | Tensor) -> int:
+    return math.prod(x.shape)
+
+
+def _replaced(_: Tensor, new: Tensor) -> Tensor:
+    return graph.copied(new)
+
+
+def _operand(s: Factor) -> Factor:
+    if not isinstance(s, (float, Tensor, numbers.Real)) and getattr(s, "shape", None) != ():
+        raise TypeError(f"gradients are multiplied by a number, not by {type(s).__name__}")
+    return s
+
+
+def _number(s: Factor) -> Any:
+    if not isinstance(s, Tensor):
+        return float(s)
+    if _size(s) != 1:
+        raise ShapeError(f"a container takes one number for its factor, not shape {s.shape}")
+    return graph.reshape(graph.as_float(s), ())
+
+
+def _weight_error(weight: float, _: object = None) -> ConfigError | None:
+    if 0 <= weight <= 1:
+        return None
+    return ConfigError(f"merge needs a weight from 0 to 1, not {weight!r}")
+
+
+def _unless_zero(f: Callable[[Tensor], Tensor], x: Any) -> float:
+    """`f(x)`, but 0 with a gradient of 0 where `x` is 0."""
+    return cast(float, graph.apply("where", x, f(graph.apply("where", x, x, 1)), 0))
+
+
 def _normalised(arrays: list[Array]) -> tuple[float, Array]:
     """The largest magnitude, and all values divided by it so that their squares can't overflow."""
     vector = np.concatenate([(), *arrays], axis=None, dtype=np.float64)
@@ -462,7 +622,7 @@ def _wrap(nested: object) -> Gradients:
         return nested
     if isinstance(nested, tuple):
         return TupleGrads(map(_wrap, nested))
-    return ArrayGrads(_float_array(nested))
+    return ArrayGrads(cast(ArrayLike, nested))
 
 
 def _float_array(values: object) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minidx.errors import DataError, ShapeError
-from minidx.models.arrays import INDEX, ArraySpec, as_numbers
+from minidx.functions.arrays import INDEX, ArraySpec, as_numbers
 from minidx.shapes import Array
 
 __all__ = ["accuracy", "confusion_matrix", "r2"]
@@ -87,7 +87,11 @@ def _batches(
 ) -> tuple[Array, Array]:
     predicted, actual = _batch("outputs", outputs, are_scores), _batch(name, truth)
     if len(predicted) != len(actual):
-        hint = "; if the model has several outputs, pass only one" * isinstance(outputs, tuple)
+        hint = (
+            "; if the model has several outputs, pass only one"
+            if isinstance(outputs, tuple)
+            else ""
+        )
         raise DataError(f"outputs has {len(predicted)} rows, but {name} has {len(actual)}{hint}")
     return predicted, actual
 

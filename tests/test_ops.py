@@ -154,7 +154,7 @@ def model_of(formula, shape=X.shape[1:], backend="numpy"):
 
 def test_every_op_has_a_case():
     tested = {name.split()[0] for name in CASES | SPARSE_CASES}
-    assert tested | {"stop_gradient"} == set(ops.__all__)
+    assert tested | {"stop_gradient", "normal", "uniform", "categorical"} == set(ops.__all__)
 
 
 @pytest.mark.parametrize("name", CASES | SPARSE_CASES)
@@ -275,7 +275,7 @@ def test_atan2_on_the_axes(backend):
         (lambda x, w: ops.max_pool(x, 5, 1), "larger than its input"),
         (lambda x, w: ops.avg_pool(x[0], 2, 2), "a channel axis and at least one spatial axis"),
         (lambda x, w: ops.sparse_linear(x, x), "unbatched weight"),
-        (lambda x, w: ops.sparse_to_dense(w, 3), "each row's indices"),
+        (lambda x, w: ops.sparse_to_dense(ops.sum(x), 3), "each row's indices"),
     ],
 )
 def test_shapes_are_checked_as_tensors_are_combined(formula, message):
@@ -301,7 +301,7 @@ def test_shapes_are_checked_as_tensors_are_combined(formula, message):
         (lambda x, w: ops.einsum("ij,kj", x, w), "can't read"),
         (lambda x, w: ops.max_pool(x, 2, 0), "1 or more"),
         (lambda x, w: ops.one_hot(x, 0), "classes must be"),
-        (lambda x, w: ops.sparse_to_dense(x + 1, 4), "from the net's input"),
+        (lambda x, w: ops.normal((2,)), "use scope.uniform or scope.normal"),
     ],
 )
 def test_other_misuse_says_what_to_do(formula, message):

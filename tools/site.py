@@ -1,4 +1,4 @@
-"""MkDocs hooks that add the site's generated pages: the README, and the API reference."""
+"""MkDocs hooks that add the generated pages: the README, the changelog and the API reference."""
 
 import dataclasses
 import importlib
@@ -24,7 +24,7 @@ TOPICS = {
 }
 MODULES = ("ops", "tables", "sklearn", "metrics", "problems", "data", "plot")
 # Users get these from minidx, and never construct them.
-MADE_BY_MINIDX = ("Model", "Scope", "Step", "Stream", "Tensor", "Weight")
+MADE_BY_MINIDX = ("CompiledFunction", "Model", "Scope", "Step", "Stream", "Tensor", "Weight")
 ALIASES = """\
 Signatures also use these private aliases:
 
@@ -33,10 +33,12 @@ Signatures also use these private aliases:
 | `Array`, `FloatArray` | A NumPy array; one of floats |
 | `Data` | Anything that `np.asarray` takes, or a tuple for a net with several arrays |
 | `Chunk`, `Chunks` | A tuple `(x, y)` or `(x, y, sample_weight)`; an iterable of chunks |
+| `Factor` | A number or, in a compiled function, a tensor of one element |
 | `Metric` | A function `(outputs, y) -> float`, of which higher is better |
 | `NestedShape` | A shape, or a nested tuple of shapes |
 | `Operand` | A `Tensor` or a number |
 | `PathLike` | A string or a `pathlib.Path` |
+| `Tensors` | A `Tensor`, or a tuple of them |
 """
 
 
@@ -96,8 +98,9 @@ def on_config(config):
 
 
 def on_files(files, config):
-    readme = Path(config.config_file_path).with_name("README.md").read_text("utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    for name, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = Path(config.config_file_path).with_name(name).read_text("utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
     for title, names in reference().items():
         content = "\n\n".join(
             [f"# {title}", ALIASES * (title == "Types"), *map(entry, sorted(names))]

@@ -5,6 +5,8 @@ python -m tools.stages "mx.Linear(4, 16) >> mx.ReLU()" graph loops kernels llvm 
 
 import argparse
 
+import numpy as np
+
 import minidx as mx
 from minidx.compiler.backends.native import executable, target
 from minidx.compiler.backends.native.layout import Move
@@ -12,25 +14,31 @@ from minidx.compiler.backends.native.vectorized_kernel import ROW, VectorizedKer
 from minidx.compiler.c.expressions import CExpressions
 from minidx.compiler.c.writer import Writer, affine
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.program import Program, named
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.lowering import lower
-from minidx.losses.base import Target
+from minidx.models import passes
 from minidx.models.model import engine_of
-from minidx.models.objective import Objective
-from minidx.training.update import step_program
+from minidx.training.trainer import step_of
 
 AVX2 = target.Target.of("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
 
 
 def program_of(net, optimizer=None):
     """Inference or, with an optimizer, a training step on the mean squared error."""
-    engine = engine_of(net.build(backend="numpy"))
-    traced = engine.traced
+    model = net.build(backend="numpy")
+    x, y = np.zeros(model.input_shape), np.zeros(model.output_shape)
     if optimizer is None:
-        return engine.compile(Program(named("output", traced.inference.output))).program
-    goal = Objective(mx.MSE(), Target("numbers", traced.output_shape), is_weighted=False)
-    return engine.compile(step_program(traced.training, goal, optimizer)).program
+        model(x[None])
+        return program_in(engine_of(model).function(passes.forward))
+    trainer = mx.Trainer(model, mx.MSE(), optimizer)
+    trainer.step(x, y)
+    return program_in(step_of(trainer))
+
+
+def program_in(function):
+    """The program of a function that has been traced once."""
+    (traced,) = function.traces.values()
+    return traced.executable.program
 
 
 def graph(program):

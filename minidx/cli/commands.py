@@ -166,8 +166,7 @@ def check(
         print(
             f"Learns {run.target.name!r} from {counted(len(run.columns), 'column')}, with "
             f"{run.loss!r} and {run.optimizer!r}, in up to {counted(run.epochs, 'epoch')}."
-            + f" The model is the average of {run.members} such nets."
-            * (run.members > 1)
+            + (f" The model is the average of {run.members} such nets." if run.members > 1 else "")
         )
 
 
@@ -239,9 +238,10 @@ def train(
         )
         raise typer.Exit(_INTERRUPTED) from None
     result.model.save(output)
-    for path in checkpoints if checkpoint is None else ():
-        with suppress(OSError):  # Windows keeps a file that another process has open
-            path.unlink()
+    if checkpoint is None:
+        for path in checkpoints:
+            with suppress(OSError):  # Windows keeps a file that another process has open
+                path.unlink()
     rows = counted(result.rows, "held-out row" if result.held_out else "training row")
     print(printing.scores(run.target.name, rows, result), f"wrote {output}", sep="\n")
 

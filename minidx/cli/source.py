@@ -47,7 +47,7 @@ def _call(value: object) -> str:
     if isinstance(value, enum.Enum):
         return f"mx.{type(value).__name__}.{value.name}"
     if isinstance(value, tuple):
-        return f"({', '.join(map(_argument, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_argument, value))}{(',' if len(value) == 1 else '')})"
     if not isinstance(value, Config):
         return repr(value)
     arguments = (keyword + _argument(given) for keyword, given in value._written_arguments())

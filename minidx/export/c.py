@@ -7,17 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minidx.compiler.graph.streaming import Stepper
+from minidx.compiler.graph.streaming import StreamGraph
 from minidx.config.rules import FLAG, Rule, one_of, optional
 from minidx.errors import ConfigError, DataError
 from minidx.export.graph import FLOAT, Exportable, ExportGraph, exportable, freeze
 from minidx.export.legend import legend_of
 from minidx.export.report import ExportReport
 from minidx.files import PathLike, write_file
-from minidx.models.arrays import ArraySpec, check_columns, user_arrays
-from minidx.models.dataset import Rows
+from minidx.functions.arrays import ArraySpec, check_columns, user_arrays
+from minidx.functions.rows import Rows
 from minidx.models.model import Data, Model
-from minidx.models.stream import stepper_for
+from minidx.models.stream import stream_graph_for
 
 # C and C++ reserve names that start with an underscore or hold two in a row.
 _NAME = Rule(
@@ -62,12 +62,12 @@ def _calibration_rows(model: Exportable, calibration: Data) -> Rows:
     return rows
 
 
-def _one_step(net: ExportGraph) -> tuple[ExportGraph, Stepper]:
-    stepper = stepper_for([*net.inputs.values()], [*net.outputs.values()], net.origins)
+def _one_step(net: ExportGraph) -> tuple[ExportGraph, StreamGraph]:
+    streamed = stream_graph_for([*net.inputs.values()], [*net.outputs.values()], net.origins)
     inputs, outputs = (
-        {name: stepper.steps[x] for name, x in side.items()} for side in (net.inputs, net.outputs)
+        {name: streamed.steps[x] for name, x in side.items()} for side in (net.inputs, net.outputs)
     )
-    return replace(net, inputs=inputs, outputs=outputs, writes=stepper.writes), stepper
+    return replace(net, inputs=inputs, outputs=outputs, writes=streamed.writes), streamed
 
 
 def export_c(
@@ -125,10 +125,10 @@ def export_c(
     if (count := sum(array.size for array in exact.constants.arrays.values())) > _MOST_WEIGHTS:
         raise ConfigError(f"the net has {count:,} weights, but a header holds {_MOST_WEIGHTS:,}")
     if integers is None or calibration is None:
-        net, stepper = _one_step(exact) if stream else (exact, None)
+        net, streamed = _one_step(exact) if stream else (exact, None)
         header = Header(net, name, [], stream)
         report = header.report
-        ending = self_check(exact, name, synthetic_rows(inner, None), _FLOAT_TOLERANCE, stepper)
+        ending = self_check(exact, name, synthetic_rows(inner, None), _FLOAT_TOLERANCE, streamed)
     else:
         rows, prefix = _calibration_rows(inner, calibration), f"{name}_{integers}"
         rounded, products = quantised(exact, integers, rows)

@@ -50,9 +50,11 @@ class FunctionBody(Writer):
         self._declare_temporaries(ir.flattened(nests), uses)
         announced = {""}
         for nest, used in zip(nests, uses, strict=True):
-            self.line(*[""] * bool(self.lines))
+            if self.lines:
+                self.line("")
             for layer in (self._arrays[buffer].layer for buffer in used):
-                self.line(*[] if layer in announced else [comment(layer)])
+                if layer not in announced:
+                    self.line(comment(layer))
                 announced.add(layer)
             self._nest(nest)
 
@@ -121,7 +123,8 @@ class FunctionBody(Writer):
             offsets, length = pack(uses, sizes)
             self.stack_bytes += length * dtype.itemsize
             kind, scratch = type_of(dtype), f"scratch_{dtype.name}"
-            self.line(*[f"{kind} {scratch}[{length}];"] * bool(length))
+            if length:
+                self.line(f"{kind} {scratch}[{length}];")
             for buffer, offset in offsets.items():
                 self.line(f"{kind} *const {self._arrays[buffer].name} = {scratch} + {offset};")
 

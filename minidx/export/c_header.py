@@ -37,7 +37,8 @@ def _laid_out(net: ExportGraph) -> ExportGraph:
                 by_column.add(node.inputs[0])
             elif (found := patterns.as_matrix_product(node)) and found.transposed:
                 matrix = body.shared[found.matrix] if body else found.matrix
-                by_column.update([] if found.x.dtype == "int32" else [matrix])
+                if found.x.dtype != "int32":
+                    by_column.add(matrix)
 
     def relaid(original: Tensor, node: Tensor) -> Tensor:
         if original not in by_column or not isinstance(place := node.op, opset.Stored):
@@ -76,7 +77,8 @@ class Header:
                 arrays[buffer] = Named(buffer.name, FLOAT)
         self._function = FunctionBody(nests, arrays, c_math.calls(prefix) if is_stream else {})
         unused = [name for name in net.inputs if name not in (a.name for a in arrays.values())]
-        unused += ["state"] * (is_stream and not self._state)
+        if is_stream and (not self._state):
+            unused.append("state")
         self._function.line(*(f"(void){name};" for name in unused))
 
     def _define(self, node: Tensor) -> Named:
@@ -107,7 +109,7 @@ class Header:
     def _signature(self) -> str:
         takes = (f"const {c_text.type_of(dtype_of(x))} *{n}" for n, x in self._net.inputs.items())
         gives = (f"float *{name}" for name in self._net.outputs)
-        state = [f"{self._prefix}_state *state"] * self._is_stream
+        state = [f"{self._prefix}_state *state"] if self._is_stream else []
         return f"void {self.report.function}({', '.join([*state, *takes, *gives])})"
 
     def _stream_parts(self) -> list[str]:
@@ -130,7 +132,7 @@ class Header:
     def _opening(self, layers: str, legend: Legend, report: ExportReport) -> list[str]:
         net, macro = self._net, self._macro
         has_indices = any(x.dtype == "int32" for x in net.inputs.values())
-        indices = " An index of -1, or one out of range, adds nothing." * has_indices
+        indices = " An index of -1, or one out of range, adds nothing." if has_indices else ""
         takes, gives = (
             " and ".join(str(x.shape) for x in side.values()) for side in (net.inputs, net.outputs)
         )
@@ -192,7 +194,7 @@ class Header:
         body = [
             "#include <math.h>",
             "#include <stdint.h>",
-            *["#include <string.h>"] * self._is_stream,
+            *(["#include <string.h>"] if self._is_stream else []),
             "",
             f"#ifndef {macro}_API",
             f"#define {macro}_API static inline",

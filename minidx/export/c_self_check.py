@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from minidx.compiler.graph.streaming import Stepper
+from minidx.compiler.graph.program import feed
+from minidx.compiler.graph.streaming import StreamGraph
 from minidx.compiler.graph.tensor import Tensor
 from minidx.export import c_text
 from minidx.export.c_text import C_FLOAT, block
 from minidx.export.graph import FLOAT, Exportable, ExportGraph
-from minidx.models.arrays import ArraySpec
-from minidx.models.dataset import Rows
+from minidx.functions.arrays import ArraySpec
+from minidx.functions.rows import Rows
 from minidx.shapes import Array
 
 _COUNT, _STEPS = 3, 64
@@ -31,7 +32,11 @@ def synthetic_rows(model: Exportable, calibration: Rows | None) -> Rows:
             return rng.uniform(seen.min(0), seen.max(0), shape).astype(FLOAT)
         rows = rng.normal(size=shape)
         for m in traced.inference.trace.moments:
-            if m.estimate != "bins" and m.source is not None and m.source.op == spec.feed().op:
+            if (
+                m.estimate != "bins"
+                and m.source is not None
+                and m.source.op == feed(spec.name, spec.shape).op
+            ):
                 mean, std = (
                     state[v.place.name.removeprefix(traced.prefix)] for v in (m.mean, m.std)
                 )
@@ -50,9 +55,9 @@ def _tolerance(expected: Array, precise: Array, relative: float) -> str:
 
 
 def self_check(
-    net: ExportGraph, prefix: str, rows: Rows, relative: float, stepper: Stepper | None = None
+    net: ExportGraph, prefix: str, rows: Rows, relative: float, streamed: StreamGraph | None = None
 ) -> list[str]:
-    """With a `stepper`, the test vectors are the first steps of the first row."""
+    """With a `streamed`, the test vectors are the first steps of the first row."""
 
     def tested(dtype: np.dtype[Any]) -> dict[Tensor, Array]:
         values = net.run(rows, dtype)
@@ -60,9 +65,9 @@ def self_check(
             x: rows.arrays[name] for x, name in zip(net.inputs.values(), rows.arrays, strict=True)
         }
         found |= {y: values[y] for y in net.outputs.values()}
-        if stepper is None:
+        if streamed is None:
             return found
-        return {x: np.moveaxis(a[0], stepper.axes[x], 0)[:_STEPS] for x, a in found.items()}
+        return {x: np.moveaxis(a[0], streamed.axes[x], 0)[:_STEPS] for x, a in found.items()}
 
     macro, values, precise = prefix.upper(), tested(FLOAT), tested(np.dtype(np.float64))
     vectors = {name: values[x] for name, x in {**net.inputs, **net.outputs}.items()}
@@ -71,7 +76,7 @@ def self_check(
         return int(values[x][0].size)
 
     arguments = [f"{prefix}_test_{name}s + {size(x)} * i" for name, x in net.inputs.items()]
-    call = f"{prefix}_step(&state, " if stepper else f"{prefix}_forward("
+    call = f"{prefix}_step(&state, " if streamed else f"{prefix}_forward("
     run = [f"{call}{', '.join([*arguments, *net.outputs])});"]
     for name, y in net.outputs.items():
         tolerance = _tolerance(values[y], precise[y], relative)
@@ -84,7 +89,7 @@ def self_check(
     body = [
         *(f"float {name}[{size(y)}];" for name, y in net.outputs.items()),
         "int32_t wrong = 0;",
-        *([f"{prefix}_state state;", f"{prefix}_reset(&state);"] if stepper else []),
+        *([f"{prefix}_state state;", f"{prefix}_reset(&state);"] if streamed else []),
         *block(f"for (int32_t i = 0; i < {macro}_TEST_COUNT; i++)", run),
         "return wrong;",
     ]

@@ -9,18 +9,17 @@ import numpy as np
 
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.program import Program, is_row_position, stored
+from minidx.compiler.graph.program import Program, stored
 from minidx.compiler.graph.simplify import Simplifier
-from minidx.compiler.graph.tensor import Tensor, constant, sums_rows, transposition
+from minidx.compiler.graph.tensor import Tensor, constant, mixes_rows, transposition
 from minidx.compiler.precision import arithmetic, numpy_dtype
 from minidx.compiler.storage import Slot
 from minidx.errors import ConfigError, DataError
+from minidx.functions.rows import Rows
 from minidx.layers.scope import Visit, describe, origins_of
 from minidx.models.aliases import AnyModel
-from minidx.models.arrays import Signature
-from minidx.models.dataset import Rows
 from minidx.models.model import engine_of
-from minidx.models.traced import TracedNet
+from minidx.models.traced import Signature, TracedNet
 from minidx.shapes import Array
 from minidx.shapes.nested import leaves
 
@@ -125,7 +124,7 @@ def exportable(model: AnyModel) -> Exportable:
 
 def _check_no_batch_ops(nodes: list[Tensor], origins: Mapping[Tensor, Visit]) -> None:
     for node in nodes:
-        if sums_rows(node) or is_row_position(node) or isinstance(node.op, opset.RowCount):
+        if mixes_rows(node):
             used = "ops.batch_sum or ops.batch_mean" if node.inputs else "ops.batch_size"
             raise ConfigError(
                 f"can't export {describe(origins[node])}: it uses {used} at inference, but an "

@@ -21,8 +21,8 @@ from minidx.compiler.graph.tensor import Tensor, as_float, elementwise
 from minidx.errors import ConfigError, DataError
 from minidx.export import patterns
 from minidx.export.graph import FLOAT, Constants, ExportGraph
+from minidx.functions.rows import Rows
 from minidx.layers.scope import describe
-from minidx.models.dataset import Rows
 from minidx.shapes import Array
 
 HEADROOM = 4

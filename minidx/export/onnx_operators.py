@@ -21,7 +21,7 @@ from minidx.shapes.strides import dense_strides
 
 OPSET = 17
 
-_FLOAT_CODE = 1  # TensorProto.FLOAT
+_FLOAT_CODE, _INT32_CODE = 1, 6  # TensorProto.FLOAT and TensorProto.INT32
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,6 +294,8 @@ class Translator:
                 return Call("Expand", x, Call("Concat", rows, int64s("shape", node.shape), axis=0))
             case "to_float":
                 return Call("Cast", x, to=_FLOAT_CODE)
+            case "to_index":
+                return Call("Cast", x, to=_INT32_CODE)
             case "less" | "less_equal" | "equal":
                 return Call("Cast", Call(_COMPARISONS[function], *operands), to=_FLOAT_CODE)
             case "where":

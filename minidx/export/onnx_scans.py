@@ -54,9 +54,10 @@ def translate_scan(
 ) -> dict[Tensor, Value]:
     body = Body(scan)
     kept = [body.read_by(reader) for reader in histories]
-    for name in CELLS if kept == body.updates[:1] else ():
-        if found := _recurrent(net, scan, body, name):
-            return {histories[0]: found}
+    if kept == body.updates[:1]:
+        for name in CELLS:
+            if found := _recurrent(net, scan, body, name):
+                return {histories[0]: found}
     new = rewritten([*body.updates, *kept], lambda old, node: body.shared.get(old, node))
     slices: dict[Tensor, Value] = dict(body.slices)
     if not slices:  # ONNX takes the number of steps from a sequence

@@ -13,6 +13,7 @@ from minidx.config.rules import WHOLE, optional
 from minidx.errors import CheckpointError, ConfigError, DataError, ShapeError
 from minidx.export.graph import exportable, finite_state
 from minidx.files import PathLike, failing_to, write_file
+from minidx.functions.arrays import as_numbers
 from minidx.layers import activations
 from minidx.layers.base import AnyLayer
 from minidx.layers.convolution import Conv1d
@@ -22,7 +23,6 @@ from minidx.layers.normalization import Dropout, DyT, RMSNorm
 from minidx.layers.sequential import Sequential
 from minidx.layers.shaping import Flatten, Reshape
 from minidx.layers.wrappers import FakeQuantize, Frozen, LRScale, Residual
-from minidx.models.arrays import as_numbers
 from minidx.models.loading import blaming
 from minidx.models.model import Model
 from minidx.shapes import Array
@@ -160,7 +160,8 @@ def _restored(
         shape = state[param.name].shape
         ours = f"{param.name!r} {shape}"
         if param.key not in saved:
-            faults += [] if param.in_lr_div else [f"{param.key!r}, for {ours}, is missing"]
+            if not (param.in_lr_div):
+                faults.append(f"{param.key!r}, for {ours}, is missing")
             continue
         flat = as_numbers(repr(param.key), saved[param.key])
         if flat.ndim != 1:

@@ -32,7 +32,7 @@ class LeakyReLU(SameShape[NoGrads]):
 class Sigmoid(SameShape[NoGrads]):
     """The logistic sigmoid: `1 / (1 + exp(-x))`."""
 
-    _gives: ClassVar[str] = "sigmoid"
+    _output_kind: ClassVar[str] = "sigmoid"
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.sigmoid(x)
@@ -179,7 +179,7 @@ class Softmax(SameShape[NoGrads]):
 
     temperature: Annotated[float, _TEMPERATURE] = 1.0
 
-    _gives: ClassVar[str] = "softmax"
+    _output_kind: ClassVar[str] = "softmax"
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.softmax(x / self.temperature)

@@ -101,7 +101,7 @@ class AnyLayer(Config, Link, abstract=True):
     # Containers keep their tuple even with a single member, so that member k is always at index k.
     _always_tuple: ClassVar[bool] = False
     # The kind of output: "scores", "sigmoid" or "softmax". Losses warn if it doesn't suit them.
-    _gives: ClassVar[str] = ""
+    _output_kind: ClassVar[str] = ""
     # Whether `output_shape` accepts a tuple's shape. Built-in layers must opt in.
     _takes_tuples: ClassVar[bool] = True
 
@@ -193,7 +193,8 @@ class AnyLayer(Config, Link, abstract=True):
             left = []
             for k, member in enumerate(zip(shape, own, fields, strict=True)):
                 with given_member(k):
-                    left += [] if None in member[:2] else [self._leading_axes(*member)]
+                    if None not in member[:2]:
+                        left.append(self._leading_axes(*member))
             return next(iter(left), ()) if len(set(left)) < 2 else None
         for given, wanted, field in zip(shape[split:], own, fields, strict=True):
             if None not in (given, wanted) and given != wanted:

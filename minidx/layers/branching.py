@@ -19,8 +19,9 @@ from minidx.shapes.nested import leaves, nested_as, shape_of
 
 
 class _Branching(Layer[In, Out, TupleGrads[*Gs]], abstract=True):
-    """Layers side by side. Unless a subclass says otherwise, each gets the whole input."""
+    """Layers side by side. Each gets the whole input, and `_reduced` combines their outputs."""
 
+    _takes_tuples: ClassVar[bool] = True
     _always_tuple: ClassVar[bool] = True
     _least: ClassVar[int] = 1
 
@@ -55,8 +56,11 @@ class _Branching(Layer[In, Out, TupleGrads[*Gs]], abstract=True):
     def _parts(self) -> list[tuple[str, AnyLayer]]:
         return [(str(index), branch) for index, branch in enumerate(self._layers)]
 
-    def _outputs(self, x: Any, scope: Scope) -> tuple[Any, ...]:
-        return tuple(scope.layer(name, branch, x) for name, branch in self._parts())
+    def _reduced(self, outputs: tuple[Any, ...]) -> Output:
+        return outputs
+
+    def forward(self, x: Any, scope: Scope) -> Output:
+        return self._reduced(tuple(scope.layer(name, branch, x) for name, branch in self._parts()))
 
     def _written_arguments(self) -> Iterator[tuple[str, object]]:
         return (("", branch) for branch in self._layers)
@@ -83,8 +87,8 @@ class Concat(_Branching[In, Out, *Gs]):
         rule = "joins on the last axis, so the other axes must agree"
         return joined_shape(shapes, lambda k: self._disagreement(rule, shapes, k))
 
-    def forward(self, x: Any, scope: Scope) -> Tensor:
-        return ops.concat(self._outputs(x, scope))
+    def _reduced(self, outputs: tuple[Any, ...]) -> Tensor:
+        return ops.concat(outputs)
 
 
 class Fork(_Branching[In, Out, *Gs]):
@@ -106,9 +110,6 @@ class Fork(_Branching[In, Out, *Gs]):
 
     def output_shape(self, shape: NestedShape | None) -> NestedShape | None:
         return tuple_of(self._branch_shapes(shape))
-
-    def forward(self, x: Any, scope: Scope) -> tuple[Any, ...]:
-        return self._outputs(x, scope)
 
 
 class Parallel(_Branching[In, Out, *Gs]):
@@ -171,10 +172,12 @@ class Ensemble(_Branching[In, Out, *Gs]):
         found = like_shape(shapes, lambda k: self._disagreement(rule, shapes, k))
         return None if found is None else with_leading((len(shapes),), found)
 
+    def _reduced(self, outputs: tuple[Any, ...]) -> Output:
+        return nested_as(shape_of(outputs[0]), map(stack, zip(*map(leaves, outputs), strict=True)))
+
     def forward(self, x: Any, scope: Scope) -> Output:
         # Each member may have its own Unstandardize, so the loss uses the original units.
-        outputs = self._outputs(x, replace(scope, _shows_units=False))
-        return nested_as(shape_of(outputs[0]), map(stack, zip(*map(leaves, outputs), strict=True)))
+        return super().forward(x, replace(scope, _reaches_loss=False))
 
 
 class Average(Layer[AnyShape, AnyShape, NoGrads]):

@@ -39,7 +39,7 @@ class Linear(Layer[tuple[I], tuple[O], LinearGrads[O, I]], Generic[I, O]):
     _: KW_ONLY
     init: Init = "default"
 
-    _gives: ClassVar[str] = "scores"
+    _output_kind: ClassVar[str] = "scores"
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         weight = initial.weight(scope, (self.out_features, self.in_features), self.init)
@@ -57,7 +57,7 @@ class Dense(Layer[tuple[I], tuple[O], ArrayGrads[tuple[O, I]]], Generic[I, O]):
     _: KW_ONLY
     init: Init = "default"
 
-    _gives: ClassVar[str] = "scores"
+    _output_kind: ClassVar[str] = "scores"
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         shape = (self.out_features, self.in_features)

@@ -64,7 +64,9 @@ class _Recurrent(Layer[AnyShape, AnyShape, RecurrentGrads[I, O]], Generic[I, O],
         for k in range(self.num_layers):
             outputs = []
             for reverse in (False, True)[: 1 + self.bidirectional]:
-                weights = self._weights(scope, f"_l{k}{'_reverse' * reverse}", x.shape[1])
+                weights = self._weights(
+                    scope, f"_l{k}{('_reverse' if reverse else '')}", x.shape[1]
+                )
                 outputs.append(self._cell.run(weights, x, reverse=reverse))
             x = ops.concat(outputs)
         return x

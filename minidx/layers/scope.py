@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias, overload
@@ -13,14 +12,14 @@ from numpy.typing import ArrayLike
 from minidx import ops
 from minidx.compiler.graph import noise
 from minidx.compiler.graph.opset import Stored
-from minidx.compiler.graph.passes import clock, rounded
-from minidx.compiler.graph.program import stored
+from minidx.compiler.graph.passes import rounded
+from minidx.compiler.graph.program import feed, stored
+from minidx.compiler.graph.scans import for_each_step
 from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.compiler.storage import Slot
 from minidx.config.rules import SHAPE
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
-from minidx.ops.products import table_rows
 from minidx.shapes import NestedShape, Shape
 from minidx.shapes.nested import leaves
 
@@ -33,7 +32,10 @@ Initial: TypeAlias = float | Callable[[np.random.Generator, Shape], ArrayLike]
 
 @dataclass(frozen=True)
 class Variable:
-    """A parameter or a statistic, as its layer declared it."""
+    """A parameter or a statistic, as its layer declared it and the wrappers around that changed it.
+
+    A step updates only the rows of a sparse table that it looks up, and never the row `padding`.
+    """
 
     place: Stored
     tensor: Tensor
@@ -41,7 +43,9 @@ class Variable:
     grad_class: GradClass = GradClass.OTHER
     frozen: bool = False
     lr_scale: float = 1.0
+    quantization_scale: float | None = None
     is_sparse: bool = False
+    padding: int | None = None
 
 
 Structure: TypeAlias = "Variable | tuple[Structure, ...]"
@@ -65,7 +69,7 @@ class Moments:
 class Traceable(Protocol):
     """What models need of a layer. They can't import `AnyLayer`, whose `build` imports them."""
 
-    _gives: ClassVar[str]
+    _output_kind: ClassVar[str]
 
     def input_shape(self) -> NestedShape | None: ...
     def _shape_after(self, shape: NestedShape | None) -> NestedShape | None: ...
@@ -78,7 +82,7 @@ class Visit:
     """One use of a layer in a trace.
 
     `name` is its prefix in the state dict. `parameters` are those that it declared itself. A leaf
-    runs no inner layer. A layer with `units` converts standardized values to the targets' units.
+    runs no inner layer. `Unstandardize` has `target_moments`, if a loss can reach its output.
     """
 
     name: str
@@ -87,7 +91,7 @@ class Visit:
     output: Value
     parameters: tuple[Variable, ...]
     is_leaf: bool
-    units: Moments | None
+    target_moments: Moments | None
 
 
 def describe(visit: Visit) -> str:
@@ -107,19 +111,12 @@ def origins_of(visits: list[Visit]) -> dict[Tensor, Visit]:
     return origins
 
 
-@dataclass(frozen=True)
-class Lookup:
-    """The `rows` of a sparse `table` at `indices`. Row `padding` is never updated."""
-
-    table: Variable
-    indices: Tensor
-    rows: Tensor
-    padding: int | None
-
-
 @dataclass
 class Trace:
-    """Everything that one pass over a net declared. Without `slots`, all offsets are 0."""
+    """Everything that one pass over a net declared. Without `slots`, all offsets are 0.
+
+    `noise` has a placeholder for each draw of uniform random numbers.
+    """
 
     slots: Mapping[str, Slot] | None = None
     is_bfloat16: bool = False
@@ -127,9 +124,8 @@ class Trace:
     updates: dict[Stored, Tensor] = field(default_factory=dict)
     moments: list[Moments] = field(default_factory=list)
     visits: list[Visit] = field(default_factory=list)
-    lookups: list[Lookup] = field(default_factory=list)
     statistics: dict[Tensor, Stored] = field(default_factory=dict)
-    noise_streams: int = 0
+    noise: list[Tensor] = field(default_factory=list)
     declarations: int = 0
 
     @property
@@ -149,14 +145,12 @@ class Scope:
     training: bool
     _trace: Trace = field(default_factory=Trace)
     _prefix: str = ""
-    _frozen: bool = False
-    _lr_scale: float = 1.0
+    _maps: tuple[Callable[[Variable], Variable], ...] = ()
     _members: list[Structure] = field(default_factory=list)
     _own: list[Variable] = field(default_factory=list)
     _called: dict[str, list[Traceable]] = field(default_factory=dict)
     _is_repeat: bool = False
-    _shows_units: bool = True
-    _quantization_scale: float | None = None
+    _reaches_loss: bool = True
 
     def parameter(
         self, name: str, shape: Shape, initial: Initial, grad_class: GradClass | None = None
@@ -175,7 +169,7 @@ class Scope:
             grad_class: `GradClass.BIAS` or `GradClass.ACTIVATION`. By default the class is
                 `CONNECTIVE` for two or more axes, and otherwise `OTHER`.
         """
-        return self._as_read(self._parameter(name, shape, initial, grad_class).tensor)
+        return self._read(self._parameter(name, shape, initial, grad_class))
 
     def _parameter(
         self,
@@ -183,28 +177,25 @@ class Scope:
         shape: Shape,
         initial: Initial,
         grad_class: GradClass | None = None,
-        *,
-        is_sparse: bool = False,
+        **traits: Any,
     ) -> Variable:
-        variable = self._declare(PARAMS, name, shape, initial, grad_class, is_sparse)
+        variable = self._declare(PARAMS, name, shape, initial, grad_class, **traits)
         self._members.append(variable)
-        self._own.extend([] if self._is_repeat else [variable])
+        if not self._is_repeat:
+            self._own.append(variable)
         return variable
 
-    def _as_read(self, weights: Tensor) -> Tensor:
-        weights = rounded(weights) if self._trace.is_bfloat16 else weights
-        if scale := self._quantization_scale:
-            weights += ops.stop_gradient(ops.round(weights * scale) / scale - weights)
-        return ops.stop_gradient(weights) if self._frozen else weights
+    def _mapping(self, change: Callable[[Variable], Variable]) -> Scope:
+        """A scope that applies `change` to each variable, after the scopes around it."""
+        return replace(self, _maps=(*self._maps, change))
 
-    def _rows(self, table: Variable, indices: Tensor, padding: int | None) -> Tensor:
-        """Look up rows at checked indices. A training step updates only these in a sparse table."""
-        if not (table.is_sparse and self.training):
-            return table_rows(self._as_read(table.tensor), indices)
-        self._trace.lookups.append(
-            Lookup(table, indices, rows := table_rows(table.tensor, indices), padding)
-        )
-        return self._as_read(rows)
+    def _read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
+        """A parameter, or some `rows` of it, as its layer sees it."""
+        weights = variable.tensor if rows is None else rows
+        weights = rounded(weights) if self._trace.is_bfloat16 else weights
+        if scale := variable.quantization_scale:
+            weights += ops.stop_gradient(ops.round(weights * scale) / scale - weights)
+        return ops.stop_gradient(weights) if variable.frozen else weights
 
     def statistic(self, name: str, shape: Shape, initial: float) -> Tensor:
         """Declare an array that is saved with the model but not learned, like a PyTorch buffer.
@@ -251,8 +242,12 @@ class Scope:
             raise ConfigError(
                 "random numbers are only for training mode; test scope.training first"
             )
-        self._trace.noise_streams += 1
-        return noise.uniform(shape, (clock("seed"), clock("tick")), self._trace.noise_streams)
+
+        def placeholder(shape: Shape) -> Tensor:
+            self._trace.noise.append(draw := feed(f"noise {len(self._trace.noise)}", shape))
+            return draw
+
+        return for_each_step(placeholder, shape)
 
     def normal(self, shape: Shape) -> Tensor:
         """Return standard normal random numbers, drawn anew for each row and each step.
@@ -260,9 +255,7 @@ class Scope:
         Raises:
             ConfigError: In inference mode. Check `scope.training` first.
         """
-        # The Box-Muller transform.
-        radius = ops.sqrt(-2 * ops.log(1 - self.uniform(shape)))
-        return radius * ops.cos(2 * math.pi * self.uniform(shape))
+        return noise.normal(self.uniform(shape), self.uniform(shape))
 
     @overload
     def layer(self, name: str, layer: Traceable, x: Tensor) -> Tensor: ...
@@ -282,7 +275,8 @@ class Scope:
         if isinstance(layer, type) or not hasattr(layer, "_trace"):
             raise ConfigError(f"{path!r} is {layer!r}, not a layer")
         is_again = layer in self._called.setdefault(name, [])
-        self._called[name] += [] if is_again else [layer]
+        if not is_again:
+            self._called[name].append(layer)
         inner = replace(
             self,
             _prefix=f"{path}." if name else path,
@@ -295,11 +289,11 @@ class Scope:
         output, structure = layer._trace(x, inner)
         if not is_again or trace.declarations == declarations:
             self._members.append(structure)
-        is_leaf, units = len(trace.visits) == visits, None
-        if is_leaf and self._shows_units:
-            units = next((m for m in trace.moments[moments:] if m.source is None), None)
+        is_leaf, of_targets = len(trace.visits) == visits, None
+        if is_leaf and self._reaches_loss:
+            of_targets = next((m for m in trace.moments[moments:] if m.source is None), None)
         name = inner._prefix.removesuffix(".")
-        trace.visits.append(Visit(name, layer, x, output, tuple(inner._own), is_leaf, units))
+        trace.visits.append(Visit(name, layer, x, output, tuple(inner._own), is_leaf, of_targets))
         return output
 
     def _order_members(self, names: Sequence[str]) -> None:
@@ -322,7 +316,7 @@ class Scope:
         shape: Shape,
         initial: Initial,
         grad_class: GradClass | None = None,
-        is_sparse: bool = False,
+        **traits: Any,
     ) -> Variable:
         name, slots = self._prefix + name, self._trace.slots
         SHAPE.check(f"the shape of {name!r}", shape)
@@ -331,20 +325,19 @@ class Scope:
         if arena == PARAMS and grad_class not in (natural, GradClass.BIAS, GradClass.ACTIVATION):
             raise ConfigError(f"{name!r} has rank {len(shape)}, so it can't be {grad_class!r}")
         self._trace.declarations += 1
-        if self._is_repeat:
-            first = self._trace.variables.get(name)
-            if first is None or first.tensor.shape != shape:
-                raise ShapeError(f"{name!r} is shared, so it needs the same shape in every call")
-            return first
-        if name in self._trace.variables:
+        first = self._trace.variables.get(name)
+        if self._is_repeat and (first is None or first.tensor.shape != shape):
+            raise ShapeError(f"{name!r} is shared, so it needs the same shape in every call")
+        if first and not self._is_repeat:
             raise ConfigError(f"{name!r} is declared twice; to share it, use the tensor twice")
         if slots is not None and (name not in slots or slots[name].shape != shape):
             raise ConfigError(
                 f"{name!r} must be declared, with one shape, in both training and inference"
             )
         place = Stored(arena, name, Slot.dense(shape) if slots is None else slots[name])
-        variable = Variable(
-            place, stored(place), initial, grad_class, self._frozen, self._lr_scale, is_sparse
-        )
-        self._trace.variables[name] = variable
+        tensor = first.tensor if first else stored(place)
+        variable = Variable(place, tensor, initial, grad_class, **traits)
+        for change in self._maps:
+            variable = change(variable)
+        self._trace.variables.setdefault(name, variable)
         return variable

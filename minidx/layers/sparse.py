@@ -1,6 +1,7 @@
 """Layers that take indices, and the layers that NNUE nets use with them."""
 
 from dataclasses import KW_ONLY
+from functools import partial
 from typing import Annotated, Generic, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from minidx.layers.initial import Init
 from minidx.layers.mismatch import mismatch, rule_of
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
-from minidx.ops.products import checked_indices, pairwise_mul_shape
+from minidx.ops.products import looked_up, pairwise_mul_shape, table_rows
 from minidx.shapes import AnyShape, Array, PartialShape, Shape, Size
 
 K = TypeVar("K", bound=Size)
@@ -26,8 +27,7 @@ class SparseLinear(Layer[tuple[K], tuple[O], LinearGrads[O, I]], Generic[I, O, K
     """A `Linear` layer on a sparse binary vector, given as the indices of its active features.
 
     The input has shape `(..., nnz)`, and is padded with -1. An index that is listed twice counts
-    twice. The indices must come straight from the net's input, or from a slice of it. The
-    parameters are those of `Linear`.
+    twice. The parameters are those of `Linear`.
 
     Args:
         in_features: The size of the sparse vector. Indices run from 0 to `in_features - 1`.
@@ -50,8 +50,9 @@ class SparseLinear(Layer[tuple[K], tuple[O], LinearGrads[O, I]], Generic[I, O, K
 class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O]):
     """Looks up a learned vector for each integer index, and adds a last axis for the vectors.
 
-    The indices must come straight from the net's input, or from a part of it. The parameter is
-    `weight`, of shape `(num_embeddings, embedding_dim)`, which starts as standard normal values.
+    The parameter is `weight`, of shape `(num_embeddings, embedding_dim)`, which starts as standard
+    normal values. An invalid index raises `DataError` if it is an input, and gives NaN if an
+    earlier layer computed it.
 
     Args:
         num_embeddings: The number of rows in the table. Indices run from 0 to `num_embeddings - 1`.
@@ -83,11 +84,15 @@ class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         count = self.num_embeddings
-        table = scope._parameter(
-            "weight", (count, self.embedding_dim), self._initial, is_sparse=self.sparse
-        )
         padding = None if self.padding_idx is None else self.padding_idx % count
-        rows = scope._rows(table, checked_indices(x, count), padding)
+        shape = (count, self.embedding_dim)
+        table = scope._parameter(
+            "weight", shape, self._initial, is_sparse=self.sparse, padding=padding
+        )
+        if self.sparse and scope.training:  # so that a step never reads the whole table
+            rows = scope._read(table, looked_up(x, count, 0, partial(table_rows, table.tensor)))
+        else:
+            rows = looked_up(x, count, 0, partial(table_rows, scope._read(table)))
         if padding is None:
             return rows
         return ops.where(

@@ -14,7 +14,7 @@ from minidx.layers.base import AnyLayer, Layer, Output, SameShape, with_leading
 from minidx.layers.mismatch import mismatch
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
-from minidx.ops.products import checked_indices
+from minidx.ops.products import looked_up
 from minidx.shapes import AnyShape, NestedShape, common_shape, is_tuple
 
 _Shapes: TypeAlias = Sequence[NestedShape | None]
@@ -141,8 +141,7 @@ class Multiply(_OfTuple):
 class Select(_OfTuple):
     """Selects one of `n` equal parts of a vector for each row, as NNUE output buckets do.
 
-    The input is a tuple `(values, index)`. The index is an integer from 0 to `n - 1`, and must come
-    straight from the net's input.
+    The input is a tuple `(values, index)`. The index is an integer from 0 to `n - 1`.
 
     Args:
         n: The number of parts. It must divide the length of `values`.
@@ -160,5 +159,9 @@ class Select(_OfTuple):
 
     def forward(self, x: tuple[Tensor, Tensor], scope: Scope) -> Tensor:
         values, index = x
-        is_chosen = ops.reshape(ops.one_hot(checked_indices(index, self.n), self.n), (-1, 1))
-        return ops.sum(ops.where(is_chosen, ops.reshape(values, (self.n, -1)), 0), 0)
+
+        def part(index: Tensor) -> Tensor:
+            is_chosen = ops.reshape(ops.one_hot(index, self.n), (-1, 1))
+            return ops.sum(ops.where(is_chosen, ops.reshape(values, (self.n, -1)), 0), 0)
+
+        return looked_up(index, self.n, 0, part)

@@ -71,7 +71,8 @@ class Frozen(_Wrapper[In, Out, G]):
     """
 
     def forward(self, x: Any, scope: Scope) -> Output:
-        return replace(scope, training=False, _frozen=True).layer("", self.inner, x)
+        scope = scope._mapping(lambda v: replace(v, frozen=True))
+        return replace(scope, training=False).layer("", self.inner, x)
 
 
 class LRScale(_Wrapper[In, Out, G]):
@@ -86,7 +87,8 @@ class LRScale(_Wrapper[In, Out, G]):
     factor: NonNegative
 
     def forward(self, x: Any, scope: Scope) -> Output:
-        return replace(scope, _lr_scale=scope._lr_scale * self.factor).layer("", self.inner, x)
+        scope = scope._mapping(lambda v: replace(v, lr_scale=v.lr_scale * self.factor))
+        return scope.layer("", self.inner, x)
 
 
 class FakeQuantize(_Wrapper[In, Out, G]):
@@ -103,4 +105,5 @@ class FakeQuantize(_Wrapper[In, Out, G]):
     scale: Positive
 
     def forward(self, x: Any, scope: Scope) -> Output:
-        return replace(scope, _quantization_scale=self.scale).layer("", self.inner, x)
+        scope = scope._mapping(lambda v: replace(v, quantization_scale=self.scale))
+        return scope.layer("", self.inner, x)

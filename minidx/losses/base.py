@@ -8,16 +8,27 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, cast, overload
 
 from minidx import ops
-from minidx.compiler.graph.tensor import Value
+from minidx.compiler.graph.tensor import Value, as_float
 from minidx.config import Config, is_built_in
 from minidx.config.rules import COUNT, VALUE_SHAPE, optional, plain
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops import Tensor
+from minidx.ops.products import bounded, checked_indices
 from minidx.shapes import NestedShape, Shape, is_tuple
-from minidx.shapes.nested import Nested
+from minidx.shapes.nested import Nested, leaves, shape_of
 
 # A batch's total weight up to this counts as zero, since its reciprocal could overflow float32.
 _NEGLIGIBLE = 1e-30
+
+
+class _Rows(int):
+    """In a message, the number of rows while it is unknown."""
+
+    def __repr__(self) -> str:
+        return "rows"
+
+
+_ROWS = _Rows()
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Loss(Config, abstract=True):
     define `forward`. For a loss without options, `loss_function` is shorter.
     """
 
-    # The warning for each kind of last layer (see `AnyLayer._gives`) that is a known mistake.
+    # The warning for each kind of last layer (see `AnyLayer._output_kind`) that is a known mistake.
     _mistaken_endings: ClassVar[Mapping[str, str]] = {}
     # Whether `forward` accepts a tuple as the output. Built-in losses must opt in.
     _takes_tuples: ClassVar[bool] = True
@@ -97,19 +108,73 @@ class Loss(Config, abstract=True):
         VALUE_SHAPE.check(f"{self!r}: target_shape", shape)
         return _stated(cast(NestedShape, plain(shape)), classes)
 
-    def _mean(self, output: Value, target: Value, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The batch's mean loss, and that mean's denominator."""
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        """Return each row's loss as a tensor, for use in a compiled function.
+
+        Its mean over the rows is the loss that a `Trainer` reports, with class weights too.
+
+        Args:
+            output: A model's output: a tensor, or a tuple of them.
+            target: The target, in a form that the loss accepts. A number is repeated to its shape.
+        """
+        if not all(isinstance(y, Tensor) for y in leaves(output)):
+            raise ConfigError(
+                f"{self!r} takes tensors, as inside a compiled function; for arrays, call "
+                "model.loss_and_grads(x, y, loss)"
+            )
+        target, faults = self._checked(shape_of(output), target)
+        return sum(faults, self._by_row(output, target, None)[0])
+
+    def _form(self, name: str, y: Shape, forms: list[Target], output_shape: NestedShape) -> Target:
+        """The form that matches the shape `y` of all rows, or else up to an axis of length 1."""
+        fitting = [form for form in forms if form.shape == y[1:]]
+        fitting += [form for form in forms if {form.shape, y[1:]} == {(), (1,)}]
+        if not fitting:
+            needs = (
+                f"labels of shape {(y[0], *f.shape)}" if f.classes else str((y[0], *f.shape))
+                for f in forms
+            )
+            raise ShapeError(
+                f"{name} has shape {y}, but for outputs of shape {output_shape} {self!r} needs "
+                + ", or ".join(needs)
+            )
+        return fitting[0]
+
+    def _checked(self, output_shape: NestedShape, target: Any) -> tuple[Value, list[Tensor]]:
+        """The target in its form, and terms that are NaN in the rows with an invalid label."""
+        faults = []
+
+        def checked(forms: Targets, y: Any) -> Value:
+            if isinstance(forms, tuple):
+                if not isinstance(y, tuple) or len(y) != len(forms):
+                    raise ShapeError(f"{self!r} needs a tuple of {len(forms)} targets, not {y!r}")
+                return tuple(map(checked, forms, y))
+            if not isinstance(y, Tensor) and not (y := ops.constant(y)).shape:
+                y = ops.broadcast_to(y, forms[-1].shape)
+            form = self._form("the target", (_ROWS, *y.shape), forms, output_shape)
+            if not form.classes:
+                return as_float(ops.reshape(y, form.shape))
+            labels, invalid = bounded(ops.reshape(y, form.shape), 0, form.classes - 1)
+            if invalid is None:
+                return checked_indices(labels, form.classes)
+            faults.append(ops.sum(invalid))
+            return labels
+
+        return checked(self._targets(output_shape), target), faults
+
+    def _by_row(self, output: Value, target: Value, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        """A term for each row whose mean is the batch's loss, and the batch's total weight."""
         row_loss = self.forward(output, target)
-        if not isinstance(row_loss, Tensor) or not row_loss.batched:
+        if not isinstance(row_loss, Tensor) or (leaves(output)[0].batched and not row_loss.batched):
             raise ConfigError(f"{self!r} must give a tensor with a value for each row")
         row_loss, share = ops.mean(row_loss), self._row_weight(output, target)
         if weight is not None:
             row_loss, share = weight * row_loss, weight if share is None else weight * share
         if share is None:
-            return ops.batch_mean(row_loss), ops.batch_size()
+            return row_loss, ops.batch_size()
         total = ops.batch_sum(share)
         # A batch with a total weight of zero has zero loss and zero gradients.
-        return ops.batch_sum(row_loss) / ops.where(total > _NEGLIGIBLE, total, 1), total
+        return row_loss / ops.where(total > _NEGLIGIBLE, total / ops.batch_size(), 1), total
 
     def _row_weight(self, output: Any, target: Any) -> Tensor | None:
         """What a row adds to the mean's denominator, where that is not 1."""
@@ -120,7 +185,7 @@ class Loss(Config, abstract=True):
         return None
 
     def _mistakes(self, output: Any, endings: Callable[[Value], list[str]]) -> list[str]:
-        """Warnings about the net's last layers. `endings` gives their `_gives` for a value."""
+        """Warnings about the net's last layers. `endings` gives their kinds for a value."""
         return [text for kind, text in self._mistaken_endings.items() if kind in endings(output)]
 
 

@@ -69,10 +69,10 @@ class MultiLoss(Loss):
         members = zip(self.losses, output, target, strict=True)
         return self._sum([ops.mean(loss.forward(a, b)) for loss, a, b in members])
 
-    def _mean(self, output: Any, target: Any, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-        # Each takes its own mean, since class weights give a member a denominator of its own.
+    def _by_row(self, output: Any, target: Any, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        # Each is scaled alone, since class weights give a member a total weight of its own.
         members = zip(self.losses, output, target, strict=True)
-        total = self._sum([loss._mean(a, b, weight)[0] for loss, a, b in members])
+        total = self._sum([loss._by_row(a, b, weight)[0] for loss, a, b in members])
         return total, ops.batch_size() if weight is None else ops.batch_sum(weight)
 
     def _squares(self) -> list[float] | None:
@@ -89,4 +89,5 @@ class MultiLoss(Loss):
 
     def _written_arguments(self) -> Iterator[tuple[str, object]]:
         yield from (("", loss) for loss in self.losses)
-        yield from [] if self.weights is None else [("weights=", self.weights)]
+        if self.weights is not None:
+            yield ("weights=", self.weights)

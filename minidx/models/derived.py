@@ -27,7 +27,7 @@ class Derived:
     function: Callable[[Any, Any], Any]
     shape: NestedShape
 
-    _gives: ClassVar[str] = ""
+    _output_kind: ClassVar[str] = ""
 
     def input_shape(self) -> NestedShape:
         return self.shape
@@ -40,7 +40,7 @@ class Derived:
 
     def _trace(self, x: Value, scope: Scope) -> tuple[Value, Structure]:
         # A function of the output works in the targets' units, after any `Unstandardize`.
-        scope = replace(scope, _shows_units=False)
+        scope = replace(scope, _reaches_loss=False)
 
         def net(x: object) -> Any:
             self.inner._shape_after(shape_of(value := _for_each_row("net takes", x)))

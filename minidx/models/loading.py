@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast, overload
 
+from minidx.compiler import backends
 from minidx.config.rules import VALUE_SHAPE, plain
 from minidx.errors import CheckpointError, MinidxError
 from minidx.files import PathLike
 from minidx.layers.base import AnyLayer, G, In, Layer, Out
 from minidx.models import file, saved
-from minidx.models.engine import Engine, Placement
+from minidx.models.engine import Engine
 from minidx.models.model import Model
 from minidx.models.traced import TracedNet
 from minidx.serialization import limits
@@ -21,6 +22,9 @@ from minidx.shapes import NestedShape
 
 TRAINER = "trainer"
 """The section that only checkpoints have. The names of their further arrays start with it too."""
+
+FUNCTION = "function"
+"""The only section of a compiled function's checkpoint."""
 
 
 @contextmanager
@@ -41,6 +45,8 @@ def model_from(
     backend: str,
     threads: int | None,
 ) -> Model[Any, Any, Any]:
+    if FUNCTION in contents.sections:
+        raise CheckpointError(f"{path} holds a compiled function's state; read it with its restore")
     arrays = {n: a for n, a in contents.arrays.items() if not n.startswith(f"{TRAINER}/")}
     with blaming(path):
         classes = ClassFinder([*classes_in(like)], is_saved=True)
@@ -53,7 +59,7 @@ def model_from(
         saved.check_names_and_shapes(TracedNet.of(net, shape), arrays)
     if like is not None:
         check_like(net, like, str(path))
-    engine = Engine.zeroed(net, Placement(header.dtype, backend, threads), shape)
+    engine = Engine.zeroed(net, backends.placement(header.dtype, backend, threads), shape)
     with blaming(path):
         engine.assign(saved.checked_state(engine.traced, engine.dtype, arrays))
     known = (saved.NET, saved.HEADER, TRAINER)

@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, Literal, TypeAlias, cast
+from operator import methodcaller
+from typing import Any, Generic, Literal, SupportsIndex, TypeAlias, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidx.compiler.graph.program import Program
-from minidx.compiler.graph.tensor import Value
+from minidx.compiler import backends, tracer
+from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.precision import Precision
 from minidx.compiler.storage import aligned_zeros
 from minidx.config.rules import NUMBER, VALUE_SHAPE, WHOLE, Rule, is_whole, one_of, optional, plain
 from minidx.errors import ConfigError
 from minidx.files import PathLike
+from minidx.functions.arguments import Arguments, Fed
+from minidx.functions.traced import Call
 from minidx.layers.base import AnyLayer, G, In, Layer, Out
-from minidx.layers.scope import PARAMS
 from minidx.losses import Loss
-from minidx.models import file, jacobians, objective, saved
-from minidx.models.arrays import ArraySpec, user_arrays
-from minidx.models.dataset import with_array_like
+from minidx.models import file, passes, saved
 from minidx.models.derived import Derived
-from minidx.models.engine import Engine, Placement as _P
-from minidx.models.objective import OUTPUT_GRADS
-from minidx.models.staging import Call, Staging
-from minidx.models.statistics import set_unset_moments
+from minidx.models.engine import Engine
+from minidx.models.statistics import set_unset_moments, with_standardized_targets
 from minidx.models.stream import Stream
 from minidx.models.summary import Summary
-from minidx.models.traced import INPUT, OUTPUT, Pass
+from minidx.models.traced import INPUT
 from minidx.shapes import Array, FloatArray, NestedShape, Shape
-from minidx.shapes.nested import leaves, map_leaves
 
 Data: TypeAlias = ArrayLike | tuple["Data", ...]
 """An array, or a tuple of these where a net or a loss takes one."""
@@ -41,12 +37,11 @@ Data: TypeAlias = ArrayLike | tuple["Data", ...]
 Net: TypeAlias = Callable[[Any], Any]
 """A net as a function of tensors."""
 
-# For larger batches, a copy would cost more than the checks and the binding that it saves.
-_MOST_STAGED_BYTES = 1 << 17
+Tensors: TypeAlias = Tensor | tuple["Tensors", ...]
 
+_Sample: TypeAlias = tuple[Array, Callable[[], object], Callable[[], Any]]
 
-def _copied(results: Any) -> FloatArray | Any:
-    return tuple(map(_copied, results)) if type(results) is tuple else results.copy()
+_tracing = tracer.active.get
 
 
 class Model(Generic[In, Out, G]):
@@ -56,16 +51,17 @@ class Model(Generic[In, Out, G]):
 
     Every method that takes `x` accepts one sample of shape `input_shape`, or a batch of shape
     `(rows, *input_shape)`. If the net has several inputs, `x` is a tuple with one array for each.
-    An array of another shape raises `ShapeError`.
+    An array of another shape raises `ShapeError`. Inside a compiled function, the methods take and
+    give tensors.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._params = cast(G, engine.traced.tree(engine.arenas[PARAMS]))
-        self._staging = Staging[Call](engine, _MOST_STAGED_BYTES)
-        self._jacobians: dict[str, Value] = {}
+    def __init__(self, engine: Engine, origin: tuple[methodcaller, object] | None = None) -> None:
+        self._engine, self._params, self._origin = engine, cast(G, engine.params), origin
+        self._forward = engine.function(passes.forward, passes.read_forward)
+        self._loss_and_grads = engine.function(passes.loss_and_grads, passes.read_loss_and_grads)
+        self._backprop = engine.function(passes.backprop, passes.read_backprop)
         # Bound calls for the fastest path: one sample of floats that needs no checks.
-        self._idle: list[tuple[Array, Call]] = []
+        self._idle: list[_Sample] = []
         needs_checks = engine.traced.index_inputs or engine.traced.inference.trace.moments
         self._unchecked_shape = None if needs_checks else self.input_shape
 
@@ -90,7 +86,7 @@ class Model(Generic[In, Out, G]):
     @property
     def backend(self) -> str:
         """The back end in use: `"native"`, `"numpy"` or `"cuda"`."""
-        return self._engine.backend.name
+        return self._engine.placement.backend.name
 
     @property
     def dtype(self) -> Precision:
@@ -107,7 +103,17 @@ class Model(Generic[In, Out, G]):
         """The shape of one sample's output, or a tuple of shapes if the net has several outputs."""
         return self._engine.traced.output_shape
 
-    def __call__(self, x: Data, *, training: bool = False, seed: int | None = None) -> FloatArray:
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, x: Data, *, training: bool = ..., seed: int | None = ..., params: G | None = ...
+    ) -> FloatArray: ...
+    @overload
+    def __call__(
+        self, x: Tensors, *, training: bool = ..., seed: int | None = ..., params: G | None = ...
+    ) -> Tensor: ...
+    def __call__(
+        self, x: Any, *, training: bool = False, seed: int | None = None, params: G | None = None
+    ) -> Any:
         """Run the forward pass on one sample or on a batch.
 
         Args:
@@ -116,6 +122,7 @@ class Model(Generic[In, Out, G]):
                 changed, not even BatchNorm's running statistics.
             seed: The seed for dropout and noise in training mode. By default, each call draws
                 different random numbers.
+            params: A container to use in place of the model's own parameters.
 
         Returns:
             A newly allocated array, or a tuple of arrays if the net has several outputs. There is a
@@ -124,46 +131,28 @@ class Model(Generic[In, Out, G]):
         if (
             type(x) is np.ndarray
             and x.shape == self._unchecked_shape
-            and x.dtype.kind == "f"
+            and x.dtype.char in "fd"
             and not training
+            and params is None
+            and not _tracing()
         ):
             try:
-                buffer, call = sample = self._idle.pop()
+                buffer, run, results = sample = self._idle.pop()
             except IndexError:
-                buffer, call = sample = self._bind_one_sample()
+                buffer, run, results = sample = self._bind_one_sample()
             buffer[...] = x
-            call.run(0, 1, 0)
-            output: FloatArray = (
-                _copied(call.results) if type(call.results) is tuple else call.results.copy()
-            )
+            run()
+            output = results()
             self._idle.append(sample)
             return output
-        purpose = (OUTPUT, bool(training))
-        if (stage := self._staging.cached(purpose, (x,))) is None:
-            engine, rows = self._engine, self._engine.inputs(x, finite=False)
-            engine.check_statistics()
-            compiled = engine.forward(self._pass(training).output)
-            # Staging copies the output too.
-            outputs = sum(math.prod(node.shape) for node in compiled.program.results.values())
-            row_bytes = max(rows.row_bytes, outputs * engine.dtype.itemsize)
-            is_large = len(rows) > 1 and len(rows) * row_bytes > _MOST_STAGED_BYTES
-            is_long = len(rows) > engine.rows_a_call(compiled, rows)
-            if not len(rows) or ((is_large or is_long) and not training):
-                return cast(FloatArray, engine.predict(rows))
-            bind = partial(Call, engine, compiled, rows, self.output_shape)
-            stage = self._staging.checked(purpose, (x,), rows, bind, finite=False)
-        stage.call(seed)
-        output = _copied(stage.call.results)
-        stage.idle.append(stage)
-        return output
+        keys = passes.keys_for(self._engine, seed, training) if training or seed else None
+        return self._forward.call(x, bool(training), params, keys)
 
-    def _pass(self, training: bool) -> Pass:
-        return self._engine.traced.training if training else self._engine.traced.inference
-
-    def _bind_one_sample(self) -> tuple[Array, Call]:
-        engine, x = self._engine, aligned_zeros((1, *self.input_shape), self._engine.dtype)
-        compiled, rows = engine.forward(engine.traced.inference.output), engine.inputs(x[0, ...])
-        return x[0, ...], Call(engine, compiled, rows, self.output_shape, {INPUT: x})
+    def _bind_one_sample(self) -> _Sample:
+        x = aligned_zeros((1, *self.input_shape), self._engine.dtype)
+        traced = self._forward.traced((Fed(INPUT, self.input_shape, "float"), False, None, None))
+        call = Call(traced, {INPUT: x}, 1, is_single=True)
+        return x[0, ...], partial(call.run, 0, 1, 0), call.results
 
     def loss_and_grads(
         self,
@@ -192,19 +181,9 @@ class Model(Generic[In, Out, G]):
         Raises:
             DataError: The data contains NaN or infinity, or a target is out of range.
         """
-        engine, given = self._engine, (x, y, sample_weight)
-        if not isinstance(loss, Loss) or (stage := self._staging.cached(loss, given)) is None:
-            objective.check_loss(loss, engine.traced.training)
-            data = engine.dataset(loss, *given)
-            engine.check_statistics()
-            bind = partial(
-                Call, engine, engine.gradient_pass(data.objective), data, None, has_grads=True
-            )
-            stage = self._staging.checked(loss, given, data, bind)
-        stage.call(seed)
-        found = stage.call.loss.item(0), stage.call.grads()
-        stage.idle.append(stage)
-        return found
+        keys = passes.keys_for(self._engine, seed)
+        value, _, grads = self._loss_and_grads.call(x, y, sample_weight, loss, keys)
+        return value, grads
 
     def backprop(
         self,
@@ -230,19 +209,8 @@ class Model(Generic[In, Out, G]):
             The gradient with respect to `x`, and the gradients with respect to the parameters. The
             parameter gradients are summed over the rows, not averaged.
         """
-        engine, purpose, given = self._engine, (OUTPUT_GRADS, bool(training)), (x, output_grads)
-        if (stage := self._staging.cached(purpose, given)) is None:
-            net, rows = self._pass(training), engine.inputs(x)
-            incoming = user_arrays(OUTPUT_GRADS, net.output, output_grads).items()
-            for (name, values), spec in zip(incoming, engine.signature.outputs, strict=True):
-                rows = with_array_like(rows, replace(spec, name=name), values)
-            engine.check_statistics()
-            compiled = engine.compiled(purpose, lambda: objective.backprop_program(net))
-            bind = partial(Call, engine, compiled, rows, self.input_shape, has_grads=True)
-            stage = self._staging.checked(purpose, given, rows, bind)
-        stage.call(seed)
-        found = _copied(stage.call.results), stage.call.grads()
-        stage.idle.append(stage)
+        keys = passes.keys_for(self._engine, seed, training) if training or seed else None
+        found: tuple[FloatArray, G] = self._backprop.call(x, output_grads, bool(training), keys)
         return found
 
     def update_statistics(self, x: Data, y: Data | None = None) -> None:
@@ -256,22 +224,14 @@ class Model(Generic[In, Out, G]):
             x: A batch of samples.
             y: The targets. Only `Unstandardize` needs them.
         """
-        engine, rows, net = self._engine, self._engine.inputs(x), self._pass(False)
-        for visit, path in net.units if y is not None else ():
-            name, values, member = objective.TARGET, cast(Any, y), cast(Any, net.output)
-            for k in path:
-                if (
-                    member is not visit.output
-                    and isinstance(values, tuple)
-                    and len(values) == len(member)
-                ):
-                    name, values, member = f"{name}[{k}]", values[k], member[k]
-            spec = ArraySpec.finite(name, leaves(visit.output)[0].shape, engine.dtype)
-            rows = with_array_like(rows, spec, values)
-        set_unset_moments(engine, lambda: [rows])
-        if updates := engine.traced.training.trace.updates:
-            compiled = engine.compiled("statistics", lambda: Program(writes=updates))
-            engine.run_batch(compiled, rows.ready(), len(rows))
+        if _tracing():
+            return passes.update_statistics(self._engine, x, None)
+        engine, rows = self._engine, self._engine.inputs(x)
+        data = rows if y is None else with_standardized_targets(engine, rows, y)
+        set_unset_moments(engine, lambda: [data])
+        if engine.traced.training.trace.updates:
+            arguments = Arguments.of(rows, [INPUT], passes.keys_for(engine, 0))
+            engine.function(passes.update_statistics).run(arguments)
 
     def part(self, k: int) -> Model[Any, Any, Any]:
         """Return one top-level layer of the net as a model of its own.
@@ -289,7 +249,8 @@ class Model(Generic[In, Out, G]):
         traced = self._engine.traced.member(*members[k])
         is_first = traced.input_shape == self.input_shape and k % len(members) == 0
         columns = self._engine.columns if is_first else None
-        return Model(replace(self._engine, traced=traced, columns=columns, attachments={}))
+        engine = replace(self._engine, traced=traced, columns=columns, attachments={})
+        return Model(engine, (methodcaller("part", k), self))
 
     def derive(
         self, f: Callable[[Net, Any], Any], input: NestedShape | None = None
@@ -311,7 +272,8 @@ class Model(Generic[In, Out, G]):
         shape = self.input_shape if input is None else cast(NestedShape, plain(input))
         traced = engine.traced.derived(Derived(self.net, f, shape), shape)
         columns = engine.columns if input is None else None
-        return Model(replace(engine, traced=traced, columns=columns, attachments={}))
+        engine = replace(engine, traced=traced, columns=columns, attachments={})
+        return Model(engine, (methodcaller("derive", f, input), self))
 
     def jacobian(self, x: Data, wrt: Literal["input", "params"] = "input") -> FloatArray:
         """Compute the Jacobian of the output for each sample, in inference mode.
@@ -327,15 +289,9 @@ class Model(Generic[In, Out, G]):
             inputs give a tuple over the inputs inside that.
         """
         one_of("input", "params").check("wrt", wrt)
-        engine, rows = self._engine, self._engine.inputs(x, finite=False)
-        engine.check_statistics()
-        if wrt not in self._jacobians:
-            if wrt == "params" and not self.params.size:
-                raise ConfigError("the net has no parameters")
-            make = jacobians.by_input if wrt == "input" else jacobians.by_params
-            self._jacobians[wrt] = make(engine.traced.inference)
-        found = engine.predict(rows, self._jacobians[wrt])
-        return cast(FloatArray, map_leaves(lambda a: a[0, ...], found) if rows.is_single else found)
+        return cast(
+            FloatArray, self._engine.function(passes.jacobian, passes.read_jacobian).call(x, wrt)
+        )
 
     def stream(self) -> Stream[Any, Any]:
         """Return a `Stream`, which runs this net block by block on a signal of any length.
@@ -398,23 +354,29 @@ class Model(Generic[In, Out, G]):
             dtype: `"float32"`, `"float64"` or `"bfloat16"`. The default is this model's.
         """
         engine = self._engine
-        backend = engine.placement.backend if backend is None else backend
-        placement = _P(self.dtype if dtype is None else dtype, backend, engine.placement.threads)
+        backend = engine.placement.asked if backend is None else backend
+        dtype = self.dtype if dtype is None else dtype
+        placement = backends.placement(dtype, backend, engine.placement.threads)
         copy = Engine.zeroed(self.net, placement, self.input_shape)
         copy.assign(saved.checked_state(copy.traced, copy.dtype, self.state_dict()))
         copy.columns, copy.attachments = engine.columns, dict(engine.attachments)
         return Model(copy)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # A part or a derived model is made again from its parent, so that they stay shared.
+        if self._origin:
+            return self._origin[0], self._origin[1:]
+        return super().__reduce_ex__(protocol)
+
     def __getstate__(self) -> tuple[object, ...]:
         engine = self._engine
-        placement = (self.dtype, engine.placement.backend, engine.placement.threads)
+        placement = (self.dtype, engine.placement.asked, engine.placement.threads)
         described = (self.net, self.input_shape, placement)
         return (*described, self.state_dict(), engine.columns, dict(engine.attachments))
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         net, input_shape, placement, arrays, columns, attachments = state
-        placement = _P(*placement)
-        engine = Engine.zeroed(net, placement, input_shape)
+        engine = Engine.zeroed(net, backends.placement(*placement), input_shape)
         engine.columns, engine.attachments = columns, attachments
         engine.assign(arrays)
         Model.__init__(self, engine)
@@ -428,7 +390,7 @@ def build(
 ) -> Model[Any, Any, Any]:
     WHOLE.check("seed", seed)
     NUMBER.check("scale", scale)
-    engine = Engine.zeroed(net, _P(dtype, backend, threads), None)
+    engine = Engine.zeroed(net, backends.placement(dtype, backend, threads), None)
     engine.initialise(seed, scale)
     return Model(engine)
 

@@ -10,7 +10,7 @@ import numpy as np
 from minidx.compiler.precision import Precision
 from minidx.config import Config
 from minidx.errors import ConfigError, DataError, ShapeError
-from minidx.models.arrays import as_numbers
+from minidx.functions.arrays import as_numbers
 from minidx.models.derived import Derived
 from minidx.models.engine import Engine
 from minidx.models.file import Contents
@@ -35,8 +35,8 @@ def contents_of(engine: Engine) -> Contents:
     if isinstance(traced.net, Derived):
         raise ConfigError(
             "a derived model can't be saved, since it contains a Python function; save the model "
-            "that it came from, and derive it again after loading. To keep the optimizer's state, "
-            "give that model the Trainer, and pass the derived model's gradients to trainer.apply"
+            "that it came from, and derive it again after loading. To keep the optimizer's state "
+            "too, train it in a function under @minidx.compile, and save that"
         )
     header = Header(traced.input_shape, traced.precision, engine.columns)
     net = to_json(cast(Config, traced.net), indent=None)
@@ -56,6 +56,17 @@ def check_names_and_shapes(traced: TracedNet, arrays: Mapping[str, Array]) -> No
             faults.append(f"{name!r} has shape {array.shape}, but the net needs {shapes[name]}")
     if faults:
         raise ShapeError(f"the arrays don't fit the net: {'; '.join(faults)}")
+
+
+def fitted(name: str, array: Array, like: Array, *, may_be_unset: bool = False) -> Array:
+    """A saved array in the dtype of `like`, if it fits there."""
+    if array.shape != like.shape:
+        raise ShapeError(f"{name!r} has shape {array.shape}, but needs {like.shape}")
+    with np.errstate(over="ignore"):
+        array = array.astype(like.dtype)
+    if not np.isfinite(array).all() and not (may_be_unset and np.isnan(array).all()):
+        raise DataError(f"{name!r} holds NaN or a number too large for {like.dtype}")
+    return array
 
 
 def checked_state(

@@ -2,20 +2,29 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import numpy as np
 
+from minidx.compiler import tracer
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph.opset import Stored
-from minidx.compiler.graph.tensor import Tensor, as_float, topological
+from minidx.compiler.graph.tensor import Tensor, Value, as_float, topological
 from minidx.errors import ConfigError, DataError
+from minidx.functions.arguments import Arguments
+from minidx.functions.arrays import ArraySpec
+from minidx.functions.rows import Rows
 from minidx.gradients import Path
 from minidx.layers.padding import warn_of_statistics
 from minidx.layers.scope import Moments, Variable
-from minidx.models.dataset import Dataset, Rows
+from minidx.models.calling import call
+from minidx.models.dataset import Dataset, counted, with_array_like
 from minidx.models.engine import Engine
 from minidx.models.objective import TARGET
+from minidx.models.passes import mean_loss
+from minidx.models.traced import INPUT
 from minidx.shapes import Array
+from minidx.shapes.nested import leaves
 
 # Rounding that moves a column by more than this share of its standard deviation gets a warning.
 _MOST_ROUNDING = 1e-3
@@ -88,8 +97,13 @@ def _unrounded(engine: Engine, rows: Rows, value: Tensor) -> Array:
     """Evaluate `value`, in float64 if it depends only on the input, to avoid rounding."""
     nodes = topological([value])
     if any(isinstance(node.op, Stored) for node in nodes):
-        return np.asarray(engine.predict(rows, value))
+        return np.asarray(engine.function(_inner_value).run(Arguments.of(rows, [INPUT], value)))
     return evaluate(nodes, lambda op: rows.arrays[op.name][:], len(rows), np.dtype(float))[value]
+
+
+def _inner_value(engine: Engine, x: Value, value: Tensor) -> Value:
+    tracer.required("statistics").is_dry = True  # the later statistics are not set yet
+    return call(engine, engine.traced.inference, x, as_float(value))
 
 
 def _target_name(rows: Rows, path: Path) -> str:
@@ -104,14 +118,16 @@ def _values(engine: Engine, mean: Variable, chunks: Iterable[Rows]) -> Iterator[
     """The values that a layer's statistics describe, over all uses of a shared layer. Uses that
     depend on the layer's own output are skipped."""
     net = engine.traced.inference
-    seen = [m.source for m in net.trace.moments if m.mean is mean and m.source is not None]
-    sources = [as_float(source) for source in seen if mean.tensor not in topological([source])]
-    paths = [path for visit, path in net.units if visit.units and visit.units.mean is mean]
+    seen = [
+        m.source for m in net.trace.moments if m.mean.place == mean.place and m.source is not None
+    ]
+    sources = [source for source in seen if mean.tensor not in topological([source])]
+    paths = [path for _, moments, path in net.unstandardized if moments.mean.place == mean.place]
     if not sources and not paths:
         raise ConfigError(f"{mean.place.name!r} is not set; train the members of an ensemble first")
     for rows in chunks:
         for piece in map(rows.part, rows.pieces()):
-            if len(piece := piece.part(piece.counted())):
+            if len(piece := piece.part(counted(piece))):
                 yield from (piece.arrays[_target_name(piece, path)] for path in paths)
                 yield from (_unrounded(engine, piece, source) for source in sources)
 
@@ -134,6 +150,23 @@ def set_unset_moments(engine: Engine, chunks: Callable[[], Iterable[Rows]]) -> N
         raise
 
 
+def with_standardized_targets(engine: Engine, rows: Rows, y: Any) -> Rows:
+    """`rows`, with those of the targets `y` that `Unstandardize` takes its statistics from."""
+    net = engine.traced.inference
+    for visit, _, path in net.unstandardized:
+        name, values, member = TARGET, y, cast(Any, net.output)
+        for k in path:
+            if (
+                member is not visit.output
+                and isinstance(values, tuple)
+                and len(values) == len(member)
+            ):
+                name, values, member = f"{name}[{k}]", values[k], member[k]
+        spec = ArraySpec.finite(name, leaves(visit.output)[0].shape, engine.dtype)
+        rows = with_array_like(rows, spec, values)
+    return rows
+
+
 def learn_from_first_data(
     engine: Engine, chunks: Callable[[], Iterable[Dataset]], columns: tuple[str, ...] | None
 ) -> None:
@@ -141,8 +174,8 @@ def learn_from_first_data(
 
     def checked() -> Iterator[Dataset]:
         for index, data in enumerate(chunks()):
-            if not index:
-                data.objective.mean(engine.traced.training)  # raises if the targets don't fit
+            if not index:  # raises if the targets don't fit
+                engine.function(mean_loss).dry_run(data.arguments().split()[0])
             yield data
 
     if engine.unset_statistic():

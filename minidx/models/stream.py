@@ -8,14 +8,16 @@ from typing import Generic, TypeVar, cast
 
 import numpy as np
 
+from minidx.compiler import tracer
 from minidx.compiler.backends.base import BoundProgram
 from minidx.compiler.graph.program import Program, named
-from minidx.compiler.graph.streaming import STATE, NotCausal, Stepper
+from minidx.compiler.graph.streaming import STATE, NotCausal, StreamGraph
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.storage import aligned_zeros
 from minidx.errors import ConfigError, DataError, ShapeError
+from minidx.functions.arrays import ArraySpec, as_numbers, user_arrays
+from minidx.functions.executable import Executable
 from minidx.layers.scope import Visit, describe, origins_of
-from minidx.models.arrays import ArraySpec, as_numbers, user_arrays
 from minidx.models.engine import Engine
 from minidx.models.traced import INPUT, OUTPUT
 from minidx.shapes import Array, FloatArray, NestedShape, PartialShape, show
@@ -28,19 +30,19 @@ Out = TypeVar("Out", bound=NestedShape)
 _MOST_STEPS = 4096
 
 
-def stepper_for(
+def stream_graph_for(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], origins: Mapping[Tensor, Visit]
-) -> Stepper:
+) -> StreamGraph:
     """Find the time axis, along which a scan or a convolution runs, and rewrite for one step."""
-    attempts: list[tuple[Stepper, NotCausal | None]] = []
+    attempts: list[tuple[StreamGraph, NotCausal | None]] = []
     for axes in itertools.product(*(range(len(x.shape)) for x in inputs)):
         if len({x.shape[axis] for x, axis in zip(inputs, axes, strict=True)}) == 1:
-            stepper = Stepper(dict(zip(inputs, axes, strict=True)))
+            streamed = StreamGraph(dict(zip(inputs, axes, strict=True)))
             try:
-                stepper.translate(outputs)
-                attempts.append((stepper, None))
+                streamed.translate(outputs)
+                attempts.append((streamed, None))
             except NotCausal as error:
-                attempts.append((stepper, error))
+                attempts.append((streamed, error))
     if not attempts:
         raise ConfigError(
             "a stream needs a time axis of one length in every array of the input, but their "
@@ -48,17 +50,17 @@ def stepper_for(
             "each time step, and leave out sequence lengths"
         )
     # If no axis works, the one that got furthest gives the most useful error.
-    stepper, fault = max(attempts, key=lambda a: (a[0].has_met_time_op, not a[1], len(a[0].steps)))
-    has_no_time = not stepper.has_met_time_op and all(len(x.shape) == 1 for x in inputs)
+    streamed, fault = max(attempts, key=lambda a: (a[0].has_met_time_op, not a[1], len(a[0].steps)))
+    has_no_time = not streamed.has_met_time_op and all(len(x.shape) == 1 for x in inputs)
     if fault is not None and not has_no_time:
         layer = describe(origins[fault.node]) if fault.node in origins else "the net"
         raise ConfigError(f"can't stream {layer}: {fault.why}")
-    if not stepper.has_met_time_op:
+    if not streamed.has_met_time_op:
         raise ConfigError(
             "the net has no recurrent layer, scan or convolution along an axis of its input, so "
             "it needs no stream; use the model without one"
         )
-    return stepper
+    return streamed
 
 
 def fits(wanted: PartialShape, shape: PartialShape) -> bool:
@@ -87,13 +89,14 @@ class Stream(Generic[In, Out]):
         engine.check_statistics()
         net = engine.traced.inference
         inputs, outputs = leaves(net.input), leaves(net.output)
-        stepper = stepper_for(inputs, outputs, origins_of(net.trace.visits))
-        results = {name: stepper.steps[y] for name, y in named(OUTPUT, net.output).items()}
-        self._engine, self._compiled = engine, engine.compile(Program(results, stepper.writes))
+        streamed = stream_graph_for(inputs, outputs, origins_of(net.trace.visits))
+        results = {name: streamed.steps[y] for name, y in named(OUTPUT, net.output).items()}
+        self._engine = engine
+        self._executable = Executable(Program(results, streamed.writes), engine.placement)
         self._input_axes, self._output_axes = (
-            [stepper.axes[x] for x in side] for side in (inputs, outputs)
+            [streamed.axes[x] for x in side] for side in (inputs, outputs)
         )
-        self._state = aligned_zeros((stepper.size,), engine.dtype)
+        self._state = aligned_zeros((streamed.size,), engine.dtype)
         self._calls: dict[int, tuple[BoundProgram, list[Array], list[Array]]] = {}
 
     def reset(self) -> None:
@@ -125,15 +128,17 @@ class Stream(Generic[In, Out]):
         """A call with room for `length` steps, and its inputs and outputs with time first."""
         room = 1 << (length - 1).bit_length()
         if room not in self._calls:
-            engine, compiled = self._engine, self._compiled
+            engine = self._engine
             feeds = {
                 s.name: np.empty((room, *s.shape[:axis], 1, *s.shape[axis + 1 :]), s.dtype)
                 for s, axis in zip(engine.signature.inputs, self._input_axes, strict=True)
             }
-            results = engine.empty_results(compiled, room)
-            memory = {**engine.memory(compiled, batches=room), STATE: self._state}
+            results = self._executable.empty_results(room)
+            memory = {kind: arena.values for kind, arena in engine.arenas.items()} | {
+                STATE: self._state
+            }
             self._calls[room] = (
-                compiled.executable.bind(memory | feeds | results, 1),
+                self._executable.bind(memory | feeds | results, 1, room).run,
                 [x.squeeze(a + 1) for x, a in zip(feeds.values(), self._input_axes, strict=True)],
                 [
                     y.squeeze(a + 1)
@@ -155,6 +160,7 @@ class Stream(Generic[In, Out]):
         Raises:
             DataError: The block contains NaN or infinity. The state is unchanged.
         """
+        tracer.refuse("a stream")
         traced = self._engine.traced
         given = user_arrays(INPUT, traced.inference.input, block).values()
         inputs = [*map(self._steps, traced.signature.inputs, self._input_axes, given)]

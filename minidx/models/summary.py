@@ -20,7 +20,7 @@ class Summary(str):
     @classmethod
     def of(cls, traced: TracedNet) -> Self:
         rows: list[tuple[str, ...]] = [_HEADER, ("", "Input", str(traced.input_shape), "")]
-        rows += [(*cells, f"{count:,}" * bool(count)) for *cells, count in _layer_rows(traced)]
+        rows += [(*cells, (f"{count:,}" if count else "")) for *cells, count in _layer_rows(traced)]
         rows.append(("", "Total", "", f"{traced.parameter_count:,}"))
         a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = [f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:{c}}  {r[3]:>{d}}".rstrip() for r in rows]
@@ -57,7 +57,7 @@ def _layer_rows(traced: TracedNet) -> list[tuple[str, str, str, int]]:
             rows.append((name, f"Same layers as {shown(repeats[visit.name])}", shape, count))
         elif count or visit.is_leaf or _adds_work(visit, visits):
             text = repr(visit.layer) if visit.is_leaf else type(visit.layer).__name__
-            frozen = " (frozen)" * any(variable.frozen for variable in visit.parameters)
+            frozen = " (frozen)" if any(variable.frozen for variable in visit.parameters) else ""
             rows.append((name, text + frozen, shape, count))
     return rows
 

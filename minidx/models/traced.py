@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextvars import Context
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import numpy as np
-
-from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feeds
 from minidx.compiler.graph.tensor import Tensor, Value, as_float, topological, transposition
@@ -16,6 +15,8 @@ from minidx.compiler.precision import Precision, arithmetic
 from minidx.compiler.storage import Slot, lay_out
 from minidx.config import cached_property
 from minidx.errors import ConfigError, ShapeError
+from minidx.functions.arrays import ArraySpec, index_specs
+from minidx.functions.layout import Layout, Member, layout_for
 from minidx.gradients import (
     Gradients,
     Path,
@@ -23,19 +24,26 @@ from minidx.gradients import (
 from minidx.layers.scope import (
     PARAMS,
     STATISTICS,
+    Moments,
     Scope,
     Structure,
     Trace,
     Traceable,
     Variable,
     Visit,
+    describe,
 )
-from minidx.models.arrays import ArraySpec, Signature
-from minidx.models.layout import Layout, layout_of
-from minidx.shapes import Array, NestedShape, Shape, is_known, show
+from minidx.shapes import Array, NestedShape, is_known, show
 from minidx.shapes.nested import array_shapes, leaves, map_leaves, shape_of
 
 INPUT, OUTPUT = "x", "output"
+
+
+class Signature(NamedTuple):
+    """The input and output arrays of a net."""
+
+    inputs: tuple[ArraySpec, ...]
+    outputs: tuple[ArraySpec, ...]
 
 
 @dataclass(frozen=True)
@@ -47,20 +55,24 @@ class Pass:
     trace: Trace
     structure: Structure
 
+    @property
+    def layer_outputs(self) -> list[Tensor]:
+        return [output for visit in self.trace.visits for output in leaves(visit.output)]
+
     def endings(self, value: Value) -> list[Visit]:
         """The layer that makes `value`, and the containers that end with it."""
         return [visit for visit in self.trace.visits if visit.output is value]
 
     @cached_property
-    def units(self) -> list[tuple[Visit, Path]]:
-        """Each use of a layer such as `Unstandardize`, with the path to its first array in the
-        output."""
-        places = dict(zip(leaves(self.output), _paths(self.output), strict=True))
-        stating = [visit for visit in self.trace.visits if visit.units]
-        for visit in stating:
-            if not places.keys() >= set(leaves(visit.output)):
-                raise ConfigError(f"layer {visit.name}, {visit.layer!r}, must be the net's last")
-        return [(visit, places[leaves(visit.output)[0]]) for visit in stating]
+    def unstandardized(self) -> list[tuple[Visit, Moments, Path]]:
+        """Each use of `Unstandardize`, with its statistics and the path to its first output."""
+        paths, found = dict(zip(leaves(self.output), _paths(self.output), strict=True)), []
+        for visit in self.trace.visits:
+            if visit.target_moments:
+                if not paths.keys() >= set(outputs := leaves(visit.output)):
+                    raise ConfigError(f"{describe(visit)}, must be the net's last")
+                found.append((visit, visit.target_moments, paths[outputs[0]]))
+        return found
 
 
 def _paths(value: Value) -> list[Path]:
@@ -119,8 +131,7 @@ class TracedNet:
         return traced._with_input_kind()
 
     def _with_input_kind(self) -> TracedNet:
-        sources = topological(self._index_nodes(self.inference))
-        names = frozenset(node.op.name for node in sources if isinstance(node.op, opset.Feed))
+        names = frozenset(index_specs(self.inference.layer_outputs))
         return replace(self, index_inputs=names) if names else self
 
     def _lay_out(self, itemsize: int) -> dict[str, Slot]:
@@ -143,11 +154,12 @@ class TracedNet:
         x = feeds(INPUT, self.input_shape, self.index_inputs)
         trace = Trace(self.slots, is_bfloat16=self.precision == "bfloat16")
         scope = Scope(training, trace)
-        output = scope.layer(self.prefix.removesuffix("."), self.net, x)
+        # In a context of its own, since a compiled function may be the first to need this pass.
+        output = Context().run(scope.layer, self.prefix.removesuffix("."), self.net, x)
         if any(leaf.dtype == "int32" for leaf in leaves(output)):
             output = map_leaves(as_float, output)
         found = Pass(x, output, trace, scope._members[0])
-        _ = found.units  # raises if a layer such as Unstandardize is not last
+        _ = found.unstandardized  # raises if that layer is not last
         return found
 
     @cached_property
@@ -167,7 +179,7 @@ class TracedNet:
         )
         inputs = {name: ArraySpec.finite(name, shape, dtype) for name, shape in takes.items()}
         if self.index_inputs:
-            inputs |= self._index_specs({name: takes[name] for name in self.index_inputs})
+            inputs |= index_specs(self.inference.layer_outputs + self.training.layer_outputs)
         outputs = (ArraySpec.finite(name, shape, dtype) for name, shape in gives.items())
         return Signature(tuple(inputs.values()), tuple(outputs))
 
@@ -185,39 +197,21 @@ class TracedNet:
     def parameter_count(self) -> int:
         return sum(math.prod(v.tensor.shape) for v in self.inference.trace.parameters)
 
-    @staticmethod
-    def _index_nodes(found: Pass) -> list[Tensor]:
-        """The nodes that read indices, even in layers whose output is unused."""
-        outputs = [output for visit in found.trace.visits for output in leaves(visit.output)]
-        return [node for node in topological(outputs) if isinstance(node.op, opset.Indices)]
-
-    def _index_specs(self, shapes: Mapping[str, Shape]) -> dict[str, ArraySpec]:
-        """Each input element gets the narrowest index range of the ops that read it."""
-        lows, highs = ({n: np.full(s, end) for n, s in shapes.items()} for end in (-np.inf, np.inf))
-        selections = opset.Feed | opset.View | opset.Reshape | opset.Indices
-        for node in self._index_nodes(self.inference) + self._index_nodes(self.training):
-            chain = topological([node])
-            if node.inputs[0].dtype == "float" or not all(
-                isinstance(n.op, selections) for n in chain
-            ):
-                raise ConfigError(
-                    "a layer that takes indices reads them from the net's input, so only Slice, "
-                    "Flatten, Reshape and layers that pass a tuple's members on may come before it"
-                )
-            source, op = chain[0].op, node.op
-            assert isinstance(source, opset.Feed) and isinstance(op, opset.Indices)
-            places = np.arange(lows[source.name].size).reshape(chain[0].shape)
-            arrays: dict[opset.Op, Array] = {source: places}
-            read = evaluate(chain, arrays.__getitem__, 1, np.dtype(float))[node]
-            np.maximum.at(lows[source.name].reshape(-1), read, op.lowest)
-            np.minimum.at(highs[source.name].reshape(-1), read, op.limit - 1)
-        return {name: ArraySpec.indices(name, lows[name], highs[name]) for name in shapes}
+    def slots_in(self, arena: str) -> dict[str, Slot]:
+        places = (variable.place for variable in self.variables.values())
+        return {place.name: place.slot for place in places if place.arena == arena}
 
     @cached_property
-    def layout(self) -> tuple[slice, Layout]:
-        return layout_of(self.inference.structure)
+    def _layout(self) -> tuple[int, Layout]:
+        """Where the parameters begin in their arena, and their layout from there."""
+        start = min((slot.offset for slot in self.slots_in(PARAMS).values()), default=0)
+
+        def member(v: Variable) -> Member:
+            return Member(replace(v.place.slot, offset=v.place.slot.offset - start), v.grad_class)
+
+        return start, layout_for(map_leaves(member, self.inference.structure))
 
     def tree(self, flat: Array) -> Gradients:
         """The net's container, as views onto `flat`, which is laid out as the parameters are."""
-        stretch, layout = self.layout
-        return layout(flat[stretch])
+        start, layout = self._layout
+        return layout.wrap(flat[start : start + layout.size])

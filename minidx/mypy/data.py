@@ -15,14 +15,17 @@ from mypy.plugin import FunctionContext, MethodContext
 from mypy.subtypes import is_subtype
 from mypy.types import TupleType, Type, get_proper_type, is_named_instance
 
+from minidx.compiler.graph.tensor import Tensor
 from minidx.config import REGISTRY
 from minidx.errors import DataError, ShapeError
+from minidx.functions.arrays import ArraySpec, as_batch, user_arrays
+from minidx.functions.rows import Rows
 from minidx.losses import Loss
 from minidx.losses.base import Target
-from minidx.models.arrays import ArraySpec, as_batch, user_arrays
-from minidx.models.dataset import Rows, with_array_like, with_targets
+from minidx.models.dataset import with_array_like, with_targets
 from minidx.models.model import Model
-from minidx.models.objective import OUTPUT_GRADS, TARGET
+from minidx.models.objective import TARGET
+from minidx.models.passes import OUTPUT_GRADS
 from minidx.models.traced import INPUT
 from minidx.mypy import writing
 from minidx.mypy.arrays import NDARRAY, shapes_of_array
@@ -212,6 +215,8 @@ def data_hook(ctx: MethodContext) -> Type:
     x, y, validation = (argument(ctx, name) for name in ("x", "y", "validation"))
     is_call = ctx.callee_arg_names[:2] == ["x", "training"]
     is_backprop = "output_grads" in ctx.callee_arg_names
+    if is_named_instance(ctx.default_return_type, full_name(Tensor)):
+        return ctx.default_return_type  # the overload for compiled functions
     # Without `y`, `fit` treats any iterable other than an array as chunks of data.
     if not (owner and x and (y or is_call or is_backprop or is_named_instance(x[1], NDARRAY))):
         return ctx.default_return_type

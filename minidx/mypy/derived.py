@@ -13,7 +13,7 @@ from minidx import gradients
 from minidx.errors import ConfigError
 from minidx.layers.base import with_leading
 from minidx.layers.scope import origins_of
-from minidx.models.stream import fits, misfit, stepper_for
+from minidx.models.stream import fits, misfit, stream_graph_for
 from minidx.models.traced import INPUT, TracedNet
 from minidx.mypy import data, writing
 from minidx.mypy.arrays import shapes_of_array
@@ -104,7 +104,7 @@ def stream_hook(ctx: MethodContext) -> Type:
         traced = TracedNet.of(net.layer).inference
         values = (traced.input, traced.output)
         try:
-            stepper = stepper_for(
+            streamed = stream_graph_for(
                 leaves(values[0]), leaves(values[1]), origins_of(traced.trace.visits)
             )
         except ConfigError as error:
@@ -112,7 +112,7 @@ def stream_hook(ctx: MethodContext) -> Type:
             return ctx.default_return_type
         for k, value in enumerate(values):
             shapes = (
-                tuple(None if a == stepper.axes[x] else n for a, n in enumerate(x.shape))
+                tuple(None if a == streamed.axes[x] else n for a, n in enumerate(x.shape))
                 for x in leaves(value)
             )
             sides[k] = cast(NestedShape, nested_as(sides[k] or (), shapes))

@@ -121,8 +121,9 @@ def part_hook(ctx: MethodContext) -> Type:
     if grads is None or not -len(members) <= k < len(members):
         return ctx.default_return_type
     takes = shape_of(model.args[0])
-    for member in members[:k] if isinstance(net, Sequential) else ():
-        takes = takes and agreed(possible(partial(member._shape_after, takes)))
+    if isinstance(net, Sequential):
+        for member in members[:k]:
+            takes = takes and agreed(possible(partial(member._shape_after, takes)))
     takes = takes[k] if takes and isinstance(net, Parallel | Each) else takes
     gives = takes and agreed(possible(lambda: members[k]._shape_after(takes)))
     shapes = [writing.shape_type(shape, api) for shape in (takes, gives)]

@@ -92,7 +92,7 @@ def has_unknown(argument: object) -> bool:
 
 def _written(argument: object) -> str:
     if isinstance(argument, tuple):
-        return f"({', '.join(map(_written, argument))}{',' * (len(argument) == 1)})"
+        return f"({', '.join(map(_written, argument))}{(',' if len(argument) == 1 else '')})"
     if isinstance(argument, Symbol):
         return f"Size({argument.polynomial.terms})"
     return f"Pattern({argument.terms})" if isinstance(argument, Polynomial) else repr(argument)

@@ -89,7 +89,7 @@ class Symbol(Unknown):
 
     def __repr__(self) -> str:
         terms = (
-            " * ".join([str(factor)] * (factor != 1 or not names) + list(names))
+            " * ".join(([str(factor)] if factor != 1 or not names else []) + list(names))
             for names, factor in self.polynomial.terms
         )
         return "`" + re.sub(r"@\d+", "", " + ".join(terms)).replace("+ -", "- ") + "`"

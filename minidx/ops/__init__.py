@@ -1,4 +1,4 @@
-"""Functions on symbolic tensors, for writing layers, losses and optimizers.
+"""Functions on symbolic tensors, for writing layers, losses, optimizers and compiled functions.
 
 Shapes are those of one sample, and are checked as tensors are combined. Axis numbers don't count
 the batch axis; only `batch_sum`, `batch_mean`, `batch_size` and `splat` work across the batch.
@@ -48,6 +48,7 @@ from minidx.ops.products import (
     sparse_linear,
     sparse_to_dense,
 )
+from minidx.ops.random import categorical, normal, uniform
 from minidx.ops.reductions import (
     batch_mean,
     batch_size,
@@ -75,6 +76,7 @@ __all__ = [
     "batch_size",
     "batch_sum",
     "broadcast_to",
+    "categorical",
     "clamp",
     "concat",
     "constant",
@@ -100,6 +102,7 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "normal",
     "one_hot",
     "pad",
     "pairwise_mul",
@@ -123,5 +126,6 @@ __all__ = [
     "take",
     "tanh",
     "transpose",
+    "uniform",
     "where",
 ]

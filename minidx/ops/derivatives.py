@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast, overload
 
+from minidx.compiler import tracer
 from minidx.compiler.graph import opset, tensor as graph
 from minidx.compiler.graph.derivatives import backward, forward
-from minidx.compiler.graph.lifting import lifted
+from minidx.compiler.graph.rules import total
+from minidx.compiler.graph.substitution import substituted
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError, ShapeError
-from minidx.ops.elementwise import equal
+from minidx.gradients import G, Gradients, rebuilt, tensors_of
+from minidx.ops.elementwise import equal, stop_gradient
 from minidx.ops.shaping import broadcast_to
 from minidx.shapes import Shape
 
@@ -39,7 +43,7 @@ def _for_each_element(
     if count > _MOST_UNROLLED:
         unit = Tensor(opset.Argument(-1), (), shape, False)
         units = equal(graph.reshape(graph.position((count,)), (count, *[1] * len(shape))), places)
-        results = lifted(linear(unit), {unit: units}, count)
+        results = substituted(linear(unit), {unit: units}, count)
         if last:
             results = [graph.transpose(x, [*range(1, len(x.shape)), 0]) for x in results]
         return [
@@ -59,6 +63,15 @@ def _for_each_element(
 
 def _like(y: Tensor, derivative: Tensor) -> Tensor:
     return graph.broadcast(derivative, derivative.shape, y.batched or derivative.batched)
+
+
+def _tied(derivative: Tensor, x: Tensor) -> Tensor:
+    """The derivative, counted as computed from `x` even if it is constant, so that its own
+    derivative is 0 and not a mistake. Simplification removes the tie."""
+    if x in graph.topological([derivative]):
+        return derivative
+    anchor = stop_gradient(graph.sum_axes(x, range(len(x.shape))))
+    return graph.apply("where", 1, derivative, anchor)
 
 
 def jacobians(y: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
@@ -93,7 +106,25 @@ def jacobian(y: Tensor, x: Tensor) -> Tensor:
     return _like(y, found)
 
 
-def grad(y: Tensor, x: Tensor) -> Tensor:
+def _sources(name: str, y: object, container: Gradients) -> list[list[Tensor]]:
+    """For each array of the container, its values so far. `y` may be older than an update."""
+    active = tracer.required(f"ops.{name} by a container")
+    sources = [active.versions_of(x) for x in tensors_of(container)]
+    if not isinstance(y, Tensor):
+        raise ConfigError(f"ops.{name} needs a tensor for y, not {type(y).__name__}")
+    if sources and set(graph.topological([y])).isdisjoint(x for own in sources for x in own):
+        raise ConfigError(
+            f"ops.{name}: y was not computed from this container; pass the model's own params, or "
+            "the container that you gave it as params="
+        )
+    return sources
+
+
+@overload
+def grad(y: Tensor, x: G) -> G: ...
+@overload
+def grad(y: Tensor, x: Tensor) -> Tensor: ...
+def grad(y: Tensor, x: Tensor | Gradients) -> Tensor | Gradients:
     """The gradient of a scalar `y` with respect to `x`, for each row.
 
     The result can be differentiated again, and used in a loss.
@@ -101,30 +132,52 @@ def grad(y: Tensor, x: Tensor) -> Tensor:
     Args:
         y: A tensor of one element, computed from `x`. For a larger one, use `jacobian`.
         x: The tensor itself, not a slice of it taken afterwards: write `grad(y, p)[0]`, and not
-            `grad(y, p[0])`.
+            `grad(y, p[0])`. In a compiled function it may be a container, such as `model.params`.
 
     Returns:
-        A tensor with the shape of `x`.
+        A tensor with the shape of `x`, or a container like `x`. A container holds each row's
+            gradient if `y` is batched, and the batch's if all rows share `y`, as after
+            `batch_mean`.
     """
-    _check("grad", y, x)
-    if math.prod(y.shape) != 1:
+    if isinstance(y, Tensor) and math.prod(y.shape) != 1:
         raise ShapeError(
             f"ops.grad needs a y of one element, not of shape {y.shape}; pass an element of it, or "
             "use ops.jacobian"
         )
-    return jacobian(graph.reshape(y, ()), x)
+    if not isinstance(x, Gradients):
+        _check("grad", y, x)
+        return jacobian(graph.reshape(y, ()), x)
+    sources, seed = _sources("grad", y, x), graph.broadcast(graph.constant(1), y.shape, y.batched)
+    found = backward([(y, seed)], (x for own in sources for x in own), per_row=y.batched)
+    parts = (
+        [found[x] for x in own if x in found] or [graph.zeros(own[0].shape)] for own in sources
+    )
+    grads = [_like(y, total(shares)) for shares in parts]
+    if sources and set(graph.topological(grads)).isdisjoint(own[-1] for own in sources):
+        grads[0] = _tied(grads[0], sources[0][-1])
+    return rebuilt(x, grads)
 
 
-def jvp(y: Tensor, x: Tensor, v: Tensor) -> Tensor:
+@overload
+def jvp(y: Tensor, x: Tensor, v: Tensor) -> Tensor: ...
+@overload
+def jvp(y: Tensor, x: G, v: G) -> Tensor: ...
+def jvp(y: Tensor, x: Tensor | Gradients, v: Tensor | Gradients) -> Tensor:
     """The Jacobian-vector product: the derivative of `y` as `x` moves in the direction `v`.
 
     Args:
         y: A tensor computed from `x`.
-        x: The tensor itself, not a slice of it taken afterwards.
-        v: The direction, which is broadcast to the shape of `x`.
+        x: The tensor itself, not a slice of it taken afterwards. In a compiled function it may be
+            a container.
+        v: The direction: a tensor, which is broadcast to the shape of `x`, or a container like `x`.
 
     Returns:
         A tensor with the shape of `y`.
     """
-    _check("jvp", y, x)
-    return _like(y, forward([y], {x: broadcast_to(graph.as_float(v), x.shape)})[0])
+    if not isinstance(x, Gradients):
+        _check("jvp", y, x)
+        tangents = {x: broadcast_to(graph.as_float(cast(Tensor, v)), x.shape)}
+    else:
+        pairs = zip(_sources("jvp", y, x), tensors_of(v, like=x), strict=True)
+        tangents = {source: tangent for own, tangent in pairs for source in own}
+    return _like(y, forward([y], tangents, per_row=y.batched)[0])

@@ -1,16 +1,20 @@
 """Products of matrices, and of sparse rows with matrices."""
 
+import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from minidx.compiler.graph import opset, tensor as graph
-from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.tensor import Operand, Tensor
 from minidx.config.rules import COUNT
 from minidx.errors import ConfigError, ShapeError
-from minidx.ops.elementwise import equal
-from minidx.ops.reductions import sum
+from minidx.ops.elementwise import equal, round, where
+from minidx.ops.reductions import splat, sum
 from minidx.ops.shaping import transpose
 from minidx.shapes import PartialShape, ShapeRuleError
+
+_COPY = opset.Elementwise("copy")
 
 
 def pairwise_mul_shape(shape: PartialShape) -> PartialShape:
@@ -70,41 +74,73 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
     return equal(graph.reshape(labels, (*labels.shape, 1)), graph.position((classes,)))
 
 
+def selected_from(x: Tensor) -> Tensor | None:
+    """The input array of which `x` is just some elements, if there is one."""
+    while isinstance(x.op, opset.View | opset.Reshape | opset.Indices) or x.op == _COPY:
+        (x,) = x.inputs
+    return x if isinstance(x.op, opset.Feed) else None
+
+
+def bounded(x: Tensor, low: Operand, high: Operand) -> tuple[Tensor, Tensor | None]:
+    """`x` as integers from `low` to `high`, and for each element 0, or NaN if it is not one.
+
+    Elements of an input of integers are checked before the program runs, and need no such term. A
+    net's input becomes one of integers when it is used so.
+    """
+    source = selected_from(x)
+    if source is not None and (source.dtype == "int32" or source._trace is None):
+        return splat(x), None
+    is_valid = equal(x, round(x)) * (x >= low) * (x <= high)
+    integers = graph.elementwise("to_index", splat(where(is_valid, x, low)), dtype="int32")
+    return integers, where(is_valid, 0, math.nan)
+
+
 def checked_indices(x: Tensor, limit: int, lowest: int = 0) -> Tensor:
-    """Mark `x`, a part of the net's input, as indices. Data outside the range raises DataError."""
-    return Tensor(opset.Indices(limit, lowest), (x,), x.shape, True, dtype="int32")
+    """Mark integers as being in this range. If they are part of an input, that is then checked."""
+    return Tensor(opset.Indices(limit, lowest), (x,), x.shape, True, "int32")
 
 
-def _indices(x: Tensor, limit: int) -> Tensor:
-    if not x.shape or not x.batched:
+def looked_up(
+    x: Tensor, limit: int, lowest: int, look_up: Callable[[Tensor], Tensor], *, listed: bool = False
+) -> Tensor:
+    """`look_up(indices)`, which has the axes of `x` first, or all but the last if the indices are
+    `listed` on that. It is NaN where `x` is not an index from `lowest` to below `limit`."""
+    integers, faults = bounded(x, lowest, limit - 1)
+    found = look_up(checked_indices(integers, limit, lowest))
+    if faults is None:
+        return found
+    faults = sum(faults, -1) if listed else faults
+    return found + faults[..., *[None] * (len(found.shape) - len(faults.shape))]
+
+
+def _sparse(x: Tensor, limit: int, look_up: Callable[[Tensor], Tensor]) -> Tensor:
+    if not x.shape:
         raise ShapeError("sparse ops need each row's indices on a last axis")
-    return checked_indices(x, limit, -1)
+    return looked_up(x, limit, -1, look_up, listed=True)
 
 
 def sparse_to_dense(indices: Tensor, size: int) -> Tensor:
     """The dense form of a list of indices: the number of times that each index occurs.
 
     Args:
-        indices: Integers of shape `(..., nnz)`, padded with -1. They must come straight from the
-            net's input.
+        indices: Integers of shape `(..., nnz)`, padded with -1.
         size: The size of the result's last axis. Indices run from 0 to `size - 1`.
     """
-    return sum(one_hot(_indices(indices, size), size), -2)
+    return _sparse(indices, size, lambda checked: sum(one_hot(checked, size), -2))
 
 
 def sparse_linear(indices: Tensor, weight: Tensor) -> Tensor:
     """`linear(sparse_to_dense(indices, i), weight)`, without computing the dense form.
 
     Args:
-        indices: Integers of shape `(..., nnz)`, padded with -1. They must come straight from the
-            net's input.
+        indices: Integers of shape `(..., nnz)`, padded with -1.
         weight: A matrix of shape `(o, i)` that all rows share, such as a parameter.
     """
     if len(weight.shape) != 2 or weight.batched:
         raise ShapeError(f"sparse_linear needs an unbatched weight (o, i), not {weight}")
     outputs, limit = weight.shape
-    inputs = (weight, _indices(indices, limit))
-    return Tensor(opset.Gather(), inputs, (*indices.shape[:-1], outputs), True)
+    shape = (*indices.shape[:-1], outputs)
+    return _sparse(indices, limit, lambda x: Tensor(opset.Gather(), (weight, x), shape, True))
 
 
 def table_rows(table: Tensor, indices: Tensor) -> Tensor:

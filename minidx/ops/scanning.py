@@ -1,21 +1,17 @@
 """`scan`: a loop over the first axis, which is compiled as a loop."""
 
-import operator
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from minidx.compiler.graph import tensor as graph
-from minidx.compiler.graph.scans import ScanBuilder
+from minidx.compiler.graph.scans import ScanBuilder, open_scans
 from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.errors import ConfigError, ShapeError
 from minidx.shapes.nested import leaves, map_leaves, nested_as, shape_of
 
 State = TypeVar("State", bound=Value)
-Steps = TypeVar("Steps", bound=Value)
+Inputs = TypeVar("Inputs", bound=Value)
 Outputs = TypeVar("Outputs", bound=Value)
-
-_is_in_step = ContextVar("is_in_step", default=False)
 
 
 def _checked(what: str, value: object) -> Value:
@@ -29,12 +25,14 @@ def _checked(what: str, value: object) -> Value:
     return graph.as_float(value)
 
 
-def _one_step(step: Callable[[Any, Any], object], state: Value, x: Value) -> tuple[Value, Value]:
-    token = _is_in_step.set(True)
+def _one_step(
+    loop: ScanBuilder, step: Callable[[Any, Any], object], state: Value, x: Value
+) -> tuple[Value, Value]:
+    token = open_scans.set((*open_scans.get(), loop))
     try:
         found = step(state, x)
     finally:
-        _is_in_step.reset(token)
+        open_scans.reset(token)
     if not isinstance(found, tuple) or len(found) != 2:
         raise ConfigError(f"scan: step must return (state, y), not {found!r}")
     new, y = _checked("the new state", found[0]), _checked("y", found[1])
@@ -45,20 +43,10 @@ def _one_step(step: Callable[[Any, Any], object], state: Value, x: Value) -> tup
     return new, y
 
 
-def _unrolled(
-    step: Callable[[Any, Any], object], state: Value, xs: Value, order: range
-) -> tuple[Value, Value]:
-    ys = {}
-    for t in order:
-        state, ys[t] = _one_step(step, state, map_leaves(operator.itemgetter(t), xs))
-    columns = zip(*(leaves(ys[t]) for t in sorted(order)), strict=True)
-    return state, nested_as(shape_of(ys[0]), map(graph.stack, columns))
-
-
 def scan(
-    step: Callable[[State, Steps], tuple[State, Outputs]],
+    step: Callable[[State, Inputs], tuple[State, Outputs]],
     state: State,
-    xs: Steps,
+    xs: Inputs,
     *,
     reverse: bool = False,
 ) -> tuple[State, Outputs]:
@@ -68,7 +56,7 @@ def scan(
 
     Args:
         step: A function `(state, x) -> (new_state, y)`, which must keep the state's shape. It is
-            traced once, so random numbers that it draws are the same in every step.
+            traced once. Random numbers that it draws are new in every step.
         state: The initial state: a tensor, or a tuple of them.
         xs: A tensor, or a tuple of tensors, whose first axis is the steps.
         reverse: Whether to run from the last step to the first. Each `y` still has the index of its
@@ -85,11 +73,8 @@ def scan(
             f"{shape_of(steps)}"
         )
     ((length,),) = lengths
-    if _is_in_step.get():
-        order = range(length)[:: -1 if reverse else 1]
-        return cast("tuple[State, Outputs]", _unrolled(step, first, steps, order))
     loop = ScanBuilder(length, reverse)
-    new, y = _one_step(step, map_leaves(loop.state, first), map_leaves(loop.slice, steps))
+    new, y = _one_step(loop, step, map_leaves(loop.state, first), map_leaves(loop.slice, steps))
     found = loop.close(leaves(new), leaves((new, y)))
     last = nested_as(shape_of(new), map(loop.last, found))
     return cast(State, last), cast(Outputs, nested_as(shape_of(y), found[len(leaves(new)) :]))

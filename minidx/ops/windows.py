@@ -104,7 +104,11 @@ class Window(NamedTuple):
 
 def _letters(rank: int, groups: int) -> tuple[str, str, str]:
     """The einsum letters of the group axis, the spatial axes and the kernel's axes."""
-    return "J" * (groups > 1), graph.letters(2 * rank)[:rank], graph.letters(2 * rank)[rank:]
+    return (
+        ("J" if groups > 1 else ""),
+        graph.letters(2 * rank)[:rank],
+        graph.letters(2 * rank)[rank:],
+    )
 
 
 def _in_groups(x: Tensor, groups: int) -> Tensor:

@@ -1,12 +1,11 @@
 """`Optimizer`, the base of all optimizers: a rule that turns gradients and state into updates."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, TypeAlias
 
 from minidx import ops
 from minidx.compiler.graph.opset import Stored
-from minidx.compiler.graph.passes import clock
 from minidx.compiler.graph.program import stored
 from minidx.config import Config
 from minidx.config.rules import POSITIVE, optional
@@ -73,6 +72,7 @@ class Step:
 
     t: Tensor
     loss: Tensor
+    _rate_scale: Tensor
 
     def value_of(self, rate: float | Schedule) -> Tensor:
         """Return a number as a tensor, or a schedule's value at this step."""
@@ -85,7 +85,7 @@ class Step:
             lr: A number or a schedule.
             soft_start: The number of linear warm-up steps.
         """
-        rate = self.value_of(lr) * clock("rate_scale")
+        rate = self.value_of(lr) * self._rate_scale
         return rate * ops.minimum(1, (self.t + 1) / soft_start) if soft_start else rate
 
 
@@ -114,14 +114,25 @@ class Optimizer(Config, abstract=True):
         """
         return [self.change(weight, step) for weight in weights]
 
-    def _settled(self, new: Tensor, weight: Weight, step: Step) -> Tensor:
-        """The value to store, given the updated weight. `LRScale` doesn't scale what this adds."""
-        return new
+    def _after_update(self) -> list["Transform"]:
+        """These get each updated weight as its `grad`. `LRScale` doesn't scale what they add."""
+        return []
 
     def _rate(self, step: Step) -> Tensor | None:
         """The learning rate, for records of a run."""
         lr = getattr(self, "lr", None)
         return None if lr is None else step.learning_rate(lr, getattr(self, "soft_start", 0))
+
+
+Transform: TypeAlias = Callable[[Sequence[Weight], Step], list[Tensor]]
+"""One link of an optimizer. What it gives for each weight is the `grad` that the next link gets."""
+
+
+def chained(transforms: Sequence[Transform], weights: Sequence[Weight], step: Step) -> list[Tensor]:
+    for transform in transforms:
+        pairs = zip(weights, transform(weights, step), strict=True)
+        weights = [replace(weight, grad=grad) for weight, grad in pairs]
+    return [weight.grad for weight in weights]
 
 
 def check_momentum(weight: Weight, momentum: float) -> None:
@@ -134,10 +145,6 @@ def check_momentum(weight: Weight, momentum: float) -> None:
 
 def whole_net_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
     return sum((ops.sum(x * y) for x, y in zip(a, b, strict=True)), ops.constant(0))
-
-
-def clipped(x: Tensor, limit: float | None) -> Tensor:
-    return x if limit is None else ops.clamp(x, -limit, limit)
 
 
 def running_mean(weight: Weight, name: str, decay: float, value: Tensor) -> Tensor:

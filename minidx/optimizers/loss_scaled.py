@@ -14,13 +14,15 @@ from minidx.optimizers.base import (
     Limit,
     Optimizer,
     Step,
+    Transform,
     Weight,
+    chained,
     check_momentum,
-    clipped,
     running_mean,
     whole_net_dot,
 )
 from minidx.optimizers.schedules import Rate
+from minidx.optimizers.transforms import clip, each
 
 
 class TrainParams(Optimizer):
@@ -65,18 +67,21 @@ class TrainParams(Optimizer):
         """
         return RMSMomentum(self, momentum, similarity_penalty, beta=beta)
 
-    def _descent(self, grad: Tensor, step: Step, boost: Tensor | float = 1) -> Tensor:
-        rate = step.learning_rate(self.lr, self.soft_start)
-        return -(step.loss * rate * boost) * clipped(grad, self.grad_clip)
+    def _descent(self, weight: Weight, step: Step, boost: Tensor | float = 1) -> Tensor:
+        (grad,) = clip(self.grad_clip)([weight], step)
+        return -(step.loss * step.learning_rate(self.lr, self.soft_start) * boost) * grad
 
     def change(self, weight: Weight, step: Step) -> Tensor:
-        return self._descent(weight.grad, step)
+        return self._descent(weight, step)
 
-    def _settled(self, new: Tensor, weight: Weight, step: Step) -> Tensor:
-        if weight.grad_class.should_regularize and (self.l1 or self.l2):
+    def _after_update(self) -> list[Transform]:
+        def penalized(weight: Weight, step: Step) -> Tensor:
+            if not (weight.grad_class.should_regularize and (self.l1 or self.l2)):
+                return weight.grad
             l1, l2 = step.value_of(self.l1), step.value_of(self.l2)
-            new -= l1 * ops.sign(weight.value) + 2 * l2 * weight.value
-        return clipped(new, self.weight_clip)
+            return weight.grad - (l1 * ops.sign(weight.value) + 2 * l2 * weight.value)
+
+        return [each(penalized), clip(self.weight_clip)]
 
 
 class Momentum(Optimizer):
@@ -98,9 +103,6 @@ class Momentum(Optimizer):
 
     _scales_with_loss: ClassVar[bool] = True
 
-    def _direction(self, weight: Weight) -> Tensor:
-        return weight.grad
-
     def _boost(self, velocities: list[Tensor], grads: list[Tensor]) -> Tensor | float:
         if self.similarity_penalty is None:
             return 1
@@ -114,16 +116,17 @@ class Momentum(Optimizer):
     def changes(self, weights: Sequence[Weight], step: Step) -> list[Tensor]:
         for weight in weights:
             check_momentum(weight, self.coefficient)
-        grads = [self._direction(weight) for weight in weights]
         velocities = [weight.state("velocity") for weight in weights]
-        boost = self._boost(velocities, grads)
+        boost = self._boost(velocities, [weight.grad for weight in weights])
         return [
-            weight.keep("velocity", self.coefficient * v + self.params._descent(g, step, boost))
-            for weight, v, g in zip(weights, velocities, grads, strict=True)
+            weight.keep(
+                "velocity", self.coefficient * v + self.params._descent(weight, step, boost)
+            )
+            for weight, v in zip(weights, velocities, strict=True)
         ]
 
-    def _settled(self, new: Tensor, weight: Weight, step: Step) -> Tensor:
-        return self.params._settled(new, weight, step)
+    def _after_update(self) -> list[Transform]:
+        return self.params._after_update()
 
     def _rate(self, step: Step) -> Tensor | None:
         return self.params._rate(step)
@@ -142,6 +145,9 @@ class RMSMomentum(Momentum):
     _: KW_ONLY
     beta: BelowOne
 
-    def _direction(self, weight: Weight) -> Tensor:
-        mean_square = running_mean(weight, "square_avg", self.beta, weight.grad**2)
-        return weight.grad / ops.sqrt(mean_square + 1e-20)
+    def changes(self, weights: Sequence[Weight], step: Step) -> list[Tensor]:
+        def normalized(weight: Weight, _: Step) -> Tensor:
+            mean_square = running_mean(weight, "square_avg", self.beta, weight.grad**2)
+            return weight.grad / ops.sqrt(mean_square + 1e-20)
+
+        return chained([each(normalized), super().changes], weights, step)

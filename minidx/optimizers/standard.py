@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY
 from typing import Annotated, TypeAlias
 
 from minidx import ops
@@ -11,18 +11,18 @@ from minidx.config.rules import BELOW_ONE, BelowOne, Count, Fraction, NonNegativ
 from minidx.errors import ConfigError
 from minidx.gradients import GradClass
 from minidx.ops import Tensor
-from minidx.ops.reductions import shrinkage
 from minidx.optimizers.base import (
     Limit,
     Optimizer,
     Step,
+    Transform,
     Weight,
+    chained,
     check_momentum,
-    clipped,
     running_mean,
-    whole_net_dot,
 )
 from minidx.optimizers.schedules import Rate
+from minidx.optimizers.transforms import add_weights, clip, clip_by_norm, each, lookahead
 
 _BETAS = Rule(
     f"a pair, each {BELOW_ONE.wants}",
@@ -50,27 +50,20 @@ class _Standard(Optimizer, abstract=True):
     def _lr(self, step: Step) -> Tensor:
         return step.learning_rate(self.lr, self.soft_start)
 
-    def _decayed_change(self, weight: Weight, step: Step) -> Tensor:
-        grad = weight.grad + self.weight_decay * weight.value
-        return self.change(replace(weight, grad=grad), step)
+    def _decay(self, factor: Tensor | float) -> Transform:
+        return add_weights(
+            factor * self.weight_decay, self.decay_classes if self.weight_decay else ()
+        )
 
-    def _settled(self, new: Tensor, weight: Weight, step: Step) -> Tensor:
-        return clipped(new, self.weight_clip)
+    def _rule(self, step: Step) -> list[Transform]:
+        return [self._decay(1), each(self.change)]
 
     def changes(self, weights: Sequence[Weight], step: Step) -> list[Tensor]:
-        grads = [weight.grad for weight in weights]
-        if self.clip_norm is not None:
-            scale = shrinkage(*grads)
-            grads = [grad * scale for grad in grads]
-            norm = ops.sqrt(whole_net_dot(grads, grads))
-            shrink = ops.minimum(1 / scale, self.clip_norm / (norm + 1e-6 * scale))
-            grads = [grad * shrink for grad in grads]
-        changes = []
-        for weight, grad in zip(weights, grads, strict=True):
-            decays = self.weight_decay and weight.grad_class in self.decay_classes
-            rule = self._decayed_change if decays else self.change
-            changes.append(rule(replace(weight, grad=clipped(grad, self.grad_clip)), step))
-        return changes
+        clipping = [clip_by_norm(self.clip_norm), clip(self.grad_clip)]
+        return chained(clipping + self._rule(step), weights, step)
+
+    def _after_update(self) -> list[Transform]:
+        return [clip(self.weight_clip)]
 
 
 def _with_momentum(weight: Weight, momentum: float, value: Tensor) -> Tensor:
@@ -179,8 +172,8 @@ class AdamW(Adam):
     _: KW_ONLY
     weight_decay: NonNegative = 1e-2
 
-    def _decayed_change(self, weight: Weight, step: Step) -> Tensor:
-        return self.change(weight, step) - self._lr(step) * self.weight_decay * weight.value
+    def _rule(self, step: Step) -> list[Transform]:
+        return [each(self.change), self._decay(-self._lr(step))]
 
 
 class AdaBelief(Adam):
@@ -235,16 +228,8 @@ class Ranger(RAdam):
     k: Count = 6
     alpha: Fraction = 0.5
 
-    def _settled(self, new: Tensor, weight: Weight, step: Step) -> Tensor:
-        if weight._is_sparse:
-            raise ConfigError(
-                f"{weight._place.name!r} is sparse, so a step updates only the rows in its batch, "
-                "but Ranger's Lookahead must update every row; use RAdam, or sparse=False"
-            )
-        phase = step.t - self.k * ops.floor(step.t / self.k)
-        slow = weight.keep("slow", ops.where(phase, weight.state("slow"), weight.value))
-        new = ops.where(phase < self.k - 1, new, slow + self.alpha * (new - slow))
-        return super()._settled(new, weight, step)
+    def _after_update(self) -> list[Transform]:
+        return [lookahead(self.k, self.alpha), *super()._after_update()]
 
 
 class Adagrad(_Standard):

@@ -27,8 +27,9 @@ def classes_in(value: object) -> Iterator[type[Config]]:
     if isinstance(value, Config):
         yield type(value)
         value = tuple(getattr(value, name) for name in field_types(type(value)))
-    for member in value if isinstance(value, tuple) else ():
-        yield from classes_in(member)
+    if isinstance(value, tuple):
+        for member in value:
+            yield from classes_in(member)
 
 
 def _module(origin: str) -> str:

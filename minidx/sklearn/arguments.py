@@ -108,7 +108,8 @@ class Arguments:
         layers: list[AnyLayer] = []
         for before, after in itertools.pairwise(widths):
             layers += [Linear(before, after), *_ACTIVATIONS[self.activation]]
-            layers += [Dropout(self.dropout)] if self.dropout else []
+            if self.dropout:
+                layers.append(Dropout(self.dropout))
         return Sequential(*layers, Linear(widths[-1], outputs))
 
     def _optimizer(self) -> Optimizer:

@@ -17,20 +17,21 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from minidx.errors import ConfigError, DataError, ShapeError
+from minidx.functions.arrays import column_names
 from minidx.gradients import GradClass
 from minidx.models.aliases import AnyModel
-from minidx.models.arrays import column_names
 from minidx.models.dataset import Dataset
 from minidx.models.model import engine_of
 from minidx.models.objective import SAMPLE_WEIGHT
+from minidx.models.passes import predict
 from minidx.models.statistics import learn_from_first_data
 from minidx.shapes import Array, is_tuple, refuse_masked
 from minidx.sklearn import data, weights
 from minidx.sklearn.data import Matrix
 from minidx.sklearn.lbfgs import fit_by_lbfgs
-from minidx.sklearn.policy import Policy, Records
+from minidx.sklearn.policy import FittedAttributes, Policy
 from minidx.sklearn.solvers import LOSSES, AdamSolver, Penalised, SGDSolver
-from minidx.training.trainer import Trainer, run_of
+from minidx.training.trainer import Trainer, run_of, step_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Task:
     link: str
 
 
-class Perceptron(Records, BaseEstimator):
+class Perceptron(FittedAttributes, BaseEstimator):
     """The base of both estimators."""
 
     n_features_in_: int
@@ -141,7 +142,8 @@ class Perceptron(Records, BaseEstimator):
         engine = engine_of(self.model_)
         refuse_masked("X", X)
         x = validate_data(self, X, reset=False, accept_sparse="csr", allow_nd=self.net is not None)
-        return engine.predict(data.checked_inputs(engine, x))
+        outputs: Array = predict(engine, data.checked_inputs(engine, x))
+        return outputs
 
     @contextmanager
     def _unchanged_on_error(self) -> Iterator[None]:
@@ -187,7 +189,9 @@ class Perceptron(Records, BaseEstimator):
         )
         learn_from_first_data(engine, lambda: [training], column_names(X))
         training, validation = data.converted(training), validation and data.converted(validation)
-        return Policy(self, run_of(self._trainer), training, validation, rng)
+        return Policy(
+            self, run_of(self._trainer), step_of(self._trainer), training, validation, rng
+        )
 
     def _validated(self, X: Matrix, y: ArrayLike, *, reset: bool) -> tuple[Matrix, Array]:
         refuse_masked("X", X)
@@ -211,7 +215,7 @@ class Perceptron(Records, BaseEstimator):
         _check_last_layer(model, task)
         self.n_outputs_, self.out_activation_ = task.outputs, task.link
         self.n_layers_ = len(weights.of_class(model, GradClass.CONNECTIVE)) + 1
-        self._clear_records()
+        self._clear_attributes()
         return model
 
     def _check_continuation(self, task: Task) -> None:
@@ -254,7 +258,9 @@ def _check_last_layer(model: AnyModel, task: Task) -> None:
         )
     net = engine_of(model).traced.inference
     for last in net.endings(net.output):
-        if task.link != "identity" and (last.units or last.layer._gives in ("softmax", "sigmoid")):
+        if task.link != "identity" and (
+            last.target_moments or last.layer._output_kind in ("softmax", "sigmoid")
+        ):
             raise ConfigError(
                 f"the net ends in {last.layer!r}, but the estimator applies {task.link} to its "
                 "outputs itself; remove that layer"

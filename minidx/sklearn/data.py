@@ -10,8 +10,9 @@ import numpy as np
 from sklearn.utils.validation import check_array
 
 from minidx.errors import DataError, ShapeError
-from minidx.models.arrays import ArraySpec, as_numbers
-from minidx.models.dataset import Dataset, Rows
+from minidx.functions.arrays import ArraySpec, as_numbers
+from minidx.functions.rows import Rows
+from minidx.models.dataset import Dataset
 from minidx.models.engine import Engine
 from minidx.shapes import Array, Shape
 

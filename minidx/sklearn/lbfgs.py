@@ -2,17 +2,17 @@
 
 import warnings
 
-from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
 from minidx.models.dataset import Dataset
 from minidx.models.engine import Engine
 from minidx.shapes import Array
-from minidx.sklearn.policy import Records
+from minidx.sklearn.policy import FittedAttributes
 from minidx.solvers.problem import Problem, Summand
+from minidx.solvers.quasi_newton import run_lbfgs
 
 
-def fit_by_lbfgs(estimator: Records, engine: Engine, data: Dataset) -> None:
+def fit_by_lbfgs(estimator: FittedAttributes, engine: Engine, data: Dataset) -> None:
     # The penalty is divided by the number of rows, so they all make one batch.
     problem = Problem([Summand(engine, data, is_whole=True)])
     vector = problem.vector()
@@ -22,14 +22,7 @@ def fit_by_lbfgs(estimator: Records, engine: Engine, data: Dataset) -> None:
 
     limits = {"maxfun": estimator.max_fun, "maxiter": estimator.max_iter, "gtol": estimator.tol}
     try:
-        result = minimize(
-            problem.loss_and_gradient,
-            vector.copy(),
-            method="L-BFGS-B",
-            jac=True,
-            callback=keep,
-            options=limits,
-        )
+        result = run_lbfgs(problem.loss_and_gradient, vector.copy(), keep, **limits)
         keep(result.x)
     finally:
         problem.assign(vector)

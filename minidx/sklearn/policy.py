@@ -9,21 +9,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from minidx.errors import DivergenceError
+from minidx.functions.function import Function
 from minidx.models.dataset import Dataset
 from minidx.models.objective import SAMPLE_WEIGHT, TARGET
+from minidx.models.passes import predict
 from minidx.shapes import Array
 from minidx.sklearn.arguments import Arguments
 from minidx.training.batches import Batches
 from minidx.training.loop import EpochEnd, Hook, run_epochs
+from minidx.training.model_run import ModelRun
 from minidx.training.progress import Position
-from minidx.training.run import Run
 
 _AUTO_BATCH_SIZE = 200
 # learning_rate="adaptive" divides the rate by the first on each plateau, down to the second.
 _RATE_DIVISOR, _LEAST_RATE = 5, 1e-6
 
 
-class Records(Arguments, ABC):
+class FittedAttributes(Arguments, ABC):
     """As in scikit-learn, `n_iter_` covers one call, and the other attributes all calls."""
 
     n_iter_: int
@@ -39,7 +41,7 @@ class Records(Arguments, ABC):
     def _validation_score(self, outputs: Array, targets: Array, weight: Array | None) -> float:
         """What `score` gives, without the checks that would cost more than an epoch."""
 
-    def _clear_records(self) -> None:
+    def _clear_attributes(self) -> None:
         self.t_, self.loss_curve_, self._stalled_epochs = 0, [], 0
         self.best_loss_ = self.validation_scores_ = self.best_validation_score_ = None
 
@@ -48,8 +50,9 @@ class Records(Arguments, ABC):
 class Policy(Hook):
     """One fit of `estimator` that has passed every check."""
 
-    estimator: Records
-    run: Run
+    estimator: FittedAttributes
+    run: ModelRun
+    step: Function
     training: Dataset
     validation: Dataset | None
     rng: np.random.RandomState
@@ -58,10 +61,9 @@ class Policy(Hook):
         """Returns whether the epochs ran out before the stopping rule was met."""
         size = self.estimator.batch_size
         self._batches = Batches(
-            self.run, self.training, _AUTO_BATCH_SIZE if size == "auto" else int(size)
+            self.step, self.training.arguments(), _AUTO_BATCH_SIZE if size == "auto" else int(size)
         )
-        self._batches.arrange(shuffle=False)
-        self._best = None if self.validation is None else self.run.copy_weights()
+        self._best = None if self.validation is None else self.run.weights()
         self.estimator.n_iter_, self._is_over = 0, False
         try:
             return not run_epochs(self.run, self._epoch, epochs, [self])
@@ -73,7 +75,7 @@ class Policy(Hook):
             raise
         finally:
             if self._best:
-                self.run.restore_weights(self._best)
+                self.run.engine.assign(self._best)
 
     def _epoch(self) -> Iterable[Batches]:
         self.run.progress.position = Position()  # an interrupted epoch is never taken up again
@@ -92,7 +94,7 @@ class Policy(Hook):
         self._say(f"epoch {mlp.n_iter_}: loss {end.loss:.8f}")
         gain = self._gain()
         if gain > 0 and self._best:
-            self._best = self.run.copy_weights()
+            self._best = self.run.weights()
         mlp._stalled_epochs = 0 if gain >= mlp.tol else mlp._stalled_epochs + 1
         self._is_over = not self._goes_on()
 
@@ -103,7 +105,7 @@ class Policy(Hook):
             least = math.inf if mlp.best_loss_ is None else mlp.best_loss_
             mlp.best_loss_ = min(least, mlp.loss_)
             return least - mlp.loss_
-        arrays, outputs = self.validation.arrays, self.run.engine.predict(self.validation)
+        arrays, outputs = self.validation.arrays, predict(self.run.engine, self.validation)
         score = mlp._validation_score(outputs, arrays[TARGET], arrays.get(SAMPLE_WEIGHT))
         best = -math.inf if mlp.best_validation_score_ is None else mlp.best_validation_score_
         mlp.best_validation_score_ = max(best, score)

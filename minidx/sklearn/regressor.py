@@ -10,8 +10,8 @@ from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
 from minidx.errors import DataError
+from minidx.functions.arrays import as_numbers
 from minidx.metrics import r2
-from minidx.models.arrays import as_numbers
 from minidx.shapes import Array, FloatArray
 from minidx.sklearn.base import Perceptron, Task
 from minidx.sklearn.data import Matrix

@@ -4,9 +4,12 @@ The classes are `abstract` only so that they take no JSON name.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from minidx import ops
+from minidx.compiler import tracer
 from minidx.losses import MSE, BCEWithLogits, CrossEntropy, Loss
+from minidx.models.engine import Engine
 from minidx.models.objective import Objective, trainable
 from minidx.models.traced import Pass
 from minidx.ops import Tensor
@@ -53,9 +56,10 @@ class Penalised(Objective):
 
     alpha: float = 0.0
 
-    def mean(self, net: Pass) -> tuple[Tensor, Tensor]:
-        loss, total = super().mean(net)
-        matrices = [v.tensor for v in trainable(net) if v.grad_class.should_regularize]
+    def mean(self, engine: Engine, net: Pass, *data: Any) -> tuple[Tensor, Tensor]:
+        loss, total = super().mean(engine, net, *data)
+        read, variables = tracer.required("a loss").read, trainable(net)
+        matrices = [read(engine.place(v)) for v in variables if v.grad_class.should_regularize]
         if self.alpha and matrices:
             # A batch whose sample weights are all 0 has no penalty either.
             strength = ops.where(total > 0, self.alpha / 2 / ops.where(total > 0, total, 1), 0)

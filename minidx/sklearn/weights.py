@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from minidx.errors import ShapeError
+from minidx.functions.arrays import as_numbers
 from minidx.gradients import GradClass
 from minidx.models.aliases import AnyModel
-from minidx.models.arrays import as_numbers
 from minidx.shapes import Array
 
 

@@ -5,16 +5,16 @@ from dataclasses import KW_ONLY
 
 import numpy as np
 
-from minidx.compiler.graph.program import PER_STEP
 from minidx.config import Config
 from minidx.config.rules import NonNegative, Positive
-from minidx.errors import ConfigError, needs_extra
-from minidx.models.objective import GRADS, trainable
-from minidx.optimizers.base import STATE_PREFIX, Optimizer
+from minidx.errors import ConfigError, DivergenceError, needs_extra
+from minidx.functions.function import Function
+from minidx.models.objective import trainable
+from minidx.optimizers.base import Optimizer
 from minidx.shapes import Array
 from minidx.solvers.descent import Descent, Finished
 from minidx.solvers.problem import Problem
-from minidx.training.update import GIVEN_LOSS, apply_program
+from minidx.training.model_run import ModelRun
 
 # Two float64 matrices of this side take 1.6 GB, and one factorisation several seconds.
 _MOST_DENSE = 10_000
@@ -122,19 +122,20 @@ class LevenbergMarquardt(Solver):
 def descend(optimizer: Optimizer, descent: Descent) -> None:
     """Steps of an optimizer, each on all rows."""
     problem = descent.problem
-    net = max((summand.net for summand in problem.summands), key=lambda net: len(trainable(net)))
-    if {v.place for v in trainable(net)} != {v.place for v in problem.variables}:
+    engines = (summand.engine for summand in problem.summands)
+    engine = max(engines, key=lambda engine: len(trainable(engine.traced.inference)))
+    run = ModelRun(engine, None, optimizer, 0)
+    if {v.place for v in run.rule.variables} != {v.place for v in problem.variables}:
         raise ConfigError("an optimizer needs a term whose model has all of the parameters")
-    compiled = (engine := problem.engine).compile(apply_program(net, optimizer))
-    states = {p.arena for p in compiled.program.places() if p.arena.startswith(STATE_PREFIX)}
-    memory = engine.memory(compiled) | {name: engine.zero_grads() for name in (GRADS, *states)}
-    memory[GIVEN_LOSS.arena] = given_loss = np.zeros(1, engine.dtype)
-    update = compiled.executable.bind(memory, 1)
+    grads = engine.traced.tree(flat := engine.zero_grads())
+    apply = Function(run.apply)
     loss, gradient = problem.loss_and_gradient(descent.vector)
-    for step in range(descent.steps):
-        compiled.fill(memory[PER_STEP], 0, step)
+    while descent.goes_on():
         with np.errstate(over="ignore"):
-            memory[GRADS][problem.offsets], given_loss[0] = gradient, loss
-        update(0, 1, 0)
-        loss, gradient = problem.loss_and_gradient(vector := problem.vector())
-        descent.advance(vector, loss if np.isfinite(vector).all() else math.nan)
+            flat[problem.offsets] = gradient
+        try:
+            apply.call(grads, loss)
+            loss, gradient = problem.loss_and_gradient(problem.vector())
+        except DivergenceError:
+            loss = math.nan
+        descent.advance(problem.vector(), loss)

@@ -1,22 +1,24 @@
 """A weighted sum of mean losses, as a function of one float64 vector of parameters."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from minidx import ops
-from minidx.compiler.backends.base import BoundProgram
-from minidx.compiler.graph.program import LOSSES, Program, feed
-from minidx.compiler.graph.tensor import Tensor, Value
+from minidx.compiler import tracer
+from minidx.compiler.arenas import Place
+from minidx.compiler.graph.tensor import Tensor, Value, mixes_rows, topological
 from minidx.config import cached_property
 from minidx.errors import ConfigError
+from minidx.functions.traced import Call, Traced
 from minidx.layers.scope import PARAMS, Variable
+from minidx.models import passes
 from minidx.models.dataset import Dataset
-from minidx.models.engine import Compiled, Engine
-from minidx.models.jacobians import by_variables
-from minidx.models.objective import GRADS, SAMPLE_WEIGHT, gradient_program, reported
+from minidx.models.engine import Engine
+from minidx.models.objective import SAMPLE_WEIGHT, Objective
 from minidx.shapes import Array
 from minidx.shapes.nested import leaves
 from minidx.shapes.strides import ceil_div
@@ -39,81 +41,71 @@ class Summand:
 
     def __post_init__(self) -> None:
         self.net, self.goal = self.engine.traced.inference, self.data.objective
-        self.is_whole |= Program({"": ops.concat(_flat(self.net.output))}).mixes_rows()
+        self.is_whole |= any(map(mixes_rows, topological(leaves(self.net.output))))
         self._piece = len(self.data) if self.is_whole else min(len(self.data), _ROWS_A_PIECE)
 
     @cached_property
     def _arrays(self) -> Mapping[str, Array]:
         return self.data.part(slice(None)).ready()
 
-    def _bound(self, compiled: Compiled, **arenas: Array) -> tuple[BoundProgram, Array]:
-        memory = {**self.engine.memory(compiled), **self._arrays, **arenas}
-        return compiled.executable.bind(memory, self._piece), memory[LOSSES][0]
+    def _traced(self, body: Callable[..., Any], *others: object) -> Traced:
+        return self.engine.function(body).traced(self.data.arguments(*others).split()[0])
 
     @cached_property
-    def _loss_pass(self) -> tuple[BoundProgram, Array]:
-        return self._bound(
-            self.engine.compiled(
-                (LOSSES, self.goal), lambda: Program(writes=reported(*self.goal.mean(self.net)))
-            )
-        )
+    def _loss(self) -> Call:
+        return Call(self._traced(passes.mean_loss, False), self._arrays, self._piece)
 
     @cached_property
-    def _gradient_pass(self) -> tuple[BoundProgram, Array, Array]:
-        compiled = self.engine.compiled(
-            (GRADS, self.goal, "inference"), lambda: gradient_program(self.net, self.goal)
-        )
-        return *self._bound(compiled, grads=(grads := self.engine.zero_grads())), grads
+    def _loss_and_grads(self) -> Call:
+        return Call(self._traced(passes.loss_and_grads, None, False), self._arrays, self._piece)
 
     def evaluate(self, gradient: Array | None) -> float:
         """Also adds the gradient to `gradient`, which is laid out as the parameters are."""
-        run, report, grads = (*self._loss_pass, None) if gradient is None else self._gradient_pass
-        loss, total, own = 0.0, 0.0, np.zeros(0 if gradient is None else len(gradient))
+        call = self._loss if gradient is None else self._loss_and_grads
+        loss, total, own = 0.0, 0.0, np.zeros(1)
         for start in range(0, len(self.data), self._piece):
-            run(start, min(start + self._piece, len(self.data)), 0)
-            mean, share = report.tolist()
+            call.run(start, min(start + self._piece, len(self.data)), 0)
+            mean, share, grads = call.results()
             loss, total = loss + mean * share, total + share
             if grads is not None:
-                own += np.multiply(grads, share, dtype=float)
+                own = own + np.multiply(grads._flat, share, dtype=float)
         if gradient is not None:
-            gradient += own * (self.weight / (total or 1))
+            self.engine.traced.tree(gradient)._flat += own * (self.weight / (total or 1))
         return self.weight * loss / (total or 1)
-
-    def _residual_program(self, variables: Sequence[Variable]) -> Program:
-        pairs = zip(*map(_flat, self.goal.compared(self.net)), strict=True)
-        shares = self.goal.loss._squares() or []
-        residual = ops.concat(
-            [
-                (y - target) * math.sqrt(share / y.shape[0])
-                for (y, target), share in zip(pairs, shares, strict=True)
-            ]
-        )
-        if self.goal.is_weighted:
-            residual *= ops.sqrt(feed(SAMPLE_WEIGHT, ()))
-        own = {variable.place: variable for variable in self.net.trace.parameters}
-        jacobian = by_variables(residual, [own.get(v.place, v) for v in variables])
-        return Program({"jacobian": jacobian, "residual": residual})
 
     def linearised(self, variables: Sequence[Variable]) -> Iterator[tuple[float, Array, Array]]:
         """For each piece of the rows: a factor, the residuals and their Jacobian. The loss is the
         sum of the factor times the squared residuals. The next piece overwrites both arrays."""
-        key = ("residuals", self.goal, *(variable.place for variable in variables))
-        compiled = self.engine.compiled(key, lambda: self._residual_program(variables))
-        outputs, size = compiled.program.results["jacobian"].shape
+        traced = self._traced(_residuals, *(variable.place.name for variable in variables))
+        outputs, size = next(iter(traced.program.results.values())).shape
         most = ceil_div(max(_JACOBIAN_PIECE // size, _LEAST_JACOBIAN_ROWS), outputs)
-        results = self.engine.empty_results(compiled, min(most, len(self.data)))
+        results = traced.executable.empty_results(min(most, len(self.data)))
         weights = self._arrays.get(SAMPLE_WEIGHT)
         factor = self.weight / (len(self.data) if weights is None else weights.sum(dtype=float))
         for piece in self.data.pieces(most):
             rows = piece.stop - piece.start
             arrays = {name: array[piece] for name, array in self._arrays.items()}
-            self.engine.run_batch(compiled, arrays | results, rows)
+            Call(traced, arrays | results, rows).run(0, rows, 0)
             jacobian, residual = (np.asarray(array[:rows], float) for array in results.values())
             yield factor, residual.ravel(), jacobian.reshape(-1, size)
 
 
-def _flat(value: Value) -> list[Tensor]:
-    return [ops.reshape(x, (-1,)) for x in leaves(value)]
+def _residuals(
+    engine: Engine, x: Value, y: Value, weight: Tensor | None, goal: Objective, *names: str
+) -> tuple[Tensor, Tensor]:
+    """A row's Jacobian by the parameters `names`, and its residuals."""
+    output, target, _ = goal.compared(engine, engine.traced.inference, x, y, None, None)
+    members = zip(leaves(output), leaves(target), goal.loss._squares() or [], strict=True)
+    residual = ops.concat(
+        [
+            ops.reshape(a - b, (-1,)) * math.sqrt(share / math.prod(a.shape))
+            for a, b, share in members
+        ]
+    )
+    residual = residual if weight is None else residual * ops.sqrt(weight)
+    read = tracer.required("residuals").read
+    sources = [read(Place(engine.arenas[PARAMS], name)) for name in names]
+    return passes.flat_jacobian(residual, sources), residual
 
 
 class Problem:
@@ -121,9 +113,9 @@ class Problem:
 
     def __init__(self, summands: Sequence[Summand]) -> None:
         self.summands, self.engine = summands, summands[0].engine
-        self._arena = self.engine.arenas[PARAMS]
+        self._arena = self.engine.arenas[PARAMS].values
         for k, summand in enumerate(summands):
-            if summand.engine.arenas[PARAMS] is not self._arena:
+            if summand.engine.arenas[PARAMS].values is not self._arena:
                 raise ConfigError(
                     f"term {k} doesn't share its parameters with term 0; use one model and those "
                     "that its derive and part return. To solve for several nets, combine them "

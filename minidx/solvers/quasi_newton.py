@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,6 @@ from minidx.shapes import Array
 from minidx.solvers.descent import Descent
 from minidx.solvers.methods import Solver, stalled
 from minidx.solvers.problem import Problem
-
-if TYPE_CHECKING:
-    from scipy.optimize import OptimizeResult
 
 # Of L-BFGS's history, in float64 numbers: 4 GB.
 _MOST_HISTORY = 1 << 29
@@ -42,6 +40,20 @@ class _ForLineSearch:
         return loss / self._descent.unit, gradient / self._descent.unit
 
 
+def run_lbfgs(
+    evaluate: Callable[[Array], tuple[float, Array]],
+    start: Array,
+    after_step: Callable[[Array], None],
+    **options: float,
+) -> Any:
+    """SciPy's L-BFGS-B on a loss and its gradient. Gives its `OptimizeResult`."""
+    with needs_extra("solvers"):
+        from scipy.optimize import minimize
+    return minimize(
+        evaluate, start, jac=True, method="L-BFGS-B", callback=after_step, options=options
+    )
+
+
 class LBFGS(Solver):
     """The limited-memory BFGS (L-BFGS) solver with a line search, for any loss and for large nets.
 
@@ -62,26 +74,16 @@ class LBFGS(Solver):
             )
 
     def _minimise(self, descent: Descent) -> None:
-        with needs_extra("solvers"):
-            from scipy.optimize import minimize
         evaluate = _ForLineSearch(descent)
 
-        def after_step(intermediate_result: "OptimizeResult") -> None:
-            loss, gradient = evaluate(intermediate_result.x)
-            self._advance(descent, intermediate_result.x, loss)
+        def after_step(vector: Array) -> None:
+            loss, gradient = evaluate(vector)
+            self._advance(descent, vector, loss)
             self._check_gradient(descent, gradient)
 
         self._check_gradient(descent, evaluate(descent.vector)[1])
-        limits = {"maxiter": descent.steps, "maxfun": 2**31 - 1, "maxls": 50}
-        options = {"maxcor": self.history_size, "ftol": 0, "gtol": 0, **limits}
-        minimize(
-            evaluate.scaled,
-            descent.vector,
-            jac=True,
-            method="L-BFGS-B",
-            callback=after_step,
-            options=options,
-        )
+        limits = {"maxiter": descent.steps, "maxfun": 2**31 - 1, "maxls": 50, "ftol": 0, "gtol": 0}
+        run_lbfgs(evaluate.scaled, descent.vector, after_step, maxcor=self.history_size, **limits)
         if descent.goes_on():
             raise stalled()
 

@@ -2,18 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from minidx.compiler import tracer
 from minidx.config.rules import FLAG, NON_NEGATIVE, WHOLE, Rule, instance_of, optional
 from minidx.errors import DataError, DivergenceError
 from minidx.losses import MSE, Loss, MultiLoss
 from minidx.models.aliases import AnyModel
+from minidx.models.dataset import dataset
 from minidx.models.model import Data, engine_of
 from minidx.models.objective import check_loss
 from minidx.models.statistics import set_unset_moments
@@ -25,7 +27,7 @@ from minidx.solvers.methods import Solver, descend
 from minidx.solvers.problem import Problem, Summand
 from minidx.solvers.quasi_newton import LBFGS
 from minidx.training.history import asks_to_stop
-from minidx.training.progress_bar import is_watched
+from minidx.training.progress_bar import progress_bar, shows_bar
 
 _SOLVER = Rule(
     "LBFGS(), SSBroyden(), LevenbergMarquardt() or an optimizer",
@@ -84,18 +86,18 @@ class Term:
             leading = () if rows.is_single else (len(rows),)
             zeros = (np.zeros(leading + sizes) for sizes in array_shapes("", shape).values())
             y = cast(Data, nested_as(shape, zeros))
-        data = engine.dataset(loss, x, y, sample_weight)
+        data = dataset(engine, loss, x, y, sample_weight)
         data = replace(data, objective=replace(data.objective, in_users_units=not standardized))
         # Class weights give each member of a tuple a denominator of its own.
-        targets = leaves(data.objective.targets)
+        targets = leaves(data.forms)
         is_whole = len(targets) > 1 and any(target.kind == "labels" for target in targets)
         self._summand = Summand(engine, data, float(weight), is_whole)
 
 
 def _warn_of_unequal_scales(summand: Summand) -> None:
-    for visit in summand.net.trace.visits:
-        if visit.units and summand.goal.in_users_units:
-            std = summand.engine.view(visit.units.std)
+    for _, moments, _ in summand.net.unstandardized:
+        if summand.goal.in_users_units:
+            std = summand.engine.view(moments.std)
             if std.max() > _MOST_SCALE_RATIO * std.min():
                 warnings.warn(
                     f"the targets' standard deviations range from {std.min():.2g} to "
@@ -149,6 +151,7 @@ def solve(
     Raises:
         DivergenceError: The loss is NaN or infinite before the first step.
     """
+    tracer.refuse("solve")
     for k, term in enumerate(terms or [None]):
         instance_of(Term).check(f"term {k}", term)
     _SOLVER.check("solver", solver)
@@ -162,13 +165,15 @@ def solve(
         set_unset_moments(summand.engine, [summand.data].copy)
         summand.engine.columns = summand.engine.columns or summand.data.columns
         _warn_of_unequal_scales(summand)
-    with ExitStack() as resources:
-        watchers = [on_step] if on_step else []
-        if is_watched() if progress is None else progress:
-            watchers.insert(0, resources.enter_context(_progress_bar(steps)))
-        descent = Descent(
-            problem, int(steps), lambda s: any(asks_to_stop(watch(s)) for watch in watchers)
-        )
+    with progress_bar(steps) if shows_bar(progress) else nullcontext() as bar:
+
+        def after_step(solution: Solution) -> bool:
+            if bar is not None:
+                bar.set_postfix_str(f"loss={solution.loss[-1]:.4g}", refresh=False)
+                bar.update()
+            return on_step is not None and asks_to_stop(on_step(solution))
+
+        descent = Descent(problem, int(steps), after_step)
         if not math.isfinite(descent.loss):
             raise DivergenceError(
                 f"the loss is {descent.loss} before the first step; scale the inputs and targets, "
@@ -187,16 +192,3 @@ def solve(
             raise
     problem.assign(descent.vector)
     return _finish(descent, Finished(f"the limit of {steps:,} steps was reached"))
-
-
-@contextmanager
-def _progress_bar(steps: int) -> Iterator[Callable[[Solution], None]]:
-    from tqdm.auto import tqdm
-
-    with tqdm(total=steps, unit="step", dynamic_ncols=True) as bar:
-
-        def show(solution: Solution) -> None:
-            bar.set_postfix_str(f"loss={solution.loss[-1]:.4g}", refresh=False)
-            bar.update()
-
-        yield show

@@ -85,7 +85,7 @@ def without_unit(text: str) -> tuple[str, str]:
     text = text.replace("\N{FULLWIDTH FULL STOP}", ".").replace("\N{MINUS SIGN}", "-")
     if not (found := _WITH_UNIT.fullmatch(f"-{text[:-1]}" if text[1:].endswith("-") else text)):
         return text, ""
-    sign = "-" * bool(found["open"] or found["inner"]) + found["sign"]
+    sign = ("-" if found["open"] or found["inner"] else "") + found["sign"]
     return sign + found["digits"], (found["before"] or "") + (found["after"] or "")
 
 

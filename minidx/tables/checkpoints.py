@@ -3,25 +3,24 @@
 import dataclasses
 import hashlib
 import json
-import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from minidx.errors import CheckpointError
 from minidx.files import PathLike
+from minidx.functions.arrays import pieces
 from minidx.models.aliases import AnyModel
-from minidx.models.arrays import pieces
 from minidx.models.model import engine_of
 from minidx.serialization.writing import to_data
 from minidx.tables.config import RunConfig
 from minidx.tables.training_data import Examples
-from minidx.training.checkpoints import keeping_if_open
-from minidx.training.loop import EpochEnd, Hook
-from minidx.training.trainer import Trainer
+from minidx.training.checkpoints import Saver
+from minidx.training.trainer import Trainer, add_hook, run_of
 from minidx.upgrade import without_origins
 
 _RUN = "run"
-_SECONDS_A_CHECKPOINT = 60
+_BETWEEN_CHECKPOINTS = timedelta(minutes=1)
 
 
 def checkpoint_files(checkpoint: PathLike, members: int) -> list[Path]:
@@ -29,21 +28,10 @@ def checkpoint_files(checkpoint: PathLike, members: int) -> list[Path]:
     return [Path(checkpoint), *(Path(f"{checkpoint}.{k + 1}") for k in range(1, members))]
 
 
-class CheckpointFile(Hook):
-    """Saves after the last epoch, not when `fit` ends. By then early stopping has restored the best
-    weights and reset its state, so a longer run could not resume."""
-
-    def __init__(self, trainer: Trainer[Any, Any, Any], path: PathLike) -> None:
-        self._trainer, self._path, self._saved_at = trainer, path, time.monotonic()
-
-    def after_epoch(self, end: EpochEnd) -> None:
-        if end.is_last or time.monotonic() - self._saved_at >= _SECONDS_A_CHECKPOINT:
-            with keeping_if_open():
-                self._trainer.save(self._path)
-            self._saved_at = time.monotonic()
-
-    def interrupted(self, interrupt: KeyboardInterrupt) -> None:
-        self._trainer.save(self._path)
+def save_during_fit(trainer: Trainer[Any, Any, Any], path: PathLike) -> None:
+    """An added hook finishes before early stopping restores the best weights and resets its state,
+    after which a longer run could not resume."""
+    add_hook(trainer, Saver(run_of(trainer), _BETWEEN_CHECKPOINTS, lambda step: path))
 
 
 class Stamp:

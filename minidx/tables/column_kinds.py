@@ -205,7 +205,7 @@ class Profile:
             return _EMPTY
         span = f"{numbers.min():g} to {numbers.max():g}"
         is_flagged = self._is_flagged(numbers) and not is_target
-        reason = f"a number, from {span}" + ", with a flag for empty cells" * is_flagged
+        reason = f"a number, from {span}" + (", with a flag for empty cells" if is_flagged else "")
         return Decision(Column(self.name, "number", 1 + is_flagged), reason)
 
     def _as_category(self, is_target: bool) -> Decision:

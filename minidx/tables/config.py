@@ -167,7 +167,7 @@ class RunConfig(Section):
                 f"net: it gives shape {traced.output_shape}, but the target has size "
                 f"{self.target.size}; give its last layers {counted(self.target.size, 'output')}"
             )
-        scales_targets = any(visit.units for visit in traced.inference.trace.visits)
+        scales_targets = any(visit.target_moments for visit in traced.inference.trace.visits)
         if scales_targets and self.target.kind == "category":
             yield "net: Unstandardize is for regression, but the target is a category; remove it"
 

@@ -79,7 +79,7 @@ class Encoder:
             self._far[code.name] += int(is_far.sum())
         filled = np.where(empty, code.fill, column)
         numbers = filled if code.kind == "number" else features(filled, code.kind, code.origin)
-        return np.column_stack([numbers, *[empty] * code.is_flagged])
+        return np.column_stack([numbers, *([empty] if code.is_flagged else [])])
 
     def encode(self, values: Values) -> FloatArray:
         x, start = np.zeros((len(values[self._codes[0].name]), self.width), np.float32), 0

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from minidx.errors import CheckpointError, ConfigError
-from minidx.models.arrays import Signature
 from minidx.models.model import Model, engine_of
+from minidx.models.traced import Signature
 from minidx.serialization.text import parse_as
 from minidx.tables import dates
 from minidx.tables.dates import DateOrder
@@ -42,7 +42,7 @@ class NumberCode:
         return f"{value:g}" if self.kind == "number" else dates.shown(value, self.kind)
 
     def described(self) -> list[str]:
-        flag = [f"1 if {self.name} is unknown, else 0"] * self.is_flagged
+        flag = [f"1 if {self.name} is unknown, else 0"] if self.is_flagged else []
         if self.kind == "number":
             return [f"{self.name} ({self.fill!r} if unknown)", *flag]
         lines = dates.explained(self.name, self.kind, self.origin)

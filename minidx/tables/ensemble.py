@@ -28,7 +28,7 @@ def calibrating_gain(logits: Array, y: Array) -> float:
 
 def averaged(models: list[AnyModel], has_labels: bool, gain: float, backend: str) -> AnyModel:
     members = Ensemble(*(model.net for model in models))
-    net = Sequential(members, *[ScalarScale()] * has_labels, Average(logits=has_labels))
+    net = Sequential(members, *([ScalarScale()] if has_labels else []), Average(logits=has_labels))
     state = {f"0.{k}.{name}": a for k, m in enumerate(models) for name, a in m.state_dict().items()}
     joined = net.build(backend=backend)
     joined.load_state_dict(state | ({"1.weight": np.array([gain])} if has_labels else {}))

@@ -111,7 +111,8 @@ def _top_names(schema: list[tuple[Any, ...]]) -> tuple[str, ...]:
     """A Parquet schema lists a tree of fields, depth first."""
     names, inner = [], 0
     for name, children in schema:
-        names += [] if inner else [name]
+        if not (inner):
+            names.append(name)
         inner = max(inner - 1, 0) + (children or 0)
     return tuple(names)
 

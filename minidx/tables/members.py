@@ -21,7 +21,7 @@ from minidx.tables.training_data import Examples
 from minidx.training.history import History
 from minidx.training.loop import Hook
 from minidx.training.options import EarlyStopping, Plateau, Recording
-from minidx.training.progress_bar import is_watched
+from minidx.training.progress_bar import shows_bar
 from minidx.training.side_by_side import side_by_side
 from minidx.training.trainer import Trainer, add_hook
 from minidx.training.validation import HeldRows
@@ -79,7 +79,7 @@ def fit_all(
     progress: bool | None,
 ) -> History:
     stop, slow = config.early_stopping, config.plateau
-    is_alone, shows_bar = len(trainers) == 1, is_watched() if progress is None else progress
+    is_alone, has_bar = len(trainers) == 1, shows_bar(progress)
 
     def fit(k: int, shared: Hook) -> History:
         add_hook(trainers[k], shared)
@@ -96,7 +96,7 @@ def fit_all(
             early_stopping=EarlyStopping(stop, monitor=monitor) if stop else None,
             plateau=Plateau(slow, monitor=monitor, factor=0.5) if slow else None,
             record=None if record is None or k else Recording(record),
-            progress=shows_bar and is_alone,
+            progress=has_bar and is_alone,
         )
 
     steps = sum(
@@ -107,7 +107,7 @@ def fit_all(
     is_native = trainers[0].model.backend == "native" and usable_cores() > 1
     workers = min(len(trainers), 4 * usable_cores()) if is_native else 1
     runs = [functools.partial(fit, k) for k in range(len(trainers))]
-    return side_by_side(runs, workers, steps if shows_bar and not is_alone else None)[0]
+    return side_by_side(runs, workers, steps if has_bar and not is_alone else None)[0]
 
 
 def _tie_breaking_accuracy(logits: Array, labels: Array) -> float:

@@ -186,7 +186,8 @@ class Table:
             known: dict[str, list[int]] = defaultdict(list)
             taken = set(itertools.chain(*found.values()))
             for index, name in enumerate(self.header):
-                known[key(name)] += [] if index in taken else [index]
+                if index not in taken:
+                    known[key(name)].append(index)
             # Two names can't both be one column, unless they are spelt alike.
             rivals = Counter(
                 key(n) for n in {tidy(n) for n, indices in found.items() if not indices}
@@ -286,10 +287,13 @@ class Table:
             self._report(f"the numbers in {self.path} have decimal commas")
             return Notation(",", is_certain=True)
         # Locales that separate cells by semicolons mostly group thousands by points.
-        for name, column in cells.items() if self._separator == ";" else ():
-            if cell := next((cell for cell in column if may_be_grouped(cell.strip(), ".")), None):
-                raise DataError(
-                    f"{self.path}, column {name!r}: {cell!r} can be read in two ways; "
-                    f"{Notation().advice(cell.strip())}"
-                )
+        if self._separator == ";":
+            for name, column in cells.items():
+                if cell := next(
+                    (cell for cell in column if may_be_grouped(cell.strip(), ".")), None
+                ):
+                    raise DataError(
+                        f"{self.path}, column {name!r}: {cell!r} can be read in two ways; "
+                        f"{Notation().advice(cell.strip())}"
+                    )
         return None

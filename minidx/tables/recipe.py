@@ -40,10 +40,11 @@ def _net(columns: tuple[Column, ...], target: Column, *, small: bool) -> AnyLaye
     layers.append(LRScale(Diag(width), 6.0))
     for hidden in (32, 32) if small else (128, 128, 128):
         layers += [LRScale(Linear(width, hidden, init="glorot"), _lr_scale(width)), SiLU()]
-        layers += [Dropout(0.1)] * (target.kind == "category")
+        if target.kind == "category":
+            layers.append(Dropout(0.1))
         width = hidden
     layers.append(LRScale(Linear(width, target.size, init="zeros"), _lr_scale(width)))
-    return Sequential(*layers, *[Unstandardize(1)] * (target.kind == "number"))
+    return Sequential(*layers, *([Unstandardize(1)] if target.kind == "number" else []))
 
 
 def _lr_scale(inputs: int) -> float:

@@ -73,7 +73,9 @@ def suggest(
         else:
             decisions.append((repr(name), profiles[name].decide(kind, is_target=False)))
     if goal.column is None:
-        advice = f"; {option('category')} overrides this" * (len(profiles[target].counts) > 1)
+        advice = (
+            f"; {option('category')} overrides this" if len(profiles[target].counts) > 1 else ""
+        )
         raise DataError(f"{source.path}: {target!r} can't be the target: {goal.reason}{advice}")
     if not (columns := tuple(d.column for _, d in decisions if d.column)):
         reasons = "".join(f"; {name}: {d.reason}" for name, d in decisions[:3])

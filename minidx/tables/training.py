@@ -12,7 +12,7 @@ from minidx.errors import ConfigError
 from minidx.files import PathLike, failing_to
 from minidx.models.aliases import AnyModel
 from minidx.models.model import Model
-from minidx.tables.checkpoints import CheckpointFile, Stamp, checkpoint_files
+from minidx.tables.checkpoints import Stamp, checkpoint_files, save_during_fit
 from minidx.tables.config import RunConfig
 from minidx.tables.ensemble import averaged, calibrating_gain, out_of_fold
 from minidx.tables.intervals import Intervals
@@ -22,7 +22,6 @@ from minidx.tables.scores import probabilities, scored
 from minidx.tables.training_data import Examples, read_examples
 from minidx.tables.wording import Alert, Report, counted, to_stderr
 from minidx.training.history import History
-from minidx.training.trainer import add_hook
 
 # With fewer validation rows per member, early stopping overfits them and inflates their scores.
 _ENOUGH_TO_CHOOSE = 50
@@ -114,10 +113,11 @@ def train(
     if resume:
         report(f"resuming after {counted(trainers[0].epochs, 'epoch')}")
     for trainer, path in zip(trainers, files, strict=False):
-        add_hook(trainer, CheckpointFile(trainer, path))
-    for stale in () if resume else files[1:]:
-        with failing_to(f"remove {stale}"):
-            stale.unlink(missing_ok=True)
+        save_during_fit(trainer, path)
+    if not (resume):
+        for stale in files[1:]:
+            with failing_to(f"remove {stale}"):
+                stale.unlink(missing_ok=True)
     try:
         history = fit_all(config, examples, trainers, record, progress)
     except KeyboardInterrupt as interrupt:

@@ -1,56 +1,125 @@
-"""One pass over a data set, in some order, as native calls of many steps each."""
+"""One pass over the rows, in some order, as short native calls of many batches each."""
 
 import functools
 import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from minidx.models.dataset import Dataset
+from minidx.compiler.graph.program import ORDER
+from minidx.functions import arrays
+from minidx.functions.arguments import Arguments
+from minidx.functions.effects import WINDOW
+from minidx.functions.function import Function
+from minidx.functions.traced import Call, Traced
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div
-from minidx.training.call_splitter import CallSplitter
-from minidx.training.run import Run, Steps
+from minidx.training.run import Run
 
+SECONDS_A_CALL = 0.05
+"""Python sees Ctrl-C only between two native calls."""
+
+# What a call changes is backed up and checked around it, at about this speed. A large model gets
+# longer calls, so that this overhead stays at a tenth of the time.
+_BYTES_A_SECOND = 3e9
+_MOST_SECONDS_A_CALL = 1.0
 # The row order is built in pieces, so that no temporary array is as long as the data.
 _ROWS_AT_ONCE = 8192
 
 
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 class Batches:
-    """Trains on the rows of `data` that `order` lists, from the run's position on."""
+    """Runs a function whose first results are a loss and its denominator, on batches of rows.
 
-    def __init__(self, run: Run, data: Dataset, batch_size: int) -> None:
-        self._run, self.data, self.order = run, data, np.zeros(len(data), np.int64)
-        self._size = size = min(batch_size, len(data))
-        self._pace = run.paces[data.objective, size]
-        bind = functools.partial(Steps, run, data.objective, batch_size=size)
-        self._calls = CallSplitter(data, self.order, size, self._pace, bind, {}, run.buffers)
+    Position `p` reads row `order[p]`. `results` have a row for each position. Data that the back
+    end can read in place, or keep, is bound once, and other data a piece at a time.
+    """
 
-    def arrange(self, *, shuffle: bool) -> None:
-        """Set the order, which depends on the seed and the position alone."""
-        chosen, length, position = self.data.chosen, len(self.order), self._run.progress.position
+    def __init__(self, function: Function, arguments: Arguments, batch_size: int) -> None:
+        self._function, self._arguments, self._rows = function, arguments, arguments.rows
+        self._size, self.order = (
+            min(batch_size, len(self._rows)),
+            np.zeros(len(self._rows), np.int64),
+        )
+        self._template, self._shared = arguments.split()
+        self._whole: Call | None = None
+        self.results: Mapping[str, Array] = {}
+        self.arrange()
+
+    def arrange(self, shuffled_by: Run | None = None) -> None:
+        """Set the order. A shuffle depends on the run's seed and position alone."""
+        chosen, length = self._rows.chosen, len(self.order)
         pieces = [(k, min(k + _ROWS_AT_ONCE, length)) for k in range(0, length, _ROWS_AT_ONCE)]
         for start, stop in pieces:
             self.order[start:stop] = (
                 np.arange(start, stop) if chosen is None else chosen[start:stop]
             )
-        if shuffle:
-            bits = self._run.random_bits(position.epoch, position.chunk)
+        if run := shuffled_by:
+            bits = run.random_bits(run.progress.position.epoch, run.progress.position.chunk)
             for start, stop in pieces:
-                self._run.engine.backend.shuffle(self.order, bits.random_raw(stop - start), start)
+                run.backend.shuffle(self.order, bits.random_raw(stop - start), start)
 
-    def next_batch(self) -> dict[str, Array]:
-        row = self._run.progress.position.row
-        return self._calls.gather(row, row + self._size)
+    def batch_at(self, start: int) -> Arguments:
+        rows = replace(self._rows, chosen=self.order).part(slice(start, start + self._size))
+        return Arguments(rows, self._arguments.values)
 
-    def advance(self, most: int) -> Array:
-        """Take between one and `most` steps. Returns a view of each step's loss and denominator."""
-        most = min(most, self._run.steps_left_in_window)
+    def _call(self, traced: Traced, start: int, batches: int) -> tuple[Call, int, int]:
+        """The call for up to this many batches, and which of its positions to run."""
+        rows, size = self._rows, self._size
+        if not self._whole or self._whole.traced is not traced:
+            self.results = self.results or traced.executable.empty_results(len(self.order))
+            total, self._whole = rows.stored_rows * rows.row_bytes, None
+            if traced.placement.backend.takes_whole(
+                total, total <= arrays.PIECE_BYTES or rows.is_ready
+            ):
+                feeds = {name: _read_only(array) for name, array in rows.ready().items()}
+                memory = {**feeds, **self.results, ORDER: self.order}
+                steps = min(WINDOW, ceil_div(len(self.order), size))
+                self._whole = Call(traced, memory, size, steps).given(self._shared)
+        if self._whole:
+            return self._whole, start, min(start + batches * size, len(self.order))
+        batches = max(1, min(batches, arrays.PIECE_BYTES // (size * rows.row_bytes)))
+        span = slice(start, min(start + batches * size, len(self.order)))
+        memory = rows.ready(self.order[span]) | {n: a[span] for n, a in self.results.items()}
+        return Call(traced, memory, size, batches).given(self._shared), 0, span.stop - start
+
+    def take(self, start: int, most: int, done: Callable[[int, Array], None]) -> Array:
+        """Run from one to `most` batches. Gives a view of each one's loss and denominator.
+
+        `done` gets the number of rows and that view. It takes effect if the batches do.
+        """
+        traced = self._function.traced(self._template)
+        effects, size = traced.effects, self._size
+        most = min(most, effects.most_batches() if effects else WINDOW)
         while True:
-            began = time.perf_counter()
-            steps, start, stop = self._calls.at(self._run.progress.position.row, most)
-            reported = steps.take(start, stop)
-            if reported is not None:
-                self._pace.note(stop - start, began, self._run.state.dense_bytes)
-                return reported
-            # Steps are deterministic, so bisection finds the failing one, which then raises.
-            most = ceil_div(stop - start, self._size) // 2
+            began, batches = time.perf_counter(), min(most, int(traced.paces.get(size, 0) / size))
+            call, first, stop = self._call(traced, start, max(1, batches))
+            reported = call.bound.reported[: ceil_div(stop - first, size), :2]
+            if not effects:
+                call.run(first, stop, 0)
+                done(stop - first, reported)
+            elif not call.run(first, stop, 0, functools.partial(done, stop - first, reported)):
+                most = (
+                    len(reported) // 2
+                )  # steps repeat exactly, so bisection finds the failing one
+                continue
+            seconds = max(SECONDS_A_CALL, 10 * effects.bytes / _BYTES_A_SECOND if effects else 0)
+            speed = (stop - first) / max(time.perf_counter() - began, 1e-9)
+            traced.paces[size] = speed * min(seconds, _MOST_SECONDS_A_CALL)
+            return reported
+
+
+def add_losses(loss_sum: float, denominator: float, reported: Array) -> tuple[float, float]:
+    """Add batches to a mean's sums one by one, so that it doesn't matter how they were grouped."""
+    terms = np.ones((2, len(reported) + 1))
+    terms[:, 1:] = reported.T
+    terms[0] *= terms[1]
+    terms[0, 0], terms[1, 0] = loss_sum, denominator
+    sums = np.add.accumulate(terms, 1)
+    return sums.item(0, -1), sums.item(1, -1)

@@ -12,7 +12,7 @@ from minidx.training.run import Run
 
 @dataclass
 class History:
-    """The results of one call of `Trainer.fit`.
+    """The results of one call of `fit`.
 
     Args:
         loss: The mean training loss of each epoch. Each batch's loss is measured before its update.
@@ -54,9 +54,11 @@ class HistoryKeeper(Hook):
     def after_epoch(self, end: EpochEnd) -> None:
         history, best = self._history, end.progress.stopping.best_epoch
         history.loss.append(end.loss)
-        history.validation_loss += [] if end.validation_loss is None else [end.validation_loss]
-        history.metric += [] if end.metric is None else [end.metric]
+        if end.validation_loss is not None:
+            history.validation_loss.append(end.validation_loss)
+        if end.metric is not None:
+            history.metric.append(end.metric)
         history.best_epoch = None if best is None or best < self._first else best - self._first
         if self._on_epoch is not None:
-            with self._run.buffers.lent():
+            with self._run.backend.lent():
                 self._answer = self._on_epoch(history)

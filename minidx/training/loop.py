@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from minidx.shapes import Array
-from minidx.training.batches import Batches
+from minidx.training.batches import Batches, add_losses
 from minidx.training.options import NO_LIMIT
 from minidx.training.progress import Position, Progress
 from minidx.training.run import Run
@@ -20,7 +20,6 @@ class EpochEnd:
     best_weights: dict[str, Array] | None
     validation_loss: float | None = None
     metric: float | None = None
-    is_last: bool = False
 
 
 class Hook:
@@ -40,7 +39,7 @@ class Hook:
     def after_steps(self, reported: Array) -> None:
         """`reported` has the loss of each step, and its denominator."""
 
-    def judge(self, end: EpochEnd) -> None:
+    def measure(self, end: EpochEnd) -> None:
         """Fill in `end`, with no other side effects: after Ctrl-C, this is called again."""
 
     def after_epoch(self, end: EpochEnd) -> None:
@@ -61,21 +60,25 @@ def run_epochs(
     def is_stopped() -> bool:
         return any(hook.wants_stop() for hook in hooks)
 
+    def advance(rows: int, reported: Array) -> None:
+        at = run.progress.position
+        sums = add_losses(at.loss_sum, at.denominator, reported)
+        run.progress.position = Position(
+            at.epoch, at.chunk, at.row + rows, at.rows, at.fingerprint, *sums
+        )
+
     try:
-        run.is_in_loop = True
         for hook in hooks:
             hook.start()
-        with run.buffers.held():
+        with run.backend.held():
             while count and not is_stopped():
                 for batches in epoch():
-                    while run.progress.position.row < len(batches.order):
-                        reported = batches.advance(
-                            min(hook.before_steps(batches) for hook in hooks)
-                        )
+                    while (row := run.progress.position.row) < len(batches.order):
+                        most = min(hook.before_steps(batches) for hook in hooks)
+                        reported = batches.take(row, most, advance)
                         for hook in hooks:
                             hook.after_steps(reported)
                 end, count = _end_epoch(run, hooks), count - 1
-                end.is_last = not count or is_stopped()
                 for hook in hooks:
                     hook.after_epoch(end)
         stopped = is_stopped()
@@ -85,8 +88,6 @@ def run_epochs(
         for hook in hooks:
             hook.interrupted(interrupt)
         raise
-    finally:
-        run.is_in_loop = False
     return stopped
 
 
@@ -96,6 +97,6 @@ def _end_epoch(run: Run, hooks: Sequence[Hook]) -> EpochEnd:
     draft.position = Position(position.epoch + 1)
     end = EpochEnd(position.epoch, position.mean_loss, draft, run.best_weights)
     for hook in hooks:
-        hook.judge(end)
+        hook.measure(end)
     run.progress, run.best_weights = end.progress, end.best_weights
     return end

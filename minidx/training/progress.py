@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from minidx.config.rules import NON_NEGATIVE, WHOLE
+
 
 @dataclass
 class Position:
@@ -46,10 +48,7 @@ class BestSoFar:
 
 @dataclass
 class Progress:
-    """The counters of a run. `steps` counts the updates, and `rate_scale` scales the learning rate.
-
-    Fields that belong together are assigned in one statement, which Ctrl-C can't split.
-    """
+    """A run's counters. `steps` counts the updates, and `rate_scale` scales the learning rate."""
 
     seed: int
     steps: int
@@ -57,6 +56,12 @@ class Progress:
     position: Position
     plateau: BestSoFar
     stopping: BestSoFar
+
+    def check(self) -> None:
+        WHOLE.check("steps", self.steps)
+        for name in ("epoch", "chunk", "row"):
+            WHOLE.check(name, getattr(self.position, name))
+        NON_NEGATIVE.check("rate_scale", self.rate_scale)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Progress":

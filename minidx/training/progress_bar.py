@@ -1,35 +1,36 @@
-"""The progress bar of `fit`."""
+"""The progress bar."""
 
 import sys
+from typing import Any
 
 from minidx.shapes import Array
 from minidx.training.loop import EpochEnd, Hook
 from minidx.training.run import Run
 
 
-def is_watched() -> bool:
-    """Whether standard error is a terminal, or this is a notebook."""
+def shows_bar(progress: bool | None) -> bool:
+    """By default, whether standard error is a terminal, or this is a notebook."""
+    if progress is not None:
+        return progress
     ipython = sys.modules.get("IPython")
     if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
         return True
     return hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
 
 
-class ProgressBar(Hook):
+def progress_bar(steps: int | None, label: str = "") -> Any:
+    from tqdm.auto import tqdm
+
+    return tqdm(desc=label, total=steps, unit="step", miniters=1, dynamic_ncols=True)
+
+
+class EpochBar(Hook):
     """Counts steps, of which there are `total` if that is known, and shows the last losses."""
 
     def __init__(self, run: Run, epochs: int, total: int | None) -> None:
-        from tqdm.auto import tqdm
-
         first_epoch = run.progress.position.epoch
         self._run, self._last, self._has_epoch = run, first_epoch + epochs, False
-        self._bar = tqdm(
-            desc=self._label(first_epoch + 1),
-            total=total,
-            unit="step",
-            miniters=1,
-            dynamic_ncols=True,
-        )
+        self._bar = progress_bar(total, self._label(first_epoch + 1))
 
     def _label(self, epoch: int) -> str:
         return f"epoch {min(epoch, self._last)}/{self._last}"

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import time
-from collections import defaultdict
 from contextlib import suppress
 
 import numpy as np
@@ -13,14 +12,12 @@ import numpy as np
 from minidx.errors import ConfigError, DataError
 from minidx.files import failing_to
 from minidx.gradients import Gradients
-from minidx.layers.scope import PARAMS
-from minidx.models.objective import GRADS
 from minidx.shapes import Array
 from minidx.training import record
-from minidx.training.batches import Batches
+from minidx.training.batches import Batches, add_losses
 from minidx.training.loop import EpochEnd, Hook
 from minidx.training.options import NO_LIMIT, Recording, Timer
-from minidx.training.run import Run, add_losses
+from minidx.training.run import Run
 
 
 def _finite(value: float | None) -> float | None:
@@ -42,7 +39,7 @@ class Recorder(Hook):
         self._lines = Timer(settings.every, run.progress.steps)
         self._snapshots = None if every is None else Timer(every, run.progress.steps)
         self._sums = 0.0, 0.0
-        self._grads: dict[int, Array] = {}
+        self._grads: dict[int, dict[str, tuple[Array, ...]]] = {}
         self._writing = functools.partial(failing_to, f"write the record {self._path}", DataError)
         with self._writing():
             self._ends_torn = self._check_earlier_lines()
@@ -68,7 +65,8 @@ class Recorder(Hook):
             self._file.flush()
 
     def start(self) -> None:
-        self._file.write(b"\n" * self._ends_torn)  # flushed with the line below
+        if self._ends_torn:
+            self._file.write(b"\n")  # flushed with the line below
         self._write(record.START, format=record.FORMAT, format_version=record.FORMAT_VERSION)
         if not self._run.progress.steps:
             self._snapshot()
@@ -78,45 +76,34 @@ class Recorder(Hook):
         if lines.step == NO_LIMIT and lines.is_due(step):
             lines.step = step + 2
         if lines.step - step <= 2:
-            self._probe(batches)
+            self._grads = {k: v for k, v in self._grads.items() if k == step - 1}
+            self._grads[step] = self._run.gradients(
+                batches.batch_at(self._run.progress.position.row)
+            )
             return 1
         next_snapshot = NO_LIMIT if self._snapshots is None else self._snapshots.step
         return max(1, min(lines.step - 2, next_snapshot) - step)
-
-    def _probe(self, batches: Batches) -> None:
-        """Keep the gradients that the next step will see: the same batch, the same masks."""
-        engine, step, batch = self._run.engine, self._run.progress.steps, batches.next_batch()
-        compiled, flat = engine.gradient_pass(batches.data.objective), engine.zero_grads()
-        rows = len(next(iter(batch.values())))
-        engine.run_batch(compiled, {**batch, GRADS: flat}, rows, self._run.progress.seed, step)
-        self._grads = {k: v for k, v in self._grads.items() if k == step - 1} | {step: flat}
 
     def after_steps(self, reported: Array) -> None:
         step = self._run.progress.steps
         self._sums = add_losses(*self._sums, reported)
         if step >= self._lines.step:
-            self._write_step(self._grads[step - 1], self._grads.get(step - 2))
+            self._write_step(step)
             self._sums = 0.0, 0.0
             self._lines.restart(step)
         if self._snapshots is not None and self._snapshots.is_due(step):
             self._snapshot()
 
-    def _write_step(self, flat: Array, before: Array | None) -> None:
-        traced = self._run.engine.traced
-        by_layer = defaultdict(list)
-        for name, variable in traced.variables.items():
-            if variable.place.arena == PARAMS and not variable.frozen:
-                layer = name.rpartition(".")[0] or type(traced.net).__name__
-                by_layer[layer].append(variable.place.slot.view(flat))
-        norms = {name: Gradients.of(tuple(arrays)).norm() for name, arrays in by_layer.items()}
-        # Padding is zero in both, so the flat buffers have the cosine of the gradients.
-        cosine = (
-            None if before is None else Gradients.of(flat).cosine_similarity(Gradients.of(before))
-        )
+    def _write_step(self, step: int) -> None:
+        norms = {
+            name: Gradients.of(arrays).norm() for name, arrays in self._grads[step - 1].items()
+        }
+        last, before = (Gradients.of((*self._grads.get(step - k, {}).values(),)) for k in (1, 2))
+        cosine = last.cosine_similarity(before) if before.size else None
         self._write(
             "step",
             loss=_finite(self._sums[0] / (self._sums[1] or 1)),
-            rate=_finite(self._run.rate(self._run.progress.steps - 1)),
+            rate=_finite(self._run.rate(step - 1)),
             grad_norms={name: _finite(norm) for name, norm in norms.items()},
             cosine=_finite(cosine),
         )
@@ -130,8 +117,7 @@ class Recorder(Hook):
 
     def _snapshot(self) -> None:
         if self._snapshots is not None:
-            self._run.buffers.fetch()
-            state = self._run.engine.state_dict()
+            state = self._run.weights()
             self._write("weights", weights={name: _shortest(a) for name, a in state.items()})
             self._snapshots.restart(self._run.progress.steps)
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from minidx.shapes import Array
 from minidx.shapes.nested import T
 from minidx.training.loop import Hook
+from minidx.training.progress_bar import progress_bar
 
 
 class _Shared(Hook):
@@ -25,9 +26,7 @@ def side_by_side(runs: Sequence[Callable[[Hook], T]], workers: int, steps: int |
     with ExitStack() as resources:
         hook = _Shared(lambda _: None)
         if steps is not None:
-            from tqdm.auto import tqdm
-
-            bar = tqdm(desc=f"{len(runs)} members", total=steps, unit="step", dynamic_ncols=True)
+            bar = progress_bar(steps, f"{len(runs)} members")
             hook = _Shared(resources.enter_context(bar).update)
         if workers == 1:
             return [run(hook) for run in runs]

@@ -1,17 +1,21 @@
 """Where the batches of `fit` come from: arrays, or chunks that are checked as they come."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike
 
 from minidx.errors import ConfigError, DataError, ShapeError
-from minidx.models.arrays import check_columns
-from minidx.models.dataset import Dataset
+from minidx.functions.arguments import Arguments
+from minidx.functions.arrays import check_columns
+from minidx.functions.function import Function
+from minidx.models.dataset import Dataset, dataset
 from minidx.models.model import Data
 from minidx.shapes.nested import leaves
 from minidx.shapes.strides import ceil_div
 from minidx.training.batches import Batches
+from minidx.training.model_run import ModelRun
 from minidx.training.progress import Position
 from minidx.training.run import Run
 
@@ -21,7 +25,9 @@ Chunk: TypeAlias = tuple[Data, Data] | tuple[Data, Data, ArrayLike]
 Chunks: TypeAlias = Iterable[Chunk] | Callable[[], Iterable[Chunk]]
 
 
-def checked_chunk(run: Run, chunk: object, where: str, columns: tuple[str, ...] | None) -> Dataset:
+def checked_chunk(
+    run: ModelRun, chunk: object, where: str, columns: tuple[str, ...] | None
+) -> Dataset:
     if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
         found = f" of {len(chunk)}" if isinstance(chunk, tuple | list) else ""
         raise DataError(
@@ -30,7 +36,7 @@ def checked_chunk(run: Run, chunk: object, where: str, columns: tuple[str, ...] 
         )
     try:
         check_columns(columns, chunk[0])
-        return run.engine.dataset(run.loss, *chunk).with_small_arrays_ready()
+        return dataset(run.engine, run.required_loss(), *chunk).with_small_arrays_ready()
     except (DataError, ShapeError) as error:
         raise type(error)(f"in {where}, {error}") from None
 
@@ -44,21 +50,20 @@ def _position_in(run: Run, rows: int, fingerprint: int, shuffle: bool) -> Positi
 
 
 class ArraySource:
-    def __init__(self, run: Run, data: Dataset, batch_size: int, shuffle: bool) -> None:
-        self._run, self._data, self._size, self._shuffle = run, data, batch_size, shuffle
-        self._batches = Batches(run, data, batch_size)
-        self.columns, self.fingerprint = data.columns, data.fingerprint()
+    def __init__(
+        self, run: Run, step: Function, data: Arguments, batch_size: int, shuffle: bool
+    ) -> None:
+        self._run, self._data, self._size, self._shuffle = run, data.rows, batch_size, shuffle
+        self._batches, self.fingerprint = Batches(step, data, batch_size), data.rows.fingerprint()
 
     def _position(self) -> Position:
         return _position_in(self._run, len(self._data), self.fingerprint, self._shuffle)
 
     def epoch(self) -> Iterable[Batches]:
         self._run.progress.position = self._position()
-        self._batches.arrange(shuffle=self._shuffle)
+        if self._shuffle:
+            self._batches.arrange(self._run)
         return [self._batches]
-
-    def for_statistics(self) -> Iterable[Dataset]:
-        return [self._data]
 
     def total_steps(self, epochs: int) -> int | None:
         first = ceil_div(len(self._data) - self._position().row, self._size)
@@ -70,7 +75,15 @@ class ChunkSource:
 
     fingerprint = None
 
-    def __init__(self, run: Run, chunks: Any, epochs: int, batch_size: int, shuffle: bool) -> None:
+    def __init__(
+        self,
+        run: ModelRun,
+        step: Function,
+        chunks: Any,
+        epochs: int,
+        batch_size: int,
+        shuffle: bool,
+    ) -> None:
         if hasattr(chunks, "shape") or not (isinstance(chunks, Iterable) or callable(chunks)):
             raise DataError("fit needs y, unless x is an iterable of chunks (x, y)")
         if isinstance(chunks, tuple) and chunks and hasattr(chunks[0], "shape"):
@@ -82,6 +95,7 @@ class ChunkSource:
                 "list, or the function that makes the iterator"
             )
         self._run, self._chunks, self._size, self._shuffle = run, chunks, batch_size, shuffle
+        self._step = step
         self.columns: tuple[str, ...] | None = None
         self._opened: tuple[Dataset, Iterator[Dataset]] | None = None
         self._opened = self._open()
@@ -114,7 +128,7 @@ class ChunkSource:
         run, chunks = self._run, enumerate(self)
         while True:
             # The user's code makes each chunk, and may use the weights, as self-play does.
-            with run.buffers.lent():
+            with run.backend.lent():
                 index, data = next(chunks, (0, None))
             if data is None:
                 return
@@ -122,11 +136,12 @@ class ChunkSource:
                 run.progress.position = _position_in(
                     run, len(data), data.fingerprint(), self._shuffle
                 )
-            if index == (position := run.progress.position).chunk:
-                batches = Batches(run, data, self._size)
-                batches.arrange(shuffle=self._shuffle)
+            if index == run.progress.position.chunk:
+                batches = Batches(self._step, data.arguments(), self._size)
+                if self._shuffle:
+                    batches.arrange(run)
                 yield batches
-                position.chunk, position.row = index + 1, 0
+                run.progress.position = replace(run.progress.position, chunk=index + 1, row=0)
 
     def total_steps(self, epochs: int) -> int | None:
         return None

@@ -12,39 +12,68 @@ from minidx import ops
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.program import Program, stored
-from minidx.compiler.graph.tensor import Tensor, constant, elementwise, reshape, topological
+from minidx.compiler.graph.tensor import (
+    Tensor,
+    constant,
+    elementwise,
+    reshape,
+    topological,
+    transposition,
+)
 from minidx.errors import ConfigError
-from minidx.layers.scope import PARAMS, Lookup
-from minidx.models.objective import GRADS
-from minidx.ops.products import checked_indices
+from minidx.ops.products import checked_indices, selected_from
+
+GRADS = "grads"
+"""The arena of the gradients, in the graph of a rule."""
 
 
-def _without_padding(lookup: Lookup) -> Tensor:
+def _scatters(grad: Tensor, is_transposed: bool = False) -> list[Tensor] | None:
+    """The gradient of each lookup in a table, if the table's gradient is just their sum."""
+    if grad.op == opset.Elementwise("add"):
+        first, second = (_scatters(term, is_transposed) for term in grad.inputs)
+        return first and second and first + second
+    if is_transposed:
+        return [grad] if grad.op == opset.Scatter() and grad.inputs[1].shape[-1] == 1 else None
+    is_flipped = isinstance(grad.op, opset.Reshape) and 1 in grad.shape
+    return _scatters(grad.inputs[0], True) if is_flipped or transposition(grad) == [1, 0] else None
+
+
+def _without_padding(indices: Tensor, padding: int | None) -> Tensor:
     """The indices as a column, with -1 for the padding. Floats would round large ones."""
-    indices = reshape(lookup.indices, (math.prod(lookup.indices.shape), 1))
-    if lookup.padding is None:
+    indices = reshape(indices, (math.prod(indices.shape), 1))
+    if padding is None:
         return indices
 
     def integer(function: opset.FunctionName, a: Tensor, b: int) -> Tensor:
         return elementwise(function, a, constant(b, dtype="int32"), dtype="int32")
 
-    is_padding = ops.equal(integer("xor", indices, lookup.padding), 0)
-    shift = integer("mul", elementwise("to_index", is_padding, dtype="int32"), -1 - lookup.padding)
+    is_padding = ops.equal(integer("xor", indices, padding), 0)
+    shift = integer("mul", elementwise("to_index", is_padding, dtype="int32"), -1 - padding)
     return elementwise("add", indices, shift, dtype="int32")
 
 
 class NamedRows:
-    """The entries of a batch in one table: an index and a gradient for each lookup."""
+    """The entries of a batch in one table: an index and a gradient for each lookup.
 
-    def __init__(self, lookups: Sequence[Lookup], grads: Sequence[Tensor]) -> None:
-        count, width = lookups[0].table.tensor.shape
-        columns = [*map(_without_padding, lookups)]
+    If the indices `are_inputs`, they are known before the program runs.
+    """
+
+    def __init__(self, scatters: Sequence[Tensor], padding: int | None) -> None:
+        width, self._count = scatters[0].shape
+        self.are_inputs = all(selected_from(scatter.inputs[1]) is not None for scatter in scatters)
+        columns = [_without_padding(scatter.inputs[1].inputs[0], padding) for scatter in scatters]
         shape = (sum(column.shape[0] for column in columns), 1)
-        joined = Tensor(opset.Concat(0), tuple(columns), shape, True, dtype="int32")
-        self._indices = checked_indices(joined if len(columns) > 1 else columns[0], count, -1)
-        self._count = count
-        parts = [ops.reshape(grad, (-1, width)) for grad in grads]
-        self.grad = self._totals(ops.concat(parts, 0) if len(parts) > 1 else parts[0])
+        joined = Tensor(opset.Concat(0), tuple(columns), shape, True, "int32")
+        self._indices = checked_indices(joined if len(columns) > 1 else columns[0], self._count, -1)
+        parts = [ops.reshape(scatter.inputs[0], (-1, width)) for scatter in scatters]
+        self.grad = self._totals(ops.concat(parts, 0))
+        self._ones = ops.broadcast_to(ops.splat(constant(1)), shape)
+        counts = Tensor(opset.Scatter(), (self._ones, self._indices), (1, self._count), False)
+        self.mask = ops.transpose(counts)
+
+    @classmethod
+    def of_gradient(cls, grad: Tensor, padding: int | None) -> "NamedRows | None":
+        return cls(scatters, padding) if (scatters := _scatters(grad)) else None
 
     def _gathered(self, columns: Tensor) -> Tensor:
         shape = (self._indices.shape[0], columns.shape[0])
@@ -60,7 +89,7 @@ class NamedRows:
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of `values` over the named rows, counting each row once."""
-        repeats = self._totals(ops.broadcast_to(ops.splat(constant(1)), self._indices.shape))
+        repeats = self._totals(self._ones)
         return ops.batch_sum(ops.sum(ops.where(repeats > 0, values / repeats, 0)))
 
     def put(self, place: Stored, values: Tensor) -> Tensor:
@@ -73,26 +102,27 @@ class NamedRows:
 
 
 def sparse_values(
-    writes: Mapping[Stored, Tensor], weights: Collection[Tensor], optimizer: object
+    writes: Mapping[Stored, Tensor], names: Collection[str], optimizer: object
 ) -> dict[Tensor, str]:
     """The nodes of an update that have a value for each element of a sparse table, with its name.
 
-    `weights` are those tables as the optimizer got them. Refuses a rule that needs other rows.
+    Refuses a rule that needs other rows than the named ones.
     """
-    names = {node.op.name for node in weights if isinstance(node.op, Stored)}
     tables: dict[Tensor, str] = {}
     has_old_values: set[Tensor] = set()
     for node in topological(writes.values()):
         if isinstance(op := node.op, Stored):
-            if op.name in names and (node in weights or op.arena != PARAMS):
+            if op.name in names and node.shape:
                 tables[node] = op.name
-                has_old_values.update([] if op.arena == GRADS else [node])
+                if op.arena != GRADS:
+                    has_old_values.add(node)
         elif sources := {tables[operand] for operand in node.inputs if operand in tables}:
             others = [operand for operand in node.inputs if operand not in tables]
             is_old, name = not has_old_values.isdisjoint(node.inputs), sources.pop()
             if isinstance(op, opset.Elementwise) and not (sources or any(x.shape for x in others)):
                 tables[node] = name
-                has_old_values.update([node] if is_old else [])
+                if is_old:
+                    has_old_values.add(node)
             elif op != opset.Reduce("sum", (0, 1)) or is_old:
                 raise ConfigError(
                     f"{name!r} is sparse, so a step sees only the rows that its batch looks up, "

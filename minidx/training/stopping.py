@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from minidx.errors import ConfigError
 from minidx.training.loop import EpochEnd, Hook
+from minidx.training.model_run import ModelRun
 from minidx.training.options import EarlyStopping, Patience, Plateau
 from minidx.training.progress import BestSoFar
-from minidx.training.run import Run
 
 
 def _after(best: BestSoFar, end: EpochEnd, rule: Patience) -> BestSoFar:
@@ -21,7 +21,7 @@ class StoppingPolicy(Hook):
 
     def __init__(
         self,
-        run: Run,
+        run: ModelRun,
         stopping: EarlyStopping | None,
         plateau: Plateau | None,
         rows: int | None,
@@ -30,10 +30,10 @@ class StoppingPolicy(Hook):
         for rule in (stopping, plateau):
             if rule is not None and rule.monitor == "metric" and not has_metric:
                 raise ConfigError(f"{rule!r} watches the metric, so fit needs metric=...")
-        if plateau is not None and not run.uses_rate_scale:
+        if plateau is not None and "rate_scale" not in run.rule.uses:
             raise ConfigError(
-                f"Plateau can't lower the learning rate of {run.optimizer!r}; an optimizer must "
-                "get it from step.learning_rate(...), and have weights to update"
+                f"Plateau can't lower the learning rate of {run.rule.optimizer!r}; an optimizer "
+                "must get it from step.learning_rate(...), and have weights to update"
             )
         self._run, self._stopping, self._plateau, self._rows = run, stopping, plateau, rows
 
@@ -53,7 +53,7 @@ class StoppingPolicy(Hook):
         rule = self._stopping
         return rule is not None and self._run.progress.stopping.stalled >= rule.patience
 
-    def judge(self, end: EpochEnd) -> None:
+    def measure(self, end: EpochEnd) -> None:
         draft, scale = end.progress, end.progress.rate_scale
         if (plateau := self._plateau) is not None:
             draft.plateau = _after(draft.plateau, end, plateau)
@@ -63,11 +63,11 @@ class StoppingPolicy(Hook):
         if self._stopping is not None:
             draft.stopping = _after(draft.stopping, end, self._stopping)
             if draft.stopping.best_epoch == end.number:
-                end.best_weights = self._run.copy_weights() if self._stopping.restore_best else None
+                end.best_weights = self._run.weights() if self._stopping.restore_best else None
 
     def finish(self) -> None:
         """Bring back the best weights, and forget them."""
         run = self._run
         if self._stopping is not None and self._stopping.restore_best and run.best_weights:
-            run.restore_weights(run.best_weights)
+            run.engine.assign(run.best_weights)
         run.progress.stopping, run.best_weights = BestSoFar(), None

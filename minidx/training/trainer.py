@@ -3,92 +3,108 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any, Generic, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidx.config import cached_property
-from minidx.config.rules import COUNT, FLAG, NUMBER, WHOLE, Rule, instance_of, optional
+from minidx.compiler import tracer
+from minidx.compiler.graph.tensor import Tensor
+from minidx.config.rules import NUMBER, WHOLE, Rule, instance_of, optional
 from minidx.errors import CheckpointError, ConfigError, DataError
 from minidx.files import PathLike
+from minidx.functions.arguments import Arguments
+from minidx.functions.function import Function
+from minidx.functions.rows import Rows
 from minidx.gradients import Gradients
 from minidx.layers.base import AnyLayer, G, In, Layer, Out
 from minidx.losses import Loss
-from minidx.models import file
+from minidx.models import file, passes
 from minidx.models.aliases import AnyModel
+from minidx.models.dataset import dataset
 from minidx.models.loading import TRAINER, blaming, model_from
-from minidx.models.model import Data, Model, engine_of
-from minidx.models.objective import GRADS, check_loss
-from minidx.models.staging import Staging
+from minidx.models.model import Data, Model, Tensors, engine_of
+from minidx.models.objective import check_loss
 from minidx.models.statistics import learn_from_first_data
 from minidx.optimizers.base import Optimizer
 from minidx.serialization.class_names import ClassFinder
 from minidx.serialization.reading import from_data
 from minidx.serialization.text import parse_as
-from minidx.shapes import Array
-from minidx.training import checkpoints as checkpoint
-from minidx.training.history import History, HistoryKeeper
-from minidx.training.loop import Hook, run_epochs
+from minidx.training.checkpoints import latest
+from minidx.training.fit import Fit
+from minidx.training.history import History
+from minidx.training.loop import Hook
+from minidx.training.model_run import ModelRun, Section, mean_of
 from minidx.training.options import Checkpoints, EarlyStopping, Plateau, Recording
 from minidx.training.progress import Progress
-from minidx.training.progress_bar import ProgressBar, is_watched
-from minidx.training.recorder import Recorder
-from minidx.training.run import Run, Steps, negative_loss_error
 from minidx.training.sources import ArraySource, Chunk, Chunks, ChunkSource, checked_chunk
 from minidx.training.stopping import StoppingPolicy
-from minidx.training.update import GIVEN_LOSS
 from minidx.training.validation import HeldRows, Metric, Validation, split
 
-_OPTIONS = {
-    "metric": optional(Rule("a function, such as minidx.metrics.accuracy", callable)),
-    "early_stopping": optional(instance_of(EarlyStopping)),
-    "plateau": optional(instance_of(Plateau)),
-    "on_epoch": optional(Rule("a function of the history", callable)),
-    "checkpoints": optional(instance_of(Checkpoints)),
-    "record": optional(instance_of(Recording)),
-    "progress": optional(FLAG),
-}
+_METRIC = optional(Rule("a function, such as minidx.metrics.accuracy", callable))
+
+
+def _read_step(run: ModelRun, x: object, y: object, weight: object) -> Arguments:
+    data = dataset(run.engine, run.required_loss(), x, y, weight)
+    learn_from_first_data(run.engine, lambda: [data], data.columns)
+    return data.arguments()
+
+
+def _read_apply(run: ModelRun, grads: object, loss: float | None) -> Arguments:
+    own = passes.like_params(run.engine, grads)
+    for leaf in own.leaves():
+        if not (np.abs(leaf.array) <= np.finfo(run.engine.dtype).max).all():
+            raise DataError(f"the gradients hold NaN or infinity at {list(leaf.path)}")
+    return Arguments(Rows({}, {}), (own, None if loss is None else float(loss)))
 
 
 class Trainer(Generic[In, Out, G]):
     """Trains a model in place, and keeps the optimizer's state between calls.
 
     `fit` trains for whole epochs, `step` makes one update from one batch, and `apply` makes one
-    update from gradients that you computed.
+    update from gradients that you computed. In a compiled function, `minimize` makes one update
+    from any loss.
 
     Args:
         model: The model to train, from `net.build()` or `minidx.load`. It is not copied.
-        loss: A loss object, such as `CrossEntropy()`.
+        loss: A loss object, such as `CrossEntropy()`. Only `fit` and `step` need one.
         optimizer: An optimizer, such as `Adam(1e-3)`.
         seed: The seed for shuffling, for dropout and for the validation split.
     """
 
     @overload
     def __init__(
-        self, model: Model[In, Out, G], loss: Loss, optimizer: Optimizer, seed: int = 0
+        self, model: Model[In, Out, G], loss: Loss | None, optimizer: Optimizer, seed: int = 0
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, model: Model[In, Out, G], *, optimizer: Optimizer, seed: int = 0
     ) -> None: ...
     @overload  # for a model that is one of several
     def __init__(
         self: Trainer[Any, Any, Any],
         model: AnyModel,
-        loss: Loss,
+        loss: Loss | None,
         optimizer: Optimizer,
         seed: int = 0,
     ) -> None: ...
-    def __init__(self, model: AnyModel, loss: Loss, optimizer: Optimizer, seed: int = 0) -> None:
+    def __init__(
+        self, model: AnyModel, loss: Loss | None = None, optimizer: Any = None, seed: int = 0
+    ) -> None:
         if not isinstance(model, Model):
             raise ConfigError(f"Trainer needs a model, not {model!r}; call net.build() first")
-        check_loss(loss, engine_of(model).traced.training)
+        if isinstance(loss, Optimizer):
+            raise ConfigError(f"{loss!r} is not a loss; write Trainer(model, optimizer=...)")
+        if loss is not None:
+            check_loss(loss, engine_of(model).traced.training)
         instance_of(Optimizer).check("optimizer", optimizer)
         WHOLE.check("seed", seed)
         self._model: Model[In, Out, G] = model
-        self._run = Run(engine_of(model), loss, optimizer, int(seed))
-        self._staging = Staging[Steps](self._run.engine)
+        self._run = run = ModelRun(engine_of(model), loss, optimizer, int(seed))
+        self._step = Function(run.step, functools.partial(_read_step, run))
+        self._apply = Function(run.apply, functools.partial(_read_apply, run))
         self._hooks: list[Hook] = []
 
     @property
@@ -97,8 +113,8 @@ class Trainer(Generic[In, Out, G]):
         return self._model
 
     @property
-    def loss(self) -> Loss:
-        """The loss function."""
+    def loss(self) -> Loss | Any:
+        """The loss function, or `None`."""
         return self._run.loss
 
     @property
@@ -108,10 +124,11 @@ class Trainer(Generic[In, Out, G]):
         To change the learning rate or another option, assign an optimizer of the same class. The
         existing state, such as Adam's moments, is kept. Any additional state starts at 0.
         """
-        return self._run.optimizer
+        return self._run.rule.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
+        tracer.refuse("setting trainer.optimizer")
         if type(optimizer) is not type(self.optimizer):
             raise ConfigError(
                 f"the optimizer must stay a {type(self.optimizer).__name__}, whose state is kept, "
@@ -122,11 +139,13 @@ class Trainer(Generic[In, Out, G]):
     @property
     def steps(self) -> int:
         """The number of updates so far, over all calls."""
+        tracer.refuse("trainer.steps or learning_rate")
         return self._run.progress.steps
 
     @property
     def epochs(self) -> int:
         """The number of completed epochs, over all calls of `fit`."""
+        tracer.refuse("trainer.epochs")
         return self._run.progress.position.epoch
 
     @property
@@ -137,7 +156,27 @@ class Trainer(Generic[In, Out, G]):
         """
         return self._run.rate(self.steps)
 
-    def step(self, x: Data, y: Data, *, sample_weight: ArrayLike | None = None) -> float:
+    def minimize(self, loss: Tensor) -> Tensor:
+        """Make one update that lowers the mean of `loss` over the rows, in a compiled function.
+
+        It also stores the statistics, such as BatchNorm's, of the model's calls with
+        `training=True` that the loss used.
+
+        Args:
+            loss: A tensor of one element, computed from the model's output or its parameters.
+
+        Returns:
+            That mean, before the update.
+        """
+        tracer.required("trainer.minimize")
+        self._run.minimize(mean := mean_of("minimize needs a loss that is", loss))
+        return mean
+
+    @overload
+    def step(self, x: Data, y: Data, *, sample_weight: ArrayLike | None = None) -> float: ...  # type: ignore[overload-overlap]
+    @overload
+    def step(self, x: Tensors, y: Tensors, *, sample_weight: Tensor | None = None) -> Tensor: ...
+    def step(self, x: Any, y: Any, *, sample_weight: Any = None) -> Any:
         """Make one update from one batch.
 
         Args:
@@ -151,26 +190,9 @@ class Trainer(Generic[In, Out, G]):
         Raises:
             DivergenceError: The step produced NaN or infinity. The step is undone.
         """
-        run, given = self._run, (x, y, sample_weight)
-        if (stage := self._staging.cached(None, given)) is None:
-            data = run.engine.dataset(run.loss, *given)
-            learn_from_first_data(run.engine, lambda: [data], data.columns)
-            bind = functools.partial(Steps, run, data.objective, batch_size=len(data))
-            stage = self._staging.checked(None, given, data, bind)
-        try:
-            return stage.call.take_one()
-        finally:
-            stage.idle.append(stage)
+        return self._step.call(x, y, sample_weight)[0]
 
-    @cached_property
-    def _applying(self) -> tuple[Gradients, Array, Array, Steps]:
-        """Buffers for the user's gradients and loss, and the update that reads them."""
-        engine, flat = self._run.engine, self._run.engine.zero_grads()
-        loss = np.zeros(1, engine.dtype)
-        steps = Steps(self._run, None, {GRADS: flat, GIVEN_LOSS.arena: loss}, 1)
-        return engine.traced.tree(flat), flat, loss, steps
-
-    def apply(self, grads: G, loss: float | None = None) -> None:
+    def apply(self, grads: G, loss: float | Tensor | None = None) -> None:
         """Make one update from gradients that you computed or merged.
 
         Statistics, such as BatchNorm's, are not updated; `Model.update_statistics` does that.
@@ -189,20 +211,9 @@ class Trainer(Generic[In, Out, G]):
             raise ConfigError(
                 "apply takes gradients, not a plain tuple: loss, grads = model.loss_and_grads(...)"
             )
-        optional(NUMBER).check("loss", loss)
-        if loss is None and self._run.needs_loss:
-            raise ConfigError(f"{type(self.optimizer).__name__} needs the loss: apply(grads, loss)")
-        if loss is not None and loss < 0 and self.optimizer._scales_with_loss:
-            raise negative_loss_error(self.optimizer, f"the loss is {loss}")
-        self._run.engine.check_statistics()
-        given_grads, flat, given_loss, steps = self._applying
-        with np.errstate(over="ignore"):
-            given_grads.assign(grads)
-            given_loss[0] = math.nan if loss is None else loss
-        for leaf in () if np.isfinite(flat).all() else given_grads.leaves():
-            if not np.isfinite(leaf.array).all():
-                raise DataError(f"the gradients hold NaN or infinity at {list(leaf.path)}")
-        steps.take_one()
+        if loss is not None and not isinstance(loss, Tensor):
+            NUMBER.check("loss", loss)
+        self._apply.call(grads, loss)
 
     def fit(
         self,
@@ -261,16 +272,13 @@ class Trainer(Generic[In, Out, G]):
             DivergenceError: A step produced NaN or infinity. The model keeps the weights from
                 before that step.
         """
-        WHOLE.check("epochs", epochs)
-        COUNT.check("batch_size", batch_size)
-        FLAG.check("shuffle", shuffle)
-        options = (metric, early_stopping, plateau, on_epoch, checkpoints, record, progress)
-        for (name, rule), value in zip(_OPTIONS.items(), options, strict=True):
-            if value is not None:
-                rule.check(name, value)
+        fit = Fit(epochs, batch_size, shuffle, on_epoch, checkpoints, record, progress)
+        _METRIC.check("metric", metric)
+        optional(instance_of(EarlyStopping)).check("early_stopping", early_stopping)
+        optional(instance_of(Plateau)).check("plateau", plateau)
         if metric is not None and validation is None:
             raise ConfigError("metric is measured on validation rows; pass validation=... too")
-        run, epochs, held = self._run, int(epochs), None
+        run, loss, held = self._run, self._run.required_loss(), None
         source: ArraySource | ChunkSource
         if y is None:
             if not isinstance(validation, tuple | list | None):
@@ -280,32 +288,27 @@ class Trainer(Generic[In, Out, G]):
                     "sample_weight can't be used with chunks; put the weights in each chunk, as "
                     "(x, y, sample_weight)"
                 )
-            source = ChunkSource(run, x, epochs, int(batch_size), shuffle)
+            source = ChunkSource(run, self._step, x, fit.epochs, fit.batch_size, shuffle)
+            chunks, columns = source.for_statistics, source.columns
         else:
-            data = run.engine.dataset(run.loss, x, y, sample_weight).with_small_arrays_ready()
+            data = dataset(run.engine, loss, x, y, sample_weight).with_small_arrays_ready()
             if not isinstance(validation, tuple | list | None):
                 data, held = split(data, validation, run.progress.seed)
-            source = ArraySource(run, data, int(batch_size), shuffle)
-        history = History(validation_rows=None if held is None else np.array(held.chosen))
+                fit.history.validation_rows = np.array(held.chosen)
+            source = ArraySource(run, self._step, data.arguments(), fit.batch_size, shuffle)
+            chunks, columns = [data].copy, data.columns
         if isinstance(validation, tuple | list):
-            held = checked_chunk(run, validation, "validation", source.columns)
-
+            held = checked_chunk(run, validation, "validation", columns)
         watched = source.fingerprint if held is None else held.fingerprint()
-        hooks: list[Hook] = [] if held is None else [Validation(run, held, metric)]
-        hooks.append(StoppingPolicy(run, early_stopping, plateau, watched, metric is not None))
-        if checkpoints is not None:
-            hooks.append(checkpoint.Saver(checkpoints, run))
-        with ExitStack() as resources:
-            if record is not None:
-                hooks.append(resources.enter_context(closing(Recorder(record, run))))
-            # Every argument has been checked. Only from here on may the model change.
-            learn_from_first_data(run.engine, source.for_statistics, source.columns)
-            if is_watched() if progress is None else progress:
-                bar = ProgressBar(run, epochs, source.total_steps(epochs))
-                hooks.append(resources.enter_context(closing(bar)))
-            hooks += [HistoryKeeper(run, history, on_epoch), *self._hooks]
-            history.stopped_early = run_epochs(run, source.epoch, epochs, hooks)
-        return history
+        hooks = [
+            *self._hooks,
+            StoppingPolicy(run, early_stopping, plateau, watched, metric is not None),
+        ]
+        if held is not None:
+            hooks.insert(0, Validation(run.engine, held, metric))
+        return fit.run(
+            run, source, hooks, lambda: learn_from_first_data(run.engine, chunks, columns)
+        )
 
     def save(self, path: PathLike) -> None:
         """Save a checkpoint: the model, the loss, the optimizer, its state and the progress so far.
@@ -317,7 +320,7 @@ class Trainer(Generic[In, Out, G]):
         Raises:
             CheckpointError: The file can't be written.
         """
-        file.write(path, checkpoint.contents_of(self._run))
+        file.write(path, self._run.contents())
 
     @overload
     @staticmethod
@@ -358,21 +361,21 @@ class Trainer(Generic[In, Out, G]):
             CheckpointError: The file is missing or damaged, or contains only a model.
             ShapeError: The saved net differs from `like`.
         """
-        path = checkpoint.latest(path)
+        path = latest(path)
         contents = file.read(path)
+        model = model_from(path, contents, like, backend, threads)
         if TRAINER not in contents.sections:
             raise CheckpointError(
                 f"{path} holds a model but no trainer; read it with minidx.load, and make a new "
                 "Trainer for it"
             )
-        model = model_from(path, contents, like, backend, threads)
         with blaming(path):
-            saved = parse_as(checkpoint.Section, contents.sections[TRAINER])
+            saved = parse_as(Section, contents.sections[TRAINER])
             classes = ClassFinder(is_saved=True)
-            loss = from_data(saved.loss, Loss, "loss", classes)
+            loss = None if saved.loss is None else from_data(saved.loss, Loss, "loss", classes)
             optimizer = from_data(saved.optimizer, Optimizer, "optimizer", classes)
             trainer = Trainer(model, loss, optimizer, saved.progress.seed)
-            checkpoint.resume(trainer._run, saved.progress, contents.arrays)
+            trainer._run.resume(saved.progress, contents.arrays)
         return trainer
 
     def to(
@@ -392,24 +395,30 @@ class Trainer(Generic[In, Out, G]):
         return copy
 
     def __getstate__(self) -> tuple[object, ...]:
-        progress, arrays = asdict(self._run.progress), checkpoint.state_arrays(self._run)
+        progress, arrays = asdict(self._run.progress), self._run.arrays()
         return self._model, self.loss, self.optimizer, progress, arrays
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         model, loss, optimizer, progress, arrays = saved
         progress = Progress.from_dict(progress)
         Trainer.__init__(self, model, loss, optimizer, progress.seed)
-        checkpoint.resume(self._run, progress, arrays)
+        self._run.resume(progress, arrays)
 
     def __repr__(self) -> str:
-        return f"<Trainer at step {self.steps}: {self._run.loss!r}, {self.optimizer!r}>"
+        return (
+            f"<Trainer at step {self._run.progress.steps}: {self._run.loss!r}, {self.optimizer!r}>"
+        )
 
 
-def run_of(trainer: Trainer[Any, Any, Any]) -> Run:
+def run_of(trainer: Trainer[Any, Any, Any]) -> ModelRun:
     """The trainer's state, for a caller that uses `run_epochs` directly."""
     return trainer._run
 
 
+def step_of(trainer: Trainer[Any, Any, Any]) -> Function:
+    return trainer._step
+
+
 def add_hook(trainer: Trainer[Any, Any, Any], hook: Hook) -> None:
-    """Make every later `fit` of `trainer` call `hook`, after its own."""
+    """Make every later `fit` of `trainer` call `hook`, before its own."""
     trainer._hooks.append(hook)

@@ -47,11 +47,11 @@ def test_functions_mean_what_the_reference_says(precision, tmp_path):
     cases += [("to_float", (-7,), False), ("to_index", (-7.0,), True)]
     texts, expected = [], []
     for name, operands, is_int in cases:
-        dtype = "int32" if is_int else "float"
+        kind = "int32" if is_int else "float"
         literals = [index_literal(a) if isinstance(a, int) else c.literal(a) for a in operands]
-        texts.append(c.apply(name, literals, dtype))
+        texts.append(c.apply(name, literals, kind))
         nodes = [constant(a, dtype="int32" if isinstance(a, int) else "float") for a in operands]
-        node = elementwise(name, *nodes, dtype=dtype)
+        node = elementwise(name, *nodes, dtype=kind)
         expected.append(evaluate(topological([node]), None, 1, dtype)[node].item())
     rtol = 4 * np.finfo(dtype).eps
     np.testing.assert_allclose(printed(texts, tmp_path), expected, rtol=rtol)

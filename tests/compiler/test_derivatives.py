@@ -9,26 +9,21 @@ import minidx as mx
 from minidx import ops
 from minidx.compiler.graph import opset, rules
 from minidx.compiler.graph.derivatives import gradients
-from minidx.compiler.graph.program import Program, feed
-from minidx.models.objective import GRADS, grad_place, parameter_gradients
+from minidx.compiler.graph.program import feed
 from tests.layer_table import ready_model, rows_for
 from tests.random_graphs import random_graph
 
 
 def curvature(model, x, y, loss, direction):
     """The Hessian of the loss times `direction`, from the gradient of a gradient."""
-    engine = model._engine
-    data, net = engine.dataset(loss, x, y), engine.traced.training
-    variables, grads = zip(*parameter_gradients(net, data.objective.mean(net)[0]), strict=True)
-    parts = (ops.constant(leaf.array) for leaf in direction.leaves())
-    slope = sum(ops.sum(grad * part) for grad, part in zip(grads, parts, strict=True))
-    second = gradients(slope, ops.constant(1), [variable.tensor for variable in variables])
-    compiled = engine.compile(
-        Program(writes=dict(zip(map(grad_place, variables), second, strict=True)))
-    )
-    flat = engine.zero_grads()
-    engine.run_batch(compiled, {**data.ready(), GRADS: flat}, len(data), seed=1)
-    return engine.traced.tree(flat).to_vector()
+
+    @mx.compile
+    def second(x, y):
+        value = ops.batch_mean(loss(model(x, training=True, seed=1), y))
+        value += 0 * model.params.dot(direction)  # a random graph may ignore its parameters
+        return ops.grad(ops.grad(value, model.params).dot(direction), model.params)
+
+    return second(x, y).to_vector()
 
 
 def assert_curvature_matches_finite_differences(model, x, y, loss):

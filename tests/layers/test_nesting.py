@@ -94,7 +94,7 @@ def test_a_frozen_start_of_the_net_costs_no_backward_work():
     def products(net):
         model = net.build(backend="numpy")
         model.loss_and_grads(*rows_for(model, 2), mx.MSE())
-        (compiled,) = model._engine._compiled.values()
+        (compiled,) = model._loss_and_grads.traces.values()
         return sum(type(node.op).__name__ == "Contract" for node in compiled.program.nodes())
 
     assert products(mx.Frozen(A >> A) >> A) == 3 + 1

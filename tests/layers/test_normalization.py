@@ -145,7 +145,7 @@ class TestStandardize:
         assert np.isnan(model.state_dict()["0.mean"]).all()
 
     def test_inside_a_net_it_sees_the_layers_before_it(self, monkeypatch):
-        monkeypatch.setattr("minidx.models.arrays.PIECE_BYTES", 200)
+        monkeypatch.setattr("minidx.functions.arrays.PIECE_BYTES", 200)
         model = (mx.Standardize(4) >> mx.Tanh() >> mx.Standardize(4)).build(backend="numpy")
         model.update_statistics(np.sort(X, 0))
         np.testing.assert_allclose([model(X).mean(0), model(X).std(0) - 1], 0, atol=1e-6)

@@ -42,6 +42,20 @@ def test_each_slice_of_the_input_has_its_own_limit():
         model([2, 3])
 
 
-def test_indices_can_not_be_computed():
-    with pytest.raises(mx.ConfigError, match="from the net's input"):
-        (mx.Linear(2, 3) >> mx.SparseLinear(7, 2, 3)).build(backend="numpy")
+@pytest.mark.parametrize(
+    "table",
+    [mx.SparseLinear(7, 2, 3), mx.Embedding(7, 2), mx.Embedding(7, 2, sparse=True)],
+    ids=repr,
+)
+def test_indices_can_be_computed(table, backend):
+    computing = (mx.Frozen(mx.Dense(3, 3)) >> table).build(backend=backend)
+    computing.params[0].array[...] = 2 * np.eye(3)
+    plain, x = (mx.Input(3) >> table).build(backend=backend), np.array([[0, 1, 3], [2, 2, 1]])
+    plain.params[0].assign(computing.params[1])
+    for model, inputs in ((computing, x), (plain, 2 * x)):
+        trainer = mx.Trainer(model, mx.MSE(), mx.Adam(0.1))
+        for rows in (inputs, inputs[:1]):
+            trainer.step(rows, np.ones((len(rows), *model.output_shape)))
+    np.testing.assert_allclose(computing(x), plain(2 * x), rtol=1e-5)
+    found = computing([[0, 1, 3], [0, 1, 4], [0, 0.25, 1], [0, np.nan, 1], [-1, 0, 0]])
+    assert [np.isnan(row).any() for row in found] == [False, True, True, True, True]

@@ -63,7 +63,6 @@ def test_shapes_that_do_not_fit(make, message):
         lambda: mx.from_json(
             '{"type": "Sequential", "input": [[2], "x"], "layers": [{"type": "Add"}]}'
         ),
-        lambda: (mx.Linear(2, 2) >> mx.Embedding(3, 2)).build(),
         lambda: (AGENT >> mx.Parallel(mx.Unstandardize(2), mx.ReLU()) >> mx.Join()).build(),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import minidx as mx
-from minidx.models.engine import Engine
+from minidx.functions.executable import Executable
 
 NET = mx.Standardize(3) >> mx.Linear(3, 8)
 X, LABELS, TARGETS = np.arange(12.0).reshape(4, 3), np.array([0, 7, 3, 1]), np.zeros((4, 8))
@@ -62,7 +62,7 @@ def test_training_data(name, monkeypatch):
     fresh, ready = NET.build(backend="numpy"), NET.build(backend="numpy")
     ready.update_statistics(X)
     trainer, before = mx.Trainer(fresh, loss, mx.SGD(0.1)), fresh.state_dict()
-    monkeypatch.setattr(Engine, "compile", lambda *_: pytest.fail("a program was compiled"))
+    monkeypatch.setattr(Executable, "__init__", lambda *_: pytest.fail("a program was compiled"))
     for call in (trainer.fit, trainer.step, lambda *a, **k: ready.loss_and_grads(*a, loss, **k)):
         with pytest.raises(error, match=message):
             call(x, y, sample_weight=weights)

@@ -7,7 +7,7 @@ import pytest
 import safetensors
 
 import minidx as mx
-from minidx.models.engine import Engine
+from minidx.functions.executable import Executable
 from tests.layer_table import ready_model, rows_for
 
 NET = mx.Linear(3, 4) >> mx.Tanh() >> mx.Linear(4, 1)
@@ -278,9 +278,9 @@ def test_equal_models_are_saved_as_equal_bytes(tmp_path):
 
 def test_a_long_call_comes_back_to_python_often_enough_to_be_interrupted(monkeypatch):
     model = (mx.Linear(1, 300) >> mx.Linear(300, 300) >> mx.Linear(300, 1)).build()
-    x, sizes, run = np.ones((25_000, 1), np.float32), [], Engine.run_batch
+    x, sizes, run = np.ones((25_000, 1), np.float32), [], Executable.bind
     whole = model(x[:2])[0]
-    monkeypatch.setattr(Engine, "run_batch", lambda *a: (sizes.append(a[3]), run(*a)))
+    monkeypatch.setattr(Executable, "bind", lambda *a: sizes.append(a[2]) or run(*a))
     assert (model(x) == whole).all()
     assert sum(sizes) == len(x)
     assert max(sizes) * 300 * 300 < 1e9

@@ -11,7 +11,7 @@ import minidx as mx
 from minidx import ops
 from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.tensor import topological
-from minidx.models.objective import backprop_program
+from minidx.functions.arguments import Fed
 from minidx.shapes.nested import leaves, map_leaves
 from tests.export.cases import SCANS, Formula
 from tests.export.compiling import SANITIZED, compile_c
@@ -43,10 +43,15 @@ def test_a_scan_is_its_loop_written_out(name, rows, backend, monkeypatch):
     np.testing.assert_allclose(found, results("numpy"), atol=1e-10)
 
 
+def backprop_nodes(model):
+    arrays = Fed("x", model.input_shape, "float"), Fed("dy", model.output_shape, "float")
+    return model._backprop.traced((*arrays, False, None)).program.nodes()
+
+
 def test_the_size_of_a_recurrent_program_does_not_depend_on_the_length():
     def size(steps):
         model = (mx.Input(steps, 2) >> mx.LSTM(2, 3, 2)).build()
-        return len(backprop_program(model._engine.traced.training).nodes())
+        return len(backprop_nodes(model))
 
     assert size(3) == size(3000)
 
@@ -60,7 +65,7 @@ class EverySlice(mx.SameShape[mx.NoGrads]):
 def test_indexing_at_every_step_costs_a_linear_backward_pass():
     def elements(steps):
         model = (mx.Input(steps, 2) >> EverySlice()).build(backend="numpy")
-        nodes = backprop_program(model._engine.traced.training).nodes()
+        nodes = backprop_nodes(model)
         return sum(np.prod(node.shape) for node in nodes)
 
     assert elements(200) < 2.1 * elements(100)

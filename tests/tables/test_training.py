@@ -9,6 +9,7 @@ from minidx import tables
 from minidx.serialization import limits
 from minidx.tables import reader
 from minidx.tables.prediction import encoding_in
+from minidx.training.checkpoints import Saver
 from minidx.training.validation import held_out
 from tests.tables.samples import config_for, fruit, write
 
@@ -187,16 +188,16 @@ def test_an_interrupted_run_resumes_to_the_same_bits(path, tmp_path, monkeypatch
 
 def test_a_crashed_run_resumes_from_its_periodic_checkpoint(path, tmp_path, monkeypatch):
     config, saved = config_for(path, "grade", epochs=5), tmp_path / "checkpoint"
-    save = mx.Trainer.save
+    save = Saver.finish
 
-    def save_and_crash(trainer, to):
-        save(trainer, to)
-        if trainer.epochs == 2:
+    def save_and_crash(saver):
+        save(saver)
+        if saver._run.progress.position.epoch == 2:
             raise SystemExit
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(tables.checkpoints, "_SECONDS_A_CHECKPOINT", 0)
-        patch.setattr(mx.Trainer, "save", save_and_crash)
+        patch.setattr(tables.checkpoints, "_BETWEEN_CHECKPOINTS", 1)
+        patch.setattr(Saver, "finish", save_and_crash)
         train(config, path, checkpoint=saved)
     resumed = train(config, path, checkpoint=saved, resume=True)
     assert len(resumed.history.loss) == 3

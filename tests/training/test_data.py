@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import minidx as mx
-from minidx.models import arrays
-from minidx.training import run
+from minidx.functions import arrays, effects
 from tests.training.runs import X, Y, bits, labelled, new_trainer
 
 CHUNKS = [(X[:20], Y[:20]), (X[20:40], Y[20:40]), (X[40:], Y[40:])]
@@ -81,7 +80,7 @@ def test_a_bad_value_in_a_late_piece_is_found(monkeypatch):
 def test_steps_run_on_across_the_per_step_tables_window(monkeypatch):
     wide, narrow = new_trainer(), new_trainer()
     history = wide.fit(X, Y, epochs=2, batch_size=7)
-    monkeypatch.setattr(run, "WINDOW", 3)
+    monkeypatch.setattr(effects, "WINDOW", 3)
     assert narrow.fit(X, Y, epochs=2, batch_size=7) == history
     assert bits(narrow) == bits(wide)
 

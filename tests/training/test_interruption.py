@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import minidx as mx
-from minidx.training import call_splitter, checkpoints as checkpoint, run
+from minidx.functions import effects
+from minidx.training import batches
 from minidx.training.progress import Progress
 from tests.training.runs import X, Y, bits, labelled, new_trainer
 
-TRAINING = str(Path(run.__file__).parent)
+TRAINING = (str(Path(batches.__file__).parent), effects.__file__)
 
 
 def interrupt_at_line(count, work):
@@ -48,8 +49,9 @@ def test_an_interrupt_all_through_fit_resumes_bit_for_bit(data):
     start = trainer.__getstate__()[3:], trainer.model.state_dict()
 
     def rewind():
-        checkpoint.resume(trainer._run, Progress.from_dict(start[0][0]), start[0][1])
-        trainer._run.paces.clear()
+        trainer._run.resume(Progress.from_dict(start[0][0]), start[0][1])
+        for traced in trainer._step.traces.values():
+            traced.paces.clear()
         trainer.model.load_state_dict(start[1])
 
     def finish():
@@ -109,16 +111,14 @@ def test_a_real_ctrl_c_leaves_a_checkpoint_that_resumes(tmp_path):
 
 
 def test_calls_to_the_back_end_are_sized_to_stay_brief(monkeypatch):
-    trainer, calls, take = new_trainer(), [], run.Steps.take
+    trainer, calls, take = new_trainer(), [], effects.Effects.run
 
-    def noting(self, start, stop):
+    def noting(self, bound, memory, size, start, stop, *others):
         calls.append(stop - start)
-        return take(self, start, stop)
+        return take(self, bound, memory, size, start, stop, *others)
 
-    monkeypatch.setattr(run.Steps, "take", noting)
-    monkeypatch.setattr(
-        time, "perf_counter", lambda: trainer.steps * call_splitter.SECONDS_A_CALL / 4.5
-    )
+    monkeypatch.setattr(effects.Effects, "run", noting)
+    monkeypatch.setattr(time, "perf_counter", lambda: trainer.steps * batches.SECONDS_A_CALL / 4.5)
     trainer.fit(X, Y, batch_size=3)
     assert calls == [3, 12, 12, 12, 11]
 

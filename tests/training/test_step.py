@@ -145,9 +145,18 @@ class TestSettingTheOptimizer:
             X, Y, epochs=3, on_epoch=lambda _: setattr(trainer, "optimizer", mx.SGD(0))
         )
         assert history.loss[0] != history.loss[1] == pytest.approx(history.loss[2], rel=1e-5)
-        with pytest.raises(mx.ConfigError, match="between two calls of fit"):
-            trainer.fit(X, Y, on_epoch=lambda _: setattr(trainer, "optimizer", mx.SGD(0.1, 0.9)))
-        assert trainer.optimizer == mx.SGD(0)
+
+    def test_one_with_more_state_inside_fit(self, backend):
+        inside, between = (
+            mx.Trainer(NET.build(backend=backend), mx.MSE(), mx.SGD(0.1)) for _ in "ab"
+        )
+        inside.fit(
+            X, Y, epochs=3, on_epoch=lambda _: setattr(inside, "optimizer", mx.SGD(0.1, 0.9))
+        )
+        between.fit(X, Y)
+        between.optimizer = mx.SGD(0.1, 0.9)
+        between.fit(X, Y, epochs=2)
+        assert inside.model.params == between.model.params
 
     def test_another_class_is_refused(self):
         trainer = mx.Trainer(NET.build(backend="numpy"), mx.MSE(), mx.Adam())

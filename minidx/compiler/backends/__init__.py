@@ -3,11 +3,18 @@
 import functools
 import warnings
 
-from minidx.compiler.backends.base import Backend
+from numpy.typing import DTypeLike
+
+from minidx.compiler.backends.base import Backend, Placement
 from minidx.compiler.backends.locks import COMPILING
 from minidx.compiler.backends.numpy import NumpyBackend
+from minidx.compiler.precision import precision_of
 from minidx.config.rules import COUNT, one_of, optional
 from minidx.errors import ConfigError
+
+
+def placement(dtype: DTypeLike, backend: str, threads: int | None) -> Placement:
+    return Placement(precision_of(dtype), backend, threads, choose(backend, threads))
 
 
 def choose(name: str, threads: int | None) -> Backend:

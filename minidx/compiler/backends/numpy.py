@@ -6,21 +6,23 @@ Every value has a leading axis for the rows, which has length 1 if the value is 
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from minidx.compiler.backends.base import BoundProgram
+from minidx.compiler.backends.base import Backend, BoundProgram
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import FunctionName, IndexMap, Stored
-from minidx.compiler.graph.program import LOSSES, ORDER, PER_STEP, Program
+from minidx.compiler.graph.program import ORDER, PER_STEP, REPORTED, Program
 from minidx.compiler.graph.scans import Body, readers
 from minidx.compiler.graph.tensor import Tensor, padding_of, sums_rows, topological
 from minidx.compiler.precision import bfloat16, numpy_dtype
 from minidx.shapes import Array, Shape
 
 _ROWS_AT_ONCE = 1024
+
+NO_MEMORY = dict[opset.Op, Array]().__getitem__
+"""As `read` in `evaluate`, for a graph whose feeds are all given."""
 
 # The caller casts each result to its node's dtype, so conversions are the identity.
 _FUNCTIONS: dict[FunctionName, Callable[..., Any]] = {
@@ -70,7 +72,7 @@ def _contract(node: Tensor, op: opset.Contract, operands: Sequence[Array]) -> Ar
     arrays = [a if x.batched else a[0] for x, a in zip(node.inputs, operands, strict=True)]
     numbers = {letter: k for k, letter in enumerate(dict.fromkeys(op.left + op.right), 1)}
     left, right, result = (
-        [0] * x.batched + [numbers[letter] for letter in term]
+        ([0] if x.batched else []) + [numbers[letter] for letter in term]
         for x, term in zip((*node.inputs, node), (op.left, op.right, op.result), strict=True)
     )
     product: Array = np.einsum(arrays[0], left, arrays[1], right, result, optimize=True)
@@ -92,7 +94,9 @@ def _compute(node: Tensor, operands: Sequence[Array], rows: int) -> Any:
             return _FUNCTIONS[function](*aligned)
         case opset.Reduce(kind, axes):
             reduce = np.sum if kind == "sum" else np.max
-            return reduce(operands[0], (*[0] * sums_rows(node), *(axis + 1 for axis in axes)))
+            return reduce(
+                operands[0], (*([0] if sums_rows(node) else []), *(axis + 1 for axis in axes))
+            )
         case opset.Contract():
             return _contract(node, node.op, operands)
         case opset.Reshape():
@@ -166,7 +170,7 @@ def _scan(
     given = {argument: values[x] for argument, x in body.operands.items()}
     for t in range(body.op.length)[:: -1 if body.op.reverse else 1]:
         given |= {argument: values[x][:, t] for argument, x in body.slices.items()}
-        step = evaluate(nodes, dict[opset.Op, Array]().__getitem__, rows, dtype, given)
+        step = evaluate(nodes, NO_MEMORY, rows, dtype, given)
         for reader, steps in found.items():
             steps[:, t] = step[body.read_by(reader)]
         given |= zip(body.states, (step[update] for update in body.updates), strict=True)
@@ -211,7 +215,7 @@ class _Interpreter:
             if isinstance(op, opset.Feed):
                 return arrays[op.name][arrays[ORDER][batch] if ORDER in arrays else batch]
             arena = arrays[op.arena]
-            return op.slot.view(arena[step] if op.arena in (PER_STEP, LOSSES) else arena)
+            return op.slot.view(arena[step] if op.arena in (PER_STEP, REPORTED) else arena)
 
         values = evaluate(self._nodes, read, batch.stop - batch.start, self._dtype)
         for name, node in self._program.results.items():
@@ -228,9 +232,8 @@ class _Interpreter:
         return np.where(np.abs(value) < np.finfo(self._dtype).tiny, 0, value)
 
 
-@dataclass(frozen=True)
-class NumpyBackend:
-    name: str = "numpy"
+class NumpyBackend(Backend):
+    name = "numpy"
 
     def compile(self, program: Program, dtype: np.dtype[Any]) -> _Interpreter:
         return _Interpreter(program, dtype)

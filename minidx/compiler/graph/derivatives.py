@@ -16,6 +16,7 @@ from minidx.compiler.graph.tensor import (
     Value,
     broadcast,
     concat,
+    copied,
     rewritten,
     slab,
     sums_rows,
@@ -84,7 +85,8 @@ def backward(
             for operand, share in _scan_backward(node, parts[node], needed, per_row):
                 shares[operand].append(share)
             continue
-        shares[node] += [_sum_view_gradients(node, parts[node])] if parts[node] else []
+        if parts[node]:
+            shares[node].append(_sum_view_gradients(node, parts[node]))
         if not shares[node]:
             continue
         g = found[node] = total(shares[node])
@@ -108,14 +110,18 @@ def gradients(output: Value, seed: Value, sources: Sequence[Tensor]) -> list[Ten
     return [broadcast(found.get(new[x], zeros(x.shape)), x.shape, x.batched) for x in sources]
 
 
-def forward(outputs: Sequence[Tensor], given: Mapping[Tensor, Tensor]) -> list[Tensor]:
-    """Forward mode: the per-row tangents of `outputs`, from the tangents in `given`."""
+def forward(
+    outputs: Sequence[Tensor], given: Mapping[Tensor, Tensor], *, per_row: bool = True
+) -> list[Tensor]:
+    """Forward mode: the tangents of `outputs`, from the tangents in `given`. Unless they are taken
+    `per_row`, they may pass through sums over the batch."""
     found, order = dict(given), topological(outputs)
     histories = readers(order)
     for node in order:
         if node in found or node.dtype == "int32" or found.keys().isdisjoint(node.inputs):
             continue
-        _check_one_row(node)
+        if per_row:
+            _check_one_row(node)
         if node in histories:
             found |= _scan_forward(node, histories[node], found)
         elif (tangent := push_forward(node, [*map(found.get, node.inputs)])) is not None:
@@ -183,11 +189,7 @@ def _scan_backward(
     ]
     for user, g in zip(users, grads[len(ends) :], strict=True):
         # Differentiate by copies, since the histories depend on the operands too.
-        copies = {
-            a: Tensor(opset.Elementwise("copy"), (x := body.shared[a],), x.shape, x.batched)
-            for a in user.inputs
-            if a in shared
-        }
+        copies = {a: copied(body.shared[a]) for a in user.inputs if a in shared}
         operands = [(body.varying | body.shared | copies).get(x, x) for x in user.inputs]
         seed = (lift(user, operands, body.op.length), g)
         own = backward([seed], copies.values(), per_row=per_row)

@@ -1,9 +1,11 @@
 """Counter-based random numbers, written in ops so that every back end draws the same ones."""
 
 import hashlib
+import math
 
 from minidx.compiler.graph.opset import FunctionName
-from minidx.compiler.graph.tensor import Tensor, as_float, constant, elementwise, position
+from minidx.compiler.graph.scans import for_each_step
+from minidx.compiler.graph.tensor import Tensor, apply, as_float, constant, elementwise, position
 from minidx.shapes import Shape
 
 KEY_RANGE = 1 << 24
@@ -32,11 +34,27 @@ def _scramble(bits: Tensor) -> Tensor:
     return _integer("xor", bits, _integer("shift_right", bits, 16))
 
 
-def uniform(shape: Shape, keys: tuple[Tensor, ...], stream: int) -> Tensor:
-    """For each row, numbers in [0, 1) that depend on `keys`, `stream` and their position alone."""
-    key = constant(stream + 1, dtype="int32")
-    for part in keys:
-        key = _integer("add", _scramble(key), elementwise("to_index", part, dtype="int32"))
-    counter = _integer("mul", position(shape, batched=True), 0x9E3779B1)
-    bits = _scramble(_integer("xor", counter, _scramble(key)))
-    return as_float(_integer("shift_right", bits, 8)) * (1 / KEY_RANGE)
+class Noise:
+    """A source of random numbers, which depend on `keys` and on the order of the draws alone."""
+
+    def __init__(self, *keys: Tensor) -> None:
+        self._keys, self.draws = keys, 0
+
+    def uniform(self, shape: Shape, *, shared: bool = False) -> Tensor:
+        """Numbers in [0, 1), for each row unless they are `shared`."""
+        self.draws += 1
+        key = constant(self.draws + 1, dtype="int32")
+        for part in self._keys:
+            key = _integer("add", _scramble(key), elementwise("to_index", part, dtype="int32"))
+
+        def draw(shape: Shape) -> Tensor:
+            counter = _integer("mul", position(shape, batched=not shared), 0x9E3779B1)
+            bits = _scramble(_integer("xor", counter, _scramble(key)))
+            return as_float(_integer("shift_right", bits, 8)) * (1 / KEY_RANGE)
+
+        return for_each_step(draw, shape)
+
+
+def normal(first: Tensor, second: Tensor) -> Tensor:
+    """Standard normal numbers from two uniform ones, by the Box-Muller transform."""
+    return apply("sqrt", -2 * apply("log", 1 - first)) * apply("cos", 2 * math.pi * second)

@@ -1,5 +1,7 @@
 """Rewrites of whole programs."""
 
+import itertools
+from collections import defaultdict
 from dataclasses import replace
 
 from minidx.compiler.graph import opset
@@ -7,13 +9,8 @@ from minidx.compiler.graph.program import PER_STEP, Program, scalar_place, store
 from minidx.compiler.graph.tensor import Tensor, elementwise
 
 CLOCK = "clock"
-"""The arena of the scalars that the trainer knows before a step runs, such as the step's number.
-It exists only in graphs: `hoist_scalars` removes it."""
-
-
-def clock(name: str) -> Tensor:
-    return stored(scalar_place(CLOCK, name))
-
+"""The prefix of the arenas of scalars that are known before a step runs, such as its number. They
+exist only in graphs: `hoist_scalars` removes them."""
 
 _ROUND = opset.Elementwise("round_bfloat16")
 
@@ -36,38 +33,35 @@ def round_factors(program: Program) -> Program:
     return program.rewritten(with_rounded_factors)
 
 
-def hoist_scalars(program: Program) -> tuple[Program, list[Tensor]]:
-    """Hoist scalars that depend only on constants and the clock into the per-step table.
+def hoist_scalars(program: Program) -> tuple[Program, dict[str, list[Tensor]]]:
+    """Hoist scalars that depend only on constants and one clock into the per-step table.
 
     Schedules and bias corrections are then computed in float64 whatever the model's dtype. The
     program holds no hyper-parameters, so a sweep over them compiles once. Returns the new program
-    and the expression for each column of the table.
+    and the expression for each column of the table, grouped by clock. Constants have the clock "".
     """
     nodes = program.nodes()
-    hoistable: set[Tensor] = set()
-    for node in nodes:
-        is_clock = isinstance(node.op, opset.Stored) and node.op.arena == CLOCK
-        may_be_hoisted = is_clock or isinstance(node.op, opset.Constant | opset.Elementwise)
-        if (
-            may_be_hoisted
-            and not node.shape
-            and not node.batched
-            and hoistable.issuperset(node.inputs)
-        ):
-            hoistable.add(node)
+    hoistable: dict[Tensor, str] = {}
+    for node in (node for node in nodes if not node.shape and not node.batched):
+        if isinstance(node.op, opset.Stored) and node.op.arena.startswith(CLOCK):
+            hoistable[node] = node.op.arena
+        elif isinstance(node.op, opset.Constant | opset.Elementwise):
+            clocks = {hoistable.get(x) for x in node.inputs} - {""}
+            if len(clocks) < 2 and (clock := next(iter(clocks), "")) is not None:
+                hoistable[node] = clock
     used = set(program.writes.values())
     for node in reversed(nodes):
-        # The table holds floats, so an index that the program itself uses can't be hoisted.
+        # The table holds floats, so an integer that the program itself uses can't be hoisted.
         if node not in hoistable or (node.dtype == "int32" and node in used):
-            hoistable.discard(node)
+            hoistable.pop(node, None)
             used.update(node.inputs)
-    columns: list[Tensor] = []
-
-    def column_for(original: Tensor, node: Tensor) -> Tensor:
+    columns = defaultdict(list)
+    for node, clock in hoistable.items():
         is_structural = isinstance(node.op, opset.Constant) and node.op.value in (0, 1)
-        if original not in hoistable or original not in used or is_structural:
-            return node
-        columns.append(original)
-        return stored(scalar_place(PER_STEP, f"column {len(columns) - 1}", len(columns) - 1))
-
-    return program.rewritten(column_for), columns
+        if node in used and not is_structural:
+            columns[clock].append(node)
+    reads = {
+        node: stored(scalar_place(PER_STEP, f"column {k}", k))
+        for k, node in enumerate(itertools.chain(*columns.values()))
+    }
+    return program.rewritten(lambda old, node: reads.get(old, node)), dict(columns)

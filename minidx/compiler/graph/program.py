@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import Stored
-from minidx.compiler.graph.tensor import Tensor, Value, as_data, rewritten, sums_rows, topological
+from minidx.compiler.graph.tensor import Tensor, Value, as_data, mixes_rows, rewritten, topological
 from minidx.compiler.precision import DType
 from minidx.compiler.storage import Slot
 from minidx.shapes import NestedShape, Shape
@@ -14,8 +14,11 @@ from minidx.shapes.nested import array_shapes, leaves, nested_as, shape_of
 PER_STEP = "per_step"
 """The arena with a row of scalars for each step. Slots are relative to the current step's row."""
 
-LOSSES = "losses"
-"""The arena that receives each step's loss. It is addressed like `PER_STEP`."""
+REPORTED = "reported"
+"""The arena that receives each step's scalar results. It is addressed like `PER_STEP`."""
+
+ARGUMENT = "argument"
+"""The prefix of the arenas that hold a call's numbers and containers."""
 
 ORDER = "order"
 """The optional int64 array that says which row of the feeds each position reads."""
@@ -46,10 +49,6 @@ def scalar_place(arena: str, name: str, offset: int = 0) -> Stored:
     return Stored(arena, name, Slot.dense((), offset))
 
 
-def is_row_position(node: Tensor) -> bool:
-    return node.batched and isinstance(node.op, opset.Position)
-
-
 @dataclass(frozen=True)
 class Program:
     """A graph with its outputs.
@@ -70,7 +69,7 @@ class Program:
         return list(dict.fromkeys([*read, *self.writes]))
 
     def step_width(self, arena: str) -> int:
-        """The length of one step's row in `PER_STEP` or `LOSSES`."""
+        """The length of one step's row in `PER_STEP` or `REPORTED`."""
         return max((place.slot.end for place in self.places() if place.arena == arena), default=0)
 
     def fingerprint(self) -> Hashable:
@@ -81,10 +80,7 @@ class Program:
 
     def mixes_rows(self) -> bool:
         """Whether a row's results depend on the batch that it is in."""
-        return any(
-            sums_rows(node) or isinstance(node.op, opset.RowCount) or is_row_position(node)
-            for node in self.nodes()
-        )
+        return any(map(mixes_rows, self.nodes()))
 
     def can_split_batches(self) -> bool:
         """Whether a back end may cut a batch into smaller ones without changing the results."""

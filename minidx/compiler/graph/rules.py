@@ -22,6 +22,7 @@ from minidx.compiler.graph.tensor import (
     reshape,
     slab,
     sum_axes,
+    sums_rows,
     transpose,
     transposition,
     view,
@@ -93,6 +94,12 @@ def _counts(indices: Tensor, limit: int) -> Tensor:
     return sum_axes(is_named, [len(indices.shape) - 1])
 
 
+def gather_by_product(matrix: Tensor, indices: Tensor) -> Tensor:
+    """`Gather` for a matrix that may differ by row."""
+    leading, counts = letters(len(indices.shape) - 1), _counts(indices, matrix.shape[1])
+    return contract(counts, matrix, leading + "I", "OI", leading + "O")
+
+
 def fold(g: Tensor, mapping: opset.IndexMap, shape: tuple[int, ...]) -> Tensor:
     """The gradient of an array of `shape`, from that of its view."""
     if mapping.keeps_order(g.shape, shape):
@@ -146,12 +153,16 @@ def pull_back(node: Tensor, g: Tensor, index: int, *, per_row: bool) -> Tensor |
 
 
 def push_forward(node: Tensor, tangents: Sequence[Tensor | None]) -> Tensor | None:
-    """The tangent of `node`, row by row, from those of its inputs. `None` is zero."""
+    """The tangent of `node`, from those of its inputs. `None` is zero."""
     given = {index: t for index, t in enumerate(tangents) if t is not None}
     x, t = node.inputs[0], next(iter(given.values()))
 
     def linear(op: opset.Op, *inputs: Tensor) -> Tensor:
-        return Tensor(op, inputs, node.shape, any(operand.batched for operand in inputs))
+        if sums_rows(node):
+            inputs = tuple(broadcast(operand, operand.shape, True) for operand in inputs)
+        return Tensor(
+            op, inputs, node.shape, any(x.batched for x in inputs) and not sums_rows(node)
+        )
 
     match node.op:
         case opset.Elementwise("mul") if x is node.inputs[1]:
@@ -171,8 +182,7 @@ def push_forward(node: Tensor, tangents: Sequence[Tensor | None]) -> Tensor | No
         case opset.Concat(axis):
             return concat([given.get(k, zeros(x.shape)) for k, x in enumerate(node.inputs)], axis)
         case opset.Gather():
-            leading, counts = letters(len(node.shape) - 1), _counts(node.inputs[1], x.shape[1])
-            return contract(counts, t, leading + "I", "OI", leading + "O")
+            return gather_by_product(t, node.inputs[1])
         case opset.Reduce() | opset.Reshape() | opset.View() | opset.Fold():
             return linear(node.op, t)
     raise _no_rule(node)

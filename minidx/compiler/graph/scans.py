@@ -1,7 +1,9 @@
 """Building a `Scan` from an ordinary graph of one step, and inspecting its body."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 from minidx.compiler.graph import opset
@@ -13,6 +15,7 @@ from minidx.compiler.graph.tensor import (
     broadcast,
     from_data,
     rewritten,
+    stack,
     sums_rows,
     topological,
 )
@@ -50,7 +53,11 @@ class ScanBuilder:
         """The history of each of `outputs`. `updates` are the states' next values, in order."""
         varying = {*self._states, *self._slices}
         for node in topological([*updates, *outputs]):
-            varying.update([] if varying.isdisjoint(node.inputs) else [node])
+            if not (varying.isdisjoint(node.inputs)):
+                varying.add(node)
+        if inner_scans := {node for node in varying if isinstance(node.op, opset.Scan)}:
+            new = _unrolled([*updates, *outputs], inner_scans)
+            return self.close([new[x] for x in updates], [new[x] for x in outputs])
         roots = [
             x if x in varying else Tensor(opset.Elementwise("copy"), (x,), x.shape, True)
             for x in (*updates, *outputs)
@@ -85,6 +92,41 @@ class ScanBuilder:
     def last(self, steps: Tensor) -> Tensor:
         """The value in a history for the step that runs last."""
         return steps[0 if self.reverse else -1]
+
+
+open_scans = ContextVar[tuple[ScanBuilder, ...]]("open_scans", default=())
+"""The scans whose steps are being traced, outermost first."""
+
+
+def for_each_step(make: Callable[[Shape], Tensor], shape: Shape) -> Tensor:
+    """`make(shape)`, with a value of its own for each step of the scans that are open."""
+    loops = open_scans.get()
+    values = make((*(loop.length for loop in loops), *shape))
+    for loop in loops:
+        values = loop.slice(values)
+    return values
+
+
+def _unrolled(outputs: Sequence[Tensor], scans: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """Rewrite the graph with a copy of each scan's body for each of its steps."""
+
+    @functools.cache
+    def steps_of(scan: Tensor) -> list[list[Tensor]]:
+        body, steps = Body(scan), {}
+        given = dict(body.operands)
+        for t in range(body.op.length)[:: -1 if body.op.reverse else 1]:
+            given |= {argument: x[t] for argument, x in body.slices.items()}
+            new = rewritten(body.nodes, lambda old, node: given.get(old, node))  # noqa: B023
+            given |= zip(body.states, (new[update] for update in body.updates), strict=True)
+            steps[t] = [new[node] for node in body.nodes]
+        return [steps[t] for t in sorted(steps)]
+
+    def stacked(old: Tensor, node: Tensor) -> Tensor:
+        if not isinstance(old.op, opset.History) or old.inputs[0] not in scans:
+            return node
+        return stack([step[old.op.place] for step in steps_of(node.inputs[0])])
+
+    return rewritten(outputs, stacked)
 
 
 def history(scan: Tensor, place: int) -> Tensor:

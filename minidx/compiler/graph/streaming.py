@@ -50,7 +50,7 @@ def _without(shape: Shape, axis: int) -> Shape:
     return shape[:axis] + shape[axis + 1 :]
 
 
-class Stepper:
+class StreamGraph:
     """Builds the graph of one time step.
 
     `steps` maps each time-varying node to its counterpart, whose time axis `axes[node]` has size 1.

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
-from typing import NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -22,10 +22,15 @@ from minidx.shapes.nested import Nested
 Operand: TypeAlias = "Tensor | float"
 _Key: TypeAlias = int | slice | EllipsisType | None
 
+KEPT_TENSOR = (
+    "a tensor was kept from another trace, and has no value here; return it from that compiled "
+    "function, and pass the array as an argument"
+)
+
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Tensor:
-    """A symbolic array, which layers, losses and optimizers compute with while a net is traced.
+    """A symbolic array, which layers, losses, optimizers and compiled functions compute with.
 
     A tensor holds no numbers. Each operation on it adds a node to the graph that is compiled
     later. Use the functions in `minidx.ops` instead of NumPy's, and `ops.where` instead of `if`.
@@ -47,18 +52,39 @@ class Tensor:
     shape: Shape
     batched: bool
     dtype: DType = "float"
+    # Marks the trace whose arguments or state it was computed from.
+    _trace: object = None
 
     __array_ufunc__ = None
 
     def __post_init__(self) -> None:
         # NumPy integers would overflow, and the code generators need Python ints.
         object.__setattr__(self, "shape", tuple(map(operator.index, self.shape)))
+        for operand in self.inputs:
+            if operand._trace is not None and operand._trace is not self._trace:
+                if self._trace is not None:
+                    raise ConfigError(KEPT_TENSOR)
+                object.__setattr__(self, "_trace", operand._trace)
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, batched={self.batched})"
 
     def __bool__(self) -> NoReturn:
-        raise ConfigError("a tensor has no value while a net is traced; use ops.where, not `if`")
+        raise ConfigError(
+            "a tensor has no value while it is traced, so Python can't test it; use "
+            "ops.where(condition, a, b), not `if`"
+        )
+
+    if not TYPE_CHECKING:  # so that type checkers report these conversions too
+
+        def __float__(self):
+            raise ConfigError(
+                "a tensor has no value while it is traced, so it can't be a Python number; use "
+                "minidx.ops in place of math, and close over a size or a count in place of "
+                "passing it"
+            )
+
+        __index__ = __float__
 
     def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
         # NumPy would treat the tensor as a list, and build a graph for each element.
@@ -77,6 +103,8 @@ class Tensor:
         return apply("sub", other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
+        if not isinstance(other, Tensor) and getattr(other, "__array_ufunc__", 0) is None:
+            return NotImplemented  # NumPy's sign for an operand that multiplies itself: a container
         return as_float(self) if _is_one(other) else apply("mul", self, other)
 
     def __rmul__(self, other: float) -> Tensor:
@@ -227,6 +255,11 @@ def broadcast(x: Tensor, shape: Shape, batched: bool) -> Tensor:
     return Tensor(opset.Elementwise("copy"), (x,), shape, batched, x.dtype)
 
 
+def copied(x: Tensor) -> Tensor:
+    """A node of its own, by which a derivative doesn't follow the other uses of `x`."""
+    return Tensor(opset.Elementwise("copy"), (x,), x.shape, x.batched, x.dtype)
+
+
 def view(x: Tensor, mapping: IndexMap, shape: Shape) -> Tensor:
     steps = tuple((int(axis), operator.index(step)) for axis, step in mapping.steps)
     return Tensor(opset.View(IndexMap(mapping.starts, steps)), (x,), shape, x.batched, x.dtype)
@@ -282,6 +315,10 @@ def zeros(shape: Shape, batched: bool = False) -> Tensor:
     return broadcast(constant(0), shape, batched)
 
 
+def is_zeros(x: Tensor) -> bool:
+    return is_zeros(*x.inputs) if x.op == opset.Elementwise("copy") else x.op == opset.Constant(0.0)
+
+
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     shape = (*before, sum(x.shape[axis] for x in parts), *after)
@@ -324,6 +361,12 @@ def position(shape: Shape, *, batched: bool = False) -> Tensor:
 def sums_rows(node: Tensor) -> bool:
     """Whether `node` reduces over the batch."""
     return not node.batched and any(operand.batched for operand in node.inputs)
+
+
+def mixes_rows(node: Tensor) -> bool:
+    """Whether a row's value depends on the batch that it is in."""
+    is_row_number = node.batched and isinstance(node.op, opset.Position)
+    return sums_rows(node) or is_row_number or isinstance(node.op, opset.RowCount)
 
 
 def terms(node: Tensor) -> int:

@@ -82,12 +82,12 @@ def choose_materialized(program: Program) -> Materialized:
         demand = demands[node]
         computes = isinstance(node.op, opset.Elementwise) and not is_alias(node)
         is_shared = len(demand.readers) > 1 or demand.repeatedly
-        if (
+        if node.inputs and (
             isinstance(node.op, _ALWAYS_MATERIALIZED)
             or (computes and is_shared)
             or demand.depth > _MAX_DEPTH
         ):
-            kept.nodes.update([node] if node.inputs else [])
+            kept.nodes.add(node)
         if regroups(node):
             # Only row-major memory can be regrouped in place. Anything else is copied.
             (source,) = node.inputs

@@ -30,7 +30,7 @@ def lower(program: Program) -> list[Nest]:
     """The nests that compute `program`, in the order in which they run."""
     results = {
         name: Access(
-            Buffer("result", math.prod(x.shape), True, name=name), 0, dense_strides(x.shape)
+            Buffer("result", math.prod(x.shape), True, x.dtype, name), 0, dense_strides(x.shape)
         )
         for name, x in program.results.items()
     }
@@ -239,10 +239,7 @@ class _Lowering:
         self, kind: ir.SparseKind, listed: Tensor, dense: Access, table: Access, width: int
     ) -> None:
         if listed.inputs[0].dtype == "float":
-            raise ConfigError(
-                "the indices of sparse_linear must come from the net's input, and its result must "
-                "contribute to the net's output"
-            )
+            raise ConfigError("an input that is read as indices must be so in inference mode too")
         indices = self._row_major(listed)
         nest = ir.Sparse(
             kind,

@@ -98,11 +98,13 @@ def test_the_gradient_of_a_convolved_parameter_sums_over_the_batch(backend):
     assert_same_behaviour(run(backend), run("numpy"), "float32")
 
 
-def test_floats_are_never_taken_for_indices():
+def test_floats_that_are_not_indices_give_nan():
     @mx.loss_function
     def looked_up(output, target):
         return output * ops.sparse_linear(target, ops.constant(np.ones((2, 3))))
 
     model = mx.Linear(2, 2).build(backend="native")
-    with pytest.raises(mx.ConfigError, match="indices"):
-        model.loss_and_grads(np.ones((4, 2)), np.ones((4, 2)), looked_up)
+    x = np.ones((4, 2))
+    assert model.loss_and_grads(x, x, looked_up)[0] == pytest.approx(2 * model(x).mean())
+    for wrong in (0.5, 3, -2, 1e30):
+        assert np.isnan(model.loss_and_grads(x, x * wrong, looked_up)[0])

@@ -22,7 +22,7 @@ def _calls(anything: Any) -> None:
     print(mx.Sequential([mx.Linear(2, 3)]))  # error: arg-type
     print(mx.Residual() >> mx.ReLU())  # error: call-arg
     print(mx.Linear(missing, 3) >> mx.Linear(3, 1))  # noqa: F821  # error: name-defined
-    print(mx.Linear(2, 3).build()())  # error: call-arg
+    print(mx.Linear(2, 3).build()())  # error: call-overload
     print(mx.Linear(2, 3).build()(np.zeros()))  # error: call-overload
     print(mx.Sequential(), mx.Concat(), mx.Input(), mx.Sequential(mx.Input(2)).build())
     print(mx.Sequential(mx.ReLU(), mx.Input(2)), mx.Sequential(mx.Input(2), mx.Input(3)))

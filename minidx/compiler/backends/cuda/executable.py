@@ -3,16 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from minidx.compiler.backends.base import Backend, BoundProgram, StateBuffers
+from minidx.compiler.backends.base import Backend, Backup, BoundProgram
 from minidx.compiler.backends.cuda.device import Device, Memory, current_device
+from minidx.compiler.backends.cuda.mirrors import DeviceBackup, Mirrors
 from minidx.compiler.backends.cuda.plan import FEW_ROWS, MOST_ELEMENTS, LaunchPlan, make_plan
-from minidx.compiler.backends.cuda.state_buffers import DeviceStateBuffers, Mirrors
 from minidx.compiler.backends.cuda.writer import CURSOR, Argument
-from minidx.compiler.graph.program import LOSSES, ORDER, PER_STEP, Program
+from minidx.compiler.graph.program import ORDER, PER_STEP, REPORTED, Program
 from minidx.compiler.loops.ir import Buffer
 from minidx.errors import ConfigError
 from minidx.shapes import Array
@@ -20,6 +21,9 @@ from minidx.shapes.strides import ceil_div
 
 _WINDOW_BYTES = 1 << 28
 """The approximate device memory for a window of independent rows."""
+
+# Data of another dtype needs room on the host while it is converted.
+_MAX_CONVERTED_BYTES = 1 << 31
 
 
 def place_scratch(device: Device, plan: LaunchPlan, rows: int) -> tuple[dict[Buffer, int], object]:
@@ -50,13 +54,9 @@ class _BoundProgram:
         self._reserve(CURSOR, self._cursor, "a batch")
         arenas = dict.fromkeys(place.arena for place in program.places())
         self._written = {place.arena for place in program.writes}
-        self._tables = {name: arrays[name] for name in (PER_STEP, LOSSES) if name in arenas}
-        self._arenas = {
-            name: (mirrors.of(arrays[name], "the weights"), arrays[name])
-            for name in arenas
-            if name not in self._tables
-        }
-        self._addresses |= {name: m.address(array) for name, (m, array) in self._arenas.items()}
+        self._tables = {name: arrays[name] for name in (PER_STEP, REPORTED) if name in arenas}
+        self._arenas = {n: mirrors.of(arrays[n]) for n in arenas if n not in self._tables}
+        self._addresses |= {name: m.address(arrays[name]) for name, m in self._arenas.items()}
         for name, table in self._tables.items():
             self._reserve(name, table, "the steps' scalars")
         self._place_rows(plan, arrays)
@@ -106,17 +106,16 @@ class _BoundProgram:
 
     def __call__(self, start: int, stop: int, step: int) -> None:
         with self._device.in_use():
-            for name, (mirror, array) in self._arenas.items():
-                mirror.before_run(array, writes=name in self._written)
+            for name, mirror in self._arenas.items():
+                mirror.before_run(writes=name in self._written)
             if self._window is None:
                 self._batches(start, stop, step, 0)
             else:
                 for first in range(start, stop, self._window):
                     last = min(first + self._window, stop)
                     self._batches(first, last, step + (first - start) // self._batch_size, first)
-            for name, (mirror, array) in self._arenas.items():
-                if name in self._written:
-                    mirror.after_writes(array)
+            for name in self._written & self._arenas.keys():
+                self._arenas[name].after_writes()
 
     def _span(self, name: str, array: Array, rows: slice, base: int = 0) -> tuple[int, Array]:
         """Some rows of `array`, and their address if the device's copy begins with row `base`."""
@@ -135,8 +134,8 @@ class _BoundProgram:
         for _ in range(count):
             self._one_batch()
         spans = [self._span(name, a, positions, base) for name, a in self._results.items()]
-        if LOSSES in self._tables:
-            spans.append(self._span(LOSSES, self._tables[LOSSES], steps))
+        if REPORTED in self._tables:
+            spans.append(self._span(REPORTED, self._tables[REPORTED], steps))
         for address, rows in spans:
             device.read(rows, address)
 
@@ -162,7 +161,7 @@ class _Executable:
         plan, window = self._plan(few_rows=batch_size <= FEW_ROWS), None
         if self._can_split and ORDER not in arrays:
             per_row = plan.itemsize * sum(buffer.size for buffer in plan.buffers if buffer.batched)
-            window = max(1, min(batch_size, _WINDOW_BYTES // per_row, plan.most_rows))
+            window = max(1, min(batch_size, _WINDOW_BYTES // (per_row or 1), plan.most_rows))
         if (window or batch_size) > plan.most_rows:
             raise ConfigError(
                 f"on CUDA an array holds at most {MOST_ELEMENTS:,} values for one batch, which for "
@@ -172,8 +171,9 @@ class _Executable:
             return _BoundProgram(self._mirrors, self._program, plan, arrays, batch_size, window)
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     name = "cuda"
+    has_own_memory = True
 
     def __init__(self, host: Callable[[], Backend]) -> None:
         self._mirrors, self._host = Mirrors(current_device()), host
@@ -184,5 +184,20 @@ class CudaBackend:
     def shuffle(self, order: Array, draws: Array, start: int) -> None:
         self._host().shuffle(order, draws, start)
 
-    def state_buffers(self, arrays: Sequence[Array]) -> StateBuffers:
-        return DeviceStateBuffers(self._mirrors, arrays)
+    def backup(self, arrays: Sequence[Array]) -> Backup:
+        return DeviceBackup(self._mirrors, arrays)
+
+    def held(self) -> AbstractContextManager[None]:
+        return self._mirrors.holding(True)
+
+    def lent(self) -> AbstractContextManager[None]:
+        return self._mirrors.holding(False)
+
+    def fetch(self) -> None:
+        self._mirrors.fetch()
+
+    def takes_whole(self, size: int, is_cheap_on_host: bool) -> bool:
+        if not is_cheap_on_host and size > _MAX_CONVERTED_BYTES:
+            return False
+        with (device := self._mirrors.device).in_use():
+            return size <= device.free_bytes() // 2

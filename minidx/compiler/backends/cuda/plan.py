@@ -20,7 +20,7 @@ from minidx.compiler.backends.cuda.writer import (
     prelude,
 )
 from minidx.compiler.c.expressions import CExpressions
-from minidx.compiler.graph.program import LOSSES, ORDER, PER_STEP, Program
+from minidx.compiler.graph.program import ORDER, PER_STEP, REPORTED, Program
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.ir import Buffer, Kernel, Nest
@@ -35,18 +35,14 @@ FEW_ROWS = 512
 MOST_ELEMENTS = 2**31 - 2**20
 """Indices within a batch have 32 bits, and a block may compute some past the last element."""
 
-NON_FINITE_KINDS = 3
-
 _ALIGNMENT = 256
 
 # The races are benign: threads that write one address write the same value.
 _FIND_NON_FINITE = """
-extern "C" __global__ void find(const real *values, unsigned long long count, real *found) {
+extern "C" __global__ void find(const real *values, unsigned long long count, int *found) {
   const unsigned long long threads = (unsigned long long)gridDim.x * blockDim.x;
   for (unsigned long long k = blockIdx.x * blockDim.x + threadIdx.x; k < count; k += threads) {
-    if (isnan(values[k])) found[0] = NAN;
-    if (values[k] == INFINITY) found[1] = INFINITY;
-    if (values[k] == -INFINITY) found[2] = -INFINITY;
+    if (isnan(values[k]) || values[k] == INFINITY || values[k] == -INFINITY) *found = 1;
   }
 }
 """
@@ -140,7 +136,9 @@ def _compute(new: NewWriter, nests: Sequence[Nest], few_rows: bool) -> Iterator[
 
 def make_plan(program: Program, itemsize: int, *, few_rows: bool) -> LaunchPlan:
     nests, c = lower(program), _c_expressions(itemsize)
-    new = functools.partial(KernelWriter, c, {a: program.step_width(a) for a in (PER_STEP, LOSSES)})
+    new = functools.partial(
+        KernelWriter, c, {a: program.step_width(a) for a in (PER_STEP, REPORTED)}
+    )
     launches = [
         *(_gather_rows(new(), buffer) for buffer in ir.buffers(nests) if buffer.kind == "feed"),
         *_compute(new, nests, few_rows),

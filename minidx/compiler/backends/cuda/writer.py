@@ -9,7 +9,7 @@ from minidx.compiler.backends.cuda.axes import Axes, row_stride
 from minidx.compiler.c.expressions import CExpressions
 from minidx.compiler.c.writer import INDENT, Writer, affine
 from minidx.compiler.graph.opset import RowCount
-from minidx.compiler.graph.program import LOSSES, PER_STEP
+from minidx.compiler.graph.program import PER_STEP, REPORTED
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.ir import Access, Buffer
 from minidx.shapes.strides import ceil_div
@@ -120,12 +120,13 @@ class KernelWriter(Writer):
 
     def array(self, what: Argument, type: str, *, writes: bool = False) -> str:
         """The parameter that points to `what`."""
-        self._written.update([what] if writes else [])
+        if writes:
+            self._written.add(what)
         return self._parameters.setdefault(what, (type, f"p{len(self._parameters)}"))[1]
 
     def pointer(self, buffer: Buffer, *, writes: bool = False) -> str:
         """The address of the buffer's first element for this batch."""
-        if buffer.kind == "stored" and buffer.name in (PER_STEP, LOSSES):
+        if buffer.kind == "stored" and buffer.name in (PER_STEP, REPORTED):
             arena, width = self.array(buffer.name, "real", writes=writes), self._step_widths
             return f"({arena} + cursor->step * {width[buffer.name]} + {buffer.start})"
         self._reach = max(self._reach, buffer.size * buffer.batched)

@@ -70,7 +70,7 @@ class Value:
         return self.function.emit(self.type, f"{opcode} {self}, {self.like(other).text}")
 
     def _arithmetic(self, name: str, other: Operand) -> Value:
-        return self.binary("f" * self.type.is_float + name, other)
+        return self.binary(("f" if self.type.is_float else "") + name, other)
 
     def __add__(self, other: Operand) -> Value:
         if not self.type.is_float and other == 0:
@@ -351,6 +351,6 @@ class IRFunction:
         self._begin(after)
 
     def text(self) -> str:
-        lines = [*self._entry, *self._lines, *["ret void"] * (self.returns == VOID)]
+        lines = [*self._entry, *self._lines, *(["ret void"] if self.returns == VOID else [])]
         body = "\n".join(lines)
         return f"({', '.join(map(str, self._parameters))}) #0 {{\nentry:\n{body}\n}}"

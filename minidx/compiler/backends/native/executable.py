@@ -6,21 +6,22 @@ import collections
 import ctypes
 import functools
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from minidx.compiler.backends.base import BoundProgram
+from minidx.compiler.backends.base import Backend, Backup, BoundProgram
 from minidx.compiler.backends.locks import COMPILING
 from minidx.compiler.backends.native import shuffling, target, threads
+from minidx.compiler.backends.native.backup import NativeBackup
 from minidx.compiler.backends.native.batching import Batching, Planner
 from minidx.compiler.backends.native.driver import ENTRY, emit_program
 from minidx.compiler.backends.native.jit import Library
 from minidx.compiler.backends.native.plan import PhasePlan
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.program import LOSSES, ORDER, PER_STEP, Program
+from minidx.compiler.graph.program import ORDER, PER_STEP, REPORTED, Program
 from minidx.compiler.loops.convolutions import gathered
 from minidx.compiler.loops.ir import Nest
 from minidx.compiler.loops.lowering import lower
@@ -44,7 +45,7 @@ def nests_of(program: Program) -> list[Nest]:
 
 
 def source_of(program: Program, plan: PhasePlan) -> str:
-    widths = {arena: program.step_width(arena) for arena in (PER_STEP, LOSSES)}
+    widths = {arena: program.step_width(arena) for arena in (PER_STEP, REPORTED)}
     return emit_program(plan, array_names(program), widths, flush=bool(program.writes))
 
 
@@ -137,9 +138,10 @@ class _Executable:
 
 
 @dataclass(frozen=True)
-class NativeBackend:
+class NativeBackend(Backend):
+    name = "native"
+
     threads: int | None
-    name: str = "native"
 
     def compile(self, program: Program, dtype: np.dtype[Any]) -> _Executable:
         machine = target.host()
@@ -149,6 +151,9 @@ class NativeBackend:
             code = _live.setdefault(key, _Code(program, machine, dtype.itemsize))
             _recent.append(code)
         return _Executable(code, self.threads)
+
+    def backup(self, arrays: Sequence[Array]) -> Backup:
+        return NativeBackup(arrays) if arrays else Backup(arrays)
 
     def shuffle(self, order: Array, draws: Array, start: int) -> None:
         entry = shuffling.library(target.host()).entry

@@ -48,7 +48,7 @@ def object_code(source: str, target: Target) -> bytes:
 class Library:
     """Compiled code, which stays in memory for as long as its `entry`."""
 
-    def __init__(self, source: str, target: Target, entry: str) -> None:
+    def __init__(self, source: str, target: Target, entry: str, returns: Any = None) -> None:
         key = hashlib.sha256(f"{llvm.llvm_version_info} {target} {source}".encode()).hexdigest()
         code = cache.read(key)
         if code is None:
@@ -57,6 +57,6 @@ class Library:
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         # Without argument types ctypes converts quickest. It releases the GIL for the call.
-        function: Any = ctypes.CFUNCTYPE(None)(engine.get_function_address(entry))
+        function: Any = ctypes.CFUNCTYPE(returns)(engine.get_function_address(entry))
         function.keeps_alive = (engine, code)  # the engine reads the code without copying it
-        self.entry: Callable[..., None] = function
+        self.entry: Callable[..., Any] = function

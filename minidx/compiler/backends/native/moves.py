@@ -64,7 +64,7 @@ def _prefetch(routine: Routine, feed: Buffer) -> None:
     length = min(pitch, _PREFETCHED_BYTES)
     with function.when(first < stop), function.loop(stop, start=first) as loop:
         row = _external_row(routine, feed, function.long(loop.counter))
-        for offset in (*range(0, length, LINE), *[length - 1] * (length > 16)):
+        for offset in (*range(0, length, LINE), *([length - 1] if length > 16 else [])):
             (row + offset).prefetch()
 
 

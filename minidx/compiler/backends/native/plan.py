@@ -149,7 +149,8 @@ def _with_moves(steps: Sequence[Step], layouts: Layouts) -> list[Step]:
     for buffer, copies in layouts.copies.items():
         source = next((copy for copy in copies.values() if copy in written), buffer)
         targets = [copy for copy in copies.values() if copy is not source]
-        targets += [buffer] * (buffer.kind == "result")
+        if buffer.kind == "result":
+            targets.append(buffer)
         position = start if source is buffer else written[source] + 1
         moves.setdefault(position, []).extend(Move(source, t, buffer.size) for t in targets)
     return [s for k in range(len(steps) + 1) for s in (*moves.get(k, ()), *steps[k : k + 1])]

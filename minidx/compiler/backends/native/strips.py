@@ -21,7 +21,7 @@ class Strips(Sparse):
 
     @property
     def writes(self) -> list[Access]:
-        return super().writes + [Access(self.panels, 0, ())] * (self.kind == "scatter")
+        return super().writes + ([Access(self.panels, 0, ())] if self.kind == "scatter" else [])
 
 
 def in_strips(nest: Sparse, layouts: Layouts) -> Strips:

@@ -118,7 +118,7 @@ def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKern
         if lanes == ROW:
             blocks[TILE], axes, span = tiles, own, width * tiles
         else:
-            axes, span = [TILE] * (tiles > 1) + own, width
+            axes, span = ([TILE] if tiles > 1 else []) + own, width
         blocking = best_blocking(_problem(kernel, (tiles, *sizes[1:]), axes, lanes, span, machine))
         for axis, count in zip(axes, blocking.counts, strict=True):
             blocks[axis] *= count
@@ -137,7 +137,10 @@ def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKern
             ((summing + once) / machine.tile, 0.0) if has_rows else (0.0, summing + once)
         )
 
-    reduced = sorted([TILE] * over_rows + inner + [ROW] * over_rows, key=lambda axis: axis == lanes)
+    reduced = sorted(
+        ([TILE] if over_rows else []) + inner + ([ROW] if over_rows else []),
+        key=lambda axis: axis == lanes,
+    )
     own = _reuse_innermost(kernel, own, sizes, machine)
     free = _with_tiles(kernel, own, machine) if has_rows and not over_rows else own
     return VectorizedKernel(
@@ -164,7 +167,8 @@ def _choose_lanes(kernel: Kernel, existing: Layouts) -> int:
     options = list(range(2, 2 + rank + (len(reduction.shape) if reduction and may_split else 0)))
     # Two lanes must never add to one element.
     options = [a for a in options if a >= 2 + rank or all(w.strides[a - 2] for w in kernel.writes)]
-    options += [ROW] * ((over_rows and not kernel.in_pairs) or not options)
+    if (over_rows and (not kernel.in_pairs)) or not options:
+        options.append(ROW)
 
     # An existing row-major copy is free, but a narrow sum over it would be latency-bound.
     is_wide = math.prod(kernel.shape) > 2 * machine.width

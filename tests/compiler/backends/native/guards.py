@@ -10,7 +10,6 @@ import numpy as np
 from minidx.compiler.backends.native import executable
 from minidx.compiler.storage import LINE
 from minidx.layers.scope import PARAMS, STATISTICS
-from minidx.models.objective import GRADS
 from minidx.optimizers.base import STATE_PREFIX
 from minidx.shapes.strides import round_up
 
@@ -39,7 +38,7 @@ def fenced(length, *, at_end):
 
 
 def _has_spare_line(name):
-    return name in (PARAMS, STATISTICS, GRADS) or name.startswith(STATE_PREFIX)
+    return name.startswith((PARAMS, STATISTICS, STATE_PREFIX, "argument", "result", "container"))
 
 
 def guard_memory(monkeypatch):

@@ -121,5 +121,5 @@ def test_decaying_state_skips_the_denormals_and_the_flags_are_restored(backend):
     trainer.step([[1.0]], [[1.0]])
     # 0.9 times the smallest denormals rounds back to them, so they would stay for good.
     trainer.fit(np.zeros((1200, 1)), np.zeros((1200, 1)), batch_size=1)
-    assert not any(state.any() for state in trainer._run.state.arenas.values())
+    assert not any(state.values.any() for state in trainer._run.states.values())
     assert float("1e-323") * 1.0 != 0

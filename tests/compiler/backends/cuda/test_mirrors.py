@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import minidx as mx
-from minidx.models import arrays
+from minidx.functions import arrays
 from tests.compiler.backends.cuda.emulator import DEVICE_TO_HOST, HOST_TO_DEVICE
 from tests.layer_table import rows_for
 
@@ -42,8 +42,8 @@ def test_data_weights_and_state_cross_once(x, machine, monkeypatch):
     trainer = trainer_on("cuda")
     trainer.fit(x, Y, epochs=5, batch_size=8, validation=(X[:20], Y[:20]))
     large = [kind for kind, size in machine.copies if size > 2000]
-    assert large.count(HOST_TO_DEVICE) == 6  # x and y, twice; the weights; the state
-    assert large.count(DEVICE_TO_HOST) == 2
+    assert large.count(HOST_TO_DEVICE) == 7  # x and y, twice; the weights; Adam's two states
+    assert large.count(DEVICE_TO_HOST) == 3
 
 
 def test_data_that_does_not_fit_goes_in_pieces(machine, monkeypatch):

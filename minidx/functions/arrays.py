@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from minidx.compiler.graph.program import feed
-from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.backends.numpy import NO_MEMORY, evaluate
+from minidx.compiler.graph import opset
+from minidx.compiler.graph.tensor import Tensor, topological
 from minidx.errors import DataError, ShapeError
+from minidx.ops.products import selected_from
 from minidx.shapes import Array, Shape, refuse_masked
 from minidx.shapes.nested import Nested
 
@@ -52,14 +54,16 @@ def as_numbers(name: str, values: object) -> Array:
         found = "text" if array.dtype.kind in "SUT" else f"{array.dtype} values"
         raise DataError(f"{name} must hold real numbers, not {found}; encode them first")
     is_plain = all(issubclass(kind, Real | np.bool_) for kind in set(map(type, array.flat)))
-    for index, value in () if is_plain else np.ndenumerate(array):
-        if isinstance(value, Tensor):
-            raise DataError(
-                "a model can't be called on a tensor, as inside derive or a layer's forward; "
-                "combine the nets with Fork, and derive from that one model"
-            )
-        if isinstance(value, str | bytes) or not hasattr(value, "__float__") or np.ndim(value):
-            raise DataError(f"{name}{list(index) or ''} is {value!r}, not a number")
+    if not (is_plain):
+        for index, value in np.ndenumerate(array):
+            if isinstance(value, Tensor):
+                raise DataError(
+                    f"{name} is a tensor, but only a compiled function can pass its own tensors "
+                    "to a model or a function. Inside derive or a layer's forward, combine the "
+                    "nets with Fork; to keep a value from a compiled function, return it"
+                )
+            if isinstance(value, str | bytes) or not hasattr(value, "__float__") or np.ndim(value):
+                raise DataError(f"{name}{list(index) or ''} is {value!r}, not a number")
     return array.astype(np.float64)
 
 
@@ -77,7 +81,8 @@ def extremes(array: Array) -> tuple[float, float]:
 @dataclass(frozen=True)
 class ArraySpec:
     """The required shape, dtype and range of an array's rows. `low` and `high` are scalars, or have
-    a bound for each element of a row. `wants` describes a valid value, for error messages."""
+    a bound for each element of a row. `wants` describes a valid value, for error messages.
+    The array's largest value must reach `least_peak`."""
 
     name: str
     shape: Shape
@@ -85,6 +90,7 @@ class ArraySpec:
     wants: str
     low: float | Array
     high: float | Array
+    least_peak: float = -math.inf
 
     @classmethod
     def finite(cls, name: str, shape: Shape, dtype: np.dtype[Any]) -> ArraySpec:
@@ -97,8 +103,10 @@ class ArraySpec:
         unbounded."""
         low, high = np.maximum(low, np.iinfo(INDEX).min), np.minimum(high, np.iinfo(INDEX).max)
         wants = "a whole number from {low} to {high}, since the net takes it as an index"
-        if low.max() < 0:
+        if (low == -1).all():
             wants = "a whole number from -1 (padding) to {high}, since the net takes sparse indices"
+        elif low.max() < -1:
+            wants = "a whole number from {low} to {high}; pass larger ones as floats"
         if np.ptp(low) == np.ptp(high) == 0:
             return cls(name, low.shape, INDEX, wants, float(low.min()), float(high.min()))
         return cls(name, low.shape, INDEX, wants, low, high)
@@ -106,10 +114,6 @@ class ArraySpec:
     @property
     def is_index(self) -> bool:
         return self.dtype == INDEX
-
-    def feed(self) -> Tensor:
-        """The tensor through which a program reads this array."""
-        return feed(self.name, self.shape, "int32" if self.is_index else "float")
 
     def check(self, array: Array) -> None:
         """Raise `DataError` for the first value that is out of range, naming its row."""
@@ -156,12 +160,19 @@ class ArraySpec:
         return array if self.is_ready(array) else np.array(array, self.dtype, order="C")
 
 
-@dataclass(frozen=True)
-class Signature:
-    """The input and output arrays of a net."""
-
-    inputs: tuple[ArraySpec, ...]
-    outputs: tuple[ArraySpec, ...]
+def index_specs(outputs: Iterable[Tensor]) -> dict[str, ArraySpec]:
+    """For each feed that ops read as indices, the narrowest range of those ops, by element."""
+    lows, highs = dict[str, Array](), dict[str, Array]()
+    for node in topological(outputs):
+        if isinstance(node.op, opset.Indices) and (source := selected_from(node)) is not None:
+            name, shape = cast(opset.Feed, source.op).name, source.shape
+            places = {source: np.arange(math.prod(shape)).reshape(1, *shape)}
+            read = evaluate(topological([node]), NO_MEMORY, 1, np.dtype(float), places)[node]
+            low = lows.setdefault(name, np.full(shape, -np.inf)).reshape(-1)
+            high = highs.setdefault(name, np.full(shape, np.inf)).reshape(-1)
+            np.maximum.at(low, read, node.op.lowest)
+            np.minimum.at(high, read, node.op.limit - 1)
+    return {name: ArraySpec.indices(name, lows[name], highs[name]) for name in lows}
 
 
 def user_arrays(name: str, structure: Nested[object], value: object) -> dict[str, object]:

@@ -1,0 +1,1 @@
+"""Compiled functions: the one way from Python to a program. Models and trainers use it too."""
