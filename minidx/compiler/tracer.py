@@ -17,7 +17,7 @@ from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.passes import CLOCK
 from minidx.compiler.graph.program import Program, scalar_place, stored
 from minidx.compiler.graph.scans import open_scans
-from minidx.compiler.graph.tensor import KEPT_TENSOR, Tensor, as_float, topological
+from minidx.compiler.graph.tensor import KEPT_TENSOR, Tensor, as_float, topological, with_inputs
 from minidx.compiler.storage import Slot
 from minidx.errors import ConfigError
 from minidx.shapes import Array
@@ -189,8 +189,7 @@ class Tracer:
                 raise ConfigError("a tensor was kept from the step of a scan; return it as y")
             if isinstance(node.op, opset.Feed | Stored) and node._trace is not self._mark:
                 raise ConfigError(KEPT_TENSOR)
-            inputs = tuple(new[x] for x in node.inputs)
-            same = node if inputs == node.inputs else replace(node, inputs=inputs)
+            same = with_inputs(node, (*map(new.__getitem__, node.inputs),))
             new[node] = new[self._definitions[node]] if node in self._definitions else same
         return Program(
             {n: new[x] for n, x in results.items()}, {p: new[x] for p, x in writes.items()}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minidx.compiler.arenas import Arena, Place
-from minidx.compiler.backends.base import Placement
+from minidx.compiler.backends.base import Backend, Placement
 from minidx.compiler.graph import noise, opset
 from minidx.compiler.graph.program import ORDER
 from minidx.compiler.graph.tensor import Tensor, topological
@@ -66,28 +66,33 @@ class _Window:
 class _SparseTable:
     """The backup of the rows that a batch looks up, whose cost doesn't grow with the table."""
 
-    def __init__(self, place: Place, put: Tensor) -> None:
+    def __init__(self, place: Place, backend: Backend) -> None:
         (count, width), flat, slot = place.slot.shape, place.arena.values, place.slot
         # With a row as one element, NumPy picks rows several times as fast.
         row, pitch = f"V{width * flat.itemsize}", slot.strides[0] * flat.itemsize
         self._rows: Array = np.ndarray((count,), row, flat, slot.offset * flat.itemsize, (pitch,))
-        sources = (node.op for node in topological([put.inputs[1]]))
-        self.feeds, self._dtype = (
-            [op.name for op in sources if isinstance(op, opset.Feed)],
-            flat.dtype,
-        )
+        self._dtype = flat.dtype
+        self._whole = backend.backup([flat[slot.offset : slot.end]])
 
     def take(self, indices: Array) -> None:
-        is_few = len(indices) * _ROWS_A_LOOKUP <= len(self._rows)
-        # Some indices may be meant for another table.
-        self._named = indices % len(self._rows) if is_few else slice(None)
-        self._old = self._rows[self._named] if is_few else self._rows.copy()
+        self._named: Array | None = None
+        if len(indices) * _ROWS_A_LOOKUP > len(self._rows):
+            self._whole.take()
+        else:
+            named = indices % len(self._rows)  # some may be meant for another table
+            self._named, self._old = named, self._rows[named]
 
     def restore(self) -> None:
-        self._rows[self._named] = self._old
+        if self._named is None:
+            self._whole.restore()
+        else:
+            self._rows[self._named] = self._old
 
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self._rows[self._named][:, None].view(self._dtype)).all())
+        if self._named is None:
+            return self._whole.is_finite()
+        least, most = extremes(self._rows[self._named].view(self._dtype))
+        return -np.inf < least and most < np.inf
 
 
 def _spans(places: Iterable[Place]) -> Iterator[Array]:
@@ -117,7 +122,9 @@ class Effects:
         self._tables = []
         if not placement.backend.has_own_memory:
             puts = {p: x for p, x in whole.items() if isinstance(x.op, opset.Put)}
-            self._tables = [_SparseTable(*pair) for pair in puts.items()]
+            self._tables = [_SparseTable(place, placement.backend) for place in puts]
+            sources = topological(put.inputs[1] for put in puts.values())
+            self._indices = [node.op.name for node in sources if isinstance(node.op, opset.Feed)]
             whole = {p: x for p, x in whole.items() if p not in puts}
         spans = [*_spans(whole)]
         self._backup, self.bytes = placement.backend.backup(spans), sum(a.nbytes for a in spans)
@@ -161,9 +168,13 @@ class Effects:
                 if is_written:
                     undo.append((source, source.copy()))
             self._backup.take()
-            for table in self._tables:
-                rows = memory[ORDER][start:stop] if ORDER in memory else slice(start, stop)
-                table.take(np.concatenate([memory[name][rows] for name in table.feeds], axis=None))
+            if self._tables:
+                rows = memory[ORDER][start:stop] if ORDER in memory else np.arange(start, stop)
+                indices = np.concatenate(
+                    [memory[n].take(rows, 0) for n in self._indices], axis=None
+                )
+                for table in self._tables:
+                    table.take(indices)
             try:
                 bound.run(start, stop, 0)
                 if not self._is_valid(bound.reported, count):

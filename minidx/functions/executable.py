@@ -39,10 +39,11 @@ class Executable:
     """For each clock, `columns` has its slice of the per-step table, and the expressions there."""
 
     def __init__(self, program: Program, placement: Placement) -> None:
-        program = program.rewritten(lambda _, node: factored(node))
+        simplify = Simplifier()
+        program = program.rewritten(lambda old, node: simplify(old, factored(node)))
         if placement.precision == "bfloat16":
-            program = round_factors(program)
-        self.program, by_clock = hoist_scalars(program.rewritten(Simplifier()))
+            program = round_factors(program).rewritten(Simplifier())
+        self.program, by_clock = hoist_scalars(program)
         self.columns: dict[str, tuple[slice, list[Tensor]]] = {}
         width, self._dtype = 0, placement.dtype
         for clock, columns in by_clock.items():

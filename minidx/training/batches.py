@@ -48,6 +48,7 @@ class Batches:
             np.zeros(len(self._rows), np.int64),
         )
         self._template, self._shared = arguments.split()
+        self._traced: Traced | None = None
         self._whole: Call | None = None
         self.results: Mapping[str, Array] = {}
         self.arrange()
@@ -72,9 +73,9 @@ class Batches:
     def _call(self, traced: Traced, start: int, batches: int) -> tuple[Call, int, int]:
         """The call for up to this many batches, and which of its positions to run."""
         rows, size = self._rows, self._size
-        if not self._whole or self._whole.traced is not traced:
+        if not self._whole:
             self.results = self.results or traced.executable.empty_results(len(self.order))
-            total, self._whole = rows.stored_rows * rows.row_bytes, None
+            total = rows.stored_rows * rows.row_bytes
             if traced.placement.backend.takes_whole(
                 total, total <= arrays.PIECE_BYTES or rows.is_ready
             ):
@@ -94,7 +95,9 @@ class Batches:
 
         `done` gets the number of rows and that view. It takes effect if the batches do.
         """
-        traced = self._function.traced(self._template)
+        if not self._traced or not self._traced.is_current():
+            self._traced, self._whole = self._function.traced(self._template), None
+        traced = self._traced
         effects, size = traced.effects, self._size
         most = min(most, effects.most_batches() if effects else WINDOW)
         while True:

@@ -44,6 +44,7 @@ from minidx.training.stopping import StoppingPolicy
 from minidx.training.validation import HeldRows, Metric, Validation, split
 
 _METRIC = optional(Rule("a function, such as minidx.metrics.accuracy", callable))
+_EARLY_STOPPING, _PLATEAU = optional(instance_of(EarlyStopping)), optional(instance_of(Plateau))
 
 
 def _read_step(run: ModelRun, x: object, y: object, weight: object) -> Arguments:
@@ -274,8 +275,8 @@ class Trainer(Generic[In, Out, G]):
         """
         fit = Fit(epochs, batch_size, shuffle, on_epoch, checkpoints, record, progress)
         _METRIC.check("metric", metric)
-        optional(instance_of(EarlyStopping)).check("early_stopping", early_stopping)
-        optional(instance_of(Plateau)).check("plateau", plateau)
+        _EARLY_STOPPING.check("early_stopping", early_stopping)
+        _PLATEAU.check("plateau", plateau)
         if metric is not None and validation is None:
             raise ConfigError("metric is measured on validation rows; pass validation=... too")
         run, loss, held = self._run, self._run.required_loss(), None

@@ -22,6 +22,8 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 def factored(node: Tensor) -> Tensor:
     """`node` in terms of the factors of its operands, if that is possible."""
+    if not node.batched and not sums_rows(node):
+        return node
     match node.op, node.inputs:
         case opset.Elementwise("copy"), (product,) if (
             _is_outer(product) and node.shape == product.shape

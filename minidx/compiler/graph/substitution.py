@@ -18,6 +18,7 @@ from minidx.compiler.graph.tensor import (
     sums_rows,
     topological,
     transpose,
+    with_inputs,
 )
 
 
@@ -67,7 +68,7 @@ def _first_row(x: Tensor) -> Tensor:
 
 def _rebuilt(old: Tensor, operands: tuple[Tensor, ...], count: int, as_one_row: bool) -> Tensor:
     if [x.shape for x in operands] == [x.shape for x in old.inputs]:
-        node = replace(old, inputs=operands)
+        node = with_inputs(old, operands)
     else:
         node = lift(old, operands, count)
     if not as_one_row and [x.batched for x in operands] == [x.batched for x in old.inputs]:

@@ -6,7 +6,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import EllipsisType
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
@@ -394,15 +394,16 @@ def topological(outputs: Iterable[Tensor]) -> list[Tensor]:
     """Every node that `outputs` depend on, inputs first. Recursion would overflow on deep nets."""
     order: list[Tensor] = []
     seen: set[Tensor] = set()
-    stack = [(node, False) for node in reversed(list(outputs))]
+    stack: list[tuple[Tensor | None, Iterator[Tensor]]] = [(None, iter(outputs))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.inputs))
+        for operand in stack[-1][1]:
+            if operand not in seen:
+                seen.add(operand)
+                stack.append((operand, iter(operand.inputs)))
+                break
+        else:
+            if (node := stack.pop()[0]) is not None:
+                order.append(node)
     return order
 
 
@@ -422,14 +423,19 @@ def from_data(data: Sequence[opset.Node]) -> list[Tensor]:
     return nodes
 
 
+def with_inputs(node: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+    if inputs == node.inputs:
+        return node
+    return Tensor(node.op, inputs, node.shape, node.batched, node.dtype)
+
+
 def rewritten(
     outputs: Iterable[Tensor], rewrite: Callable[[Tensor, Tensor], Tensor]
 ) -> dict[Tensor, Tensor]:
     """Map each node to `rewrite(node, node with its rewritten inputs)`, in topological order."""
     new: dict[Tensor, Tensor] = {}
     for node in topological(outputs):
-        inputs = tuple(new[operand] for operand in node.inputs)
-        new[node] = rewrite(node, node if inputs == node.inputs else replace(node, inputs=inputs))
+        new[node] = rewrite(node, with_inputs(node, (*map(new.__getitem__, node.inputs),)))
     return new
 
 

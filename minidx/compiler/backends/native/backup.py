@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from minidx.compiler.backends.base import Backup
 from minidx.compiler.backends.native import target
@@ -50,7 +51,8 @@ class NativeBackup(Backup):
         super().__init__(arrays)
         rows = [(a.ctypes.data, b.ctypes.data, round_up(a.nbytes, LINE)) for a, b in self._pairs]
         words = [word for row in rows for word in row]
-        table = (ctypes.c_uint64 * len(words))(*words)
+        table: Any = (ctypes.c_uint64 * len(words))(*words)
+        table.keeps_alive = self._pairs
         copy, check = (_library(target.host(), arrays[0].itemsize, copies=c) for c in (True, False))
         # Without a method in between, since every step calls both.
         vars(self)["take"] = functools.partial(copy.entry, table, len(words))
