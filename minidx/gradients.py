@@ -13,6 +13,7 @@ from typing import (
     ClassVar,
     Generic,
     NamedTuple,
+    NoReturn,
     Protocol,
     Self,
     SupportsFloat,
@@ -27,7 +28,7 @@ from numpy.typing import ArrayLike
 
 from minidx.compiler import tracer
 from minidx.compiler.graph import tensor as graph
-from minidx.compiler.graph.opset import Stored
+from minidx.compiler.graph.opset import Elementwise, Stored
 from minidx.compiler.graph.program import ARGUMENT
 from minidx.compiler.graph.tensor import Tensor
 from minidx.config import cached_property
@@ -99,6 +100,24 @@ class Leaf(NamedTuple):
     grad_class: GradClass
 
 
+class _Snapshot(Tensor):
+    """An array from `leaves()` in a compiled function, where it is no view."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, x: Any) -> Any:
+        return cls(Elementwise("copy"), (x,), x.shape, x.batched)
+
+    def _refuse(self, _: object) -> NoReturn:
+        raise ConfigError(
+            "in a compiled function, leaves() can't change a container; write "
+            "container.assign(container.map(f))"
+        )
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _refuse
+
+
 def class_by_rank(rank: int) -> GradClass:
     return GradClass.CONNECTIVE if rank > 1 else GradClass.OTHER
 
@@ -160,10 +179,12 @@ class Gradients:
 
         `path` is the tuple of indices that leads to the array, which is a writable view.
         """
+        if _tracing():
+            return (leaf._replace(array=_Snapshot.of(leaf.array)) for leaf in self._leaves(()))
         return self._leaves(())
 
     def _arrays(self) -> list[Any]:
-        return [leaf.array for leaf in self.leaves()]
+        return [leaf.array for leaf in self._leaves(())]
 
     def iter(self) -> Iterator[float]:
         """Yield every scalar, depth first, with each array in row-major order."""
@@ -201,7 +222,7 @@ class Gradients:
     def copy(self) -> Self:
         """Return a deep copy."""
         if _tracing():
-            return self.map(graph.copied)
+            return self.map(lambda x: x)
         if not self._layout:
             return self._around(self.to_vector())
         copy: Self = self._layout.wrap(self._flat.copy())
@@ -226,7 +247,9 @@ class Gradients:
         results = []
         for arrays in zip(self._arrays(), *map(self._arrays_of, others), strict=True):
             result = f(*arrays)
-            results.append(graph.as_float(result) if _tracing() else _float_array(result))
+            results.append(
+                graph.copied(graph.as_float(result)) if _tracing() else _float_array(result)
+            )
             if results[-1].shape != arrays[0].shape:
                 raise ShapeError(
                     f"map must keep each array's shape, but its function turns {arrays[0].shape} "
@@ -418,9 +441,12 @@ class ArrayGrads(Gradients, Generic[S]):
     """
 
     _source: tuple[Callable[[Array], Array], Array]
+    _is_from_trace = False
 
     def __init__(self, array: ArrayLike) -> None:
         vars(self)["_array"] = array if isinstance(array, Tensor) else _float_array(array)
+        if _tracing():
+            self._is_from_trace = True
 
     @cached_property
     def _array(self) -> Array:
@@ -428,6 +454,7 @@ class ArrayGrads(Gradients, Generic[S]):
         return view(flat)
 
     def __getstate__(self) -> dict[str, object]:
+        tracer.refuse("copy.deepcopy of a container, in place of its copy(),")
         return {"_array": self._array}
 
     @property
@@ -450,6 +477,11 @@ class ArrayGrads(Gradients, Generic[S]):
     def _store(self, tensors: Iterator[Tensor]) -> None:
         active = tracer.required("a tensor")
         if not isinstance(x := self._array, Tensor):
+            if self._is_from_trace:
+                raise ConfigError(
+                    "this container of a NumPy array was made inside the compiled function; "
+                    "make it outside to keep its values, or with Gradients.of to start afresh"
+                )
             active.write(active.place_of(x), next(tensors))
         elif isinstance(x.op, Stored) and x.op.arena.startswith(ARGUMENT):
             raise ConfigError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,7 +21,8 @@ def _owner(array: Array) -> int:
 
 
 class Arena:
-    """A flat buffer of named arrays, which start as zeros. `kind` says what they are.
+    """A flat buffer of named arrays, which start as zeros. `kind` says what they are, and
+    `description` whose. A call that changes them holds `lock`.
 
     An arena with a `source` stands in for that array, which back ends can't use where it is. It is
     filled from the source before each call, and copied back afterwards.
@@ -31,6 +33,7 @@ class Arena:
 
     def __init__(self, kind: str, slots: Mapping[str, Slot], source: Array | None = None) -> None:
         self.kind, self.slots, self.source = kind, slots, source
+        self.lock, self.description = threading.RLock(), ""
         self._names = {slot: name for name, slot in slots.items()}
 
     def allocated(self, placement: Placement) -> Arena:

@@ -95,6 +95,8 @@ class Tracer:
         self.placement: Placement | None = None
         self.is_dry, self.wanted = False, (precision, backend)
         self.arenas: dict[Arena, str] = {}
+        self.names: dict[Arena, str] = {}  # the user's, for some models
+        self.columns: dict[str, tuple[str, ...]] = {}  # that a model wants of a feed
         self.versions: dict[Place, list[Tensor]] = {}
         self.writes: dict[Place, Tensor] = {}
         self.clocks: dict[Clock, tuple[str, int]] = {}  # its arena, and its steps in one call
@@ -158,6 +160,8 @@ class Tracer:
                 f"can't store {place.name!r}, since the new value differs by row; take the mean "
                 "over the rows first, as with grads.map(ops.batch_mean)"
             )
+        if not place.view.flags.writeable:
+            raise ConfigError("can't change a container whose array is read-only")
         self.read(place)
         leaf = self.own(stored(Stored("version", str(len(self._definitions)), place.slot)))
         self._definitions[leaf] = value = as_float(self.own(value))

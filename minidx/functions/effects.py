@@ -19,6 +19,7 @@ from minidx.compiler.tracer import Clock, Counters, Tracer, Watch
 from minidx.errors import DivergenceError
 from minidx.functions.arrays import extremes
 from minidx.functions.executable import Bound, Executable, fill
+from minidx.optimizers.base import STATE_PREFIX
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div
 
@@ -117,7 +118,12 @@ class Effects:
         watched: Sequence[tuple[int, Watch]],
         lock: threading.RLock,
     ) -> None:
-        self._backend, self._watched, self._lock = placement.backend, watched, lock
+        self._backend, self._watched = placement.backend, watched
+        # An optimizer's state changes only with its parameters. One order avoids deadlock.
+        arenas = {
+            place.arena for place in tracer.writes if not place.arena.kind.startswith(STATE_PREFIX)
+        }
+        self._locks = [lock, *(arena.lock for arena in sorted(arenas, key=id))]
         self._written = whole = dict(tracer.writes)
         self._tables = []
         if not placement.backend.has_own_memory:
@@ -157,46 +163,63 @@ class Effects:
 
         If one batch fails, this raises its error. If one of several fails, it returns `False`.
         """
-        count = (stop - start - 1) // batch_size + 1
-        with self._lock:
-            undo: list[tuple[Any, Any]] = []
-            for window in self._windows:
-                window.copy_to(bound.per_step, bound.first_row, count)
-                undo.append((counters := vars(window.clock.progress), counters.copy()))
-            for stand_in, source, is_written in self._stand_ins:
-                stand_in[...] = source
-                if is_written:
-                    undo.append((source, source.copy()))
-            self._backup.take()
-            if self._tables:
-                rows = memory[ORDER][start:stop] if ORDER in memory else np.arange(start, stop)
-                indices = np.concatenate(
-                    [memory[n].take(rows, 0) for n in self._indices], axis=None
-                )
-                for table in self._tables:
-                    table.take(indices)
-            try:
-                bound.run(start, stop, 0)
-                if not self._is_valid(bound.reported, count):
-                    if count == 1:
-                        raise self._failure(bound.reported)
-                    self._restore()
-                    return False
-                for window in self._windows:
-                    window.clock.progress.steps += count * window.stride
-                for stand_in, source, is_written in self._stand_ins:
-                    if is_written:
-                        source[...] = stand_in
-                if then:
-                    then()
-            except BaseException:
+        held = []
+        try:
+            for lock in self._locks:
+                lock.acquire()
+                held.append(lock)
+            return self._attempt(
+                bound, memory, (stop - start - 1) // batch_size + 1, start, stop, then
+            )
+        finally:
+            for lock in held:
+                lock.release()
+
+    def _attempt(
+        self,
+        bound: Bound,
+        memory: Mapping[str, Array],
+        count: int,
+        start: int,
+        stop: int,
+        then: Callable[[], None] | None,
+    ) -> bool:
+        undo: list[tuple[Any, Any]] = []
+        for window in self._windows:
+            window.copy_to(bound.per_step, bound.first_row, count)
+            undo.append((counters := vars(window.clock.progress), counters.copy()))
+        for stand_in, source, is_written in self._stand_ins:
+            stand_in[...] = source
+            if is_written:
+                undo.append((source, source.copy()))
+        self._backup.take()
+        if self._tables:
+            rows = memory[ORDER][start:stop] if ORDER in memory else np.arange(start, stop)
+            indices = np.concatenate([memory[n].take(rows, 0) for n in self._indices], axis=None)
+            for table in self._tables:
+                table.take(indices)
+        try:
+            bound.run(start, stop, 0)
+            if not self._is_valid(bound.reported, count):
+                if count == 1:
+                    raise self._failure(bound.reported)
                 self._restore()
-                for live, old in undo:
-                    if isinstance(live, dict):
-                        live.update(old)
-                    else:
-                        live[...] = old
-                raise
+                return False
+            for window in self._windows:
+                window.clock.progress.steps += count * window.stride
+            for stand_in, source, is_written in self._stand_ins:
+                if is_written:
+                    source[...] = stand_in
+            if then:
+                then()
+        except BaseException:
+            self._restore()
+            for live, old in undo:
+                if isinstance(live, dict):
+                    live.update(old)
+                else:
+                    live[...] = old
+            raise
         return True
 
     def _restore(self) -> None:
@@ -211,6 +234,9 @@ class Effects:
                 least, most = extremes(reported[:count, column])
             if not watch.low <= least <= most <= watch.high:
                 return False
+        for stand_in, source, is_written in self._stand_ins:
+            if is_written and source.itemsize < stand_in.itemsize:
+                stand_in[abs(stand_in) > np.finfo(source.dtype).max] = np.inf
         return self._backup.is_finite() and (
             not self._tables or all(t.is_finite() for t in self._tables)
         )

@@ -13,7 +13,7 @@ import numpy as np
 
 from minidx.errors import ConfigError, DataError, MinidxError
 from minidx.functions.arguments import Arguments, Fed
-from minidx.functions.arrays import ArraySpec, as_numbers
+from minidx.functions.arrays import ArraySpec, as_numbers, check_columns
 from minidx.functions.function import Function
 from minidx.functions.rows import Rows
 from minidx.gradients import Gradients
@@ -48,8 +48,8 @@ def _names(f: Callable[..., object], count: int, keywords: tuple[str, ...]) -> l
     return [*names[: count - len(keywords)], *keywords]
 
 
-def _checked(arrays: dict[str, tuple[str, Array]], label: str, value: object) -> object:
-    """Also collects each array, with its label, under its feed's name."""
+def _checked(arrays: dict[str, tuple[str, Array, object]], label: str, value: object) -> object:
+    """Also collects each array, with its label and as it was given, under its feed's name."""
     if value is None or isinstance(value, str | Gradients):
         return value
     if isinstance(value, tuple):
@@ -63,13 +63,13 @@ def _checked(arrays: dict[str, tuple[str, Array]], label: str, value: object) ->
         return bool(array) if array.dtype == bool else float(array)
     if not array.size:
         raise DataError(f"{label} is empty")
-    first, other = next(iter(arrays.values()), (label, array))
+    first, other, _ = next(iter(arrays.values()), (label, array, value))
     if len(other) != len(array):
         raise DataError(
             f"{first} has {len(other)} rows but {label} has {len(array)}; the first axis of every "
             "array is the rows, so close over an array that all rows share"
         )
-    arrays[name := f"feed {len(arrays)}"] = label, array
+    arrays[name := f"feed {len(arrays)}"] = label, array, value
     return Fed(name, array.shape[1:], "int32" if array.dtype.kind in "iu" else "float")
 
 
@@ -77,15 +77,16 @@ def read(
     function: Function, f: Callable[..., object], keywords: tuple[str, ...], *values: object
 ) -> Arguments:
     """The last of `values` are passed to `f` under the names `keywords`."""
-    arrays, specs = dict[str, tuple[str, Array]](), dict[str, ArraySpec]()
+    arrays, specs = dict[str, tuple[str, Array, object]](), dict[str, ArraySpec]()
     labelled = zip(_names(f, len(values), keywords), values, strict=True)
     given = (keywords, *(_checked(arrays, *pair) for pair in labelled))
     traced = function.traced(Arguments(Rows({}, {}), given).split()[0])
-    for name, (label, array) in arrays.items():
+    for name, (label, array, value) in arrays.items():
+        check_columns(traced.tracer.columns.get(name), value)
         specs[name] = ArraySpec.finite(name, array.shape[1:], traced.placement.dtype)
         if array.dtype.kind in "iu":
             most = np.full(array.shape[1:], np.inf)
             specs[name] = traced.index_specs.get(name) or ArraySpec.indices(name, -most, most)
             replace(specs[name], name=label).check(array)
-    rows = Rows(specs, {name: array for name, (_, array) in arrays.items()}, finite=False)
+    rows = Rows(specs, {name: array for name, (_, array, _) in arrays.items()}, finite=False)
     return Arguments(rows, given)

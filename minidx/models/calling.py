@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import cast
 
 from minidx import ops
 from minidx.compiler import tracer as tracing
 from minidx.compiler.graph.noise import Noise
-from minidx.compiler.graph.opset import RowCount
+from minidx.compiler.graph.opset import Feed, RowCount
 from minidx.compiler.graph.substitution import substituted
 from minidx.compiler.graph.tensor import (
     Tensor,
@@ -22,7 +23,7 @@ from minidx.functions.arrays import ArraySpec, as_numbers, user_arrays
 from minidx.gradients import Gradients, tensors_of
 from minidx.models.engine import Engine
 from minidx.models.traced import INPUT, Pass
-from minidx.ops.products import bounded
+from minidx.ops.products import bounded, selected_from
 from minidx.shapes import NestedShape
 from minidx.shapes.nested import leaves, nested_as, shape_of
 
@@ -70,6 +71,12 @@ def call(
         tracer.assumptions[unset] = lambda: not unset()
     inputs = leaves(as_tensors(INPUT, engine.traced.input_shape, x))
     count, faults = _stacked(engine.signature.inputs, inputs), []
+    if (
+        engine.columns
+        and (source := selected_from(inputs[0])) is not None
+        and source.shape == inputs[0].shape
+    ):
+        tracer.columns[cast(Feed, source.op).name] = engine.columns
     given = {variable.tensor: tracer.read(engine.place(variable)) for variable in variables}
     if params is not None:
         own = (variable.tensor for variable in leaves(net.structure))

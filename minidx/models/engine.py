@@ -60,6 +60,10 @@ class Engine:
         except (MemoryError, ValueError) as error:
             count = f"{traced.parameter_count:,}"
             raise ConfigError(f"the net's {count} parameters don't fit in memory") from error
+        layers = (
+            type(visit.layer).__name__ for visit in traced.inference.trace.visits if visit.is_leaf
+        )
+        arenas[PARAMS].description = ", ".join(layers)
         return cls(traced, placement, arenas)
 
     def function(

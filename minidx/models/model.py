@@ -225,6 +225,8 @@ class Model(Generic[In, Out, G]):
             y: The targets. Only `Unstandardize` needs them.
         """
         if _tracing():
+            if self._engine.unset_statistic():
+                tracer.refuse("the first update_statistics of a net with Standardize")
             return passes.update_statistics(self._engine, x, None)
         engine, rows = self._engine, self._engine.inputs(x)
         data = rows if y is None else with_standardized_targets(engine, rows, y)

@@ -9,9 +9,9 @@ from minidx import ops
 from minidx.compiler import tracer
 from minidx.compiler.graph.noise import Noise
 from minidx.compiler.graph.tensor import Tensor, Value, as_float
-from minidx.errors import ConfigError, ShapeError
+from minidx.errors import ConfigError, DataError, ShapeError
 from minidx.layers.scope import Moments, Variable, Visit
-from minidx.losses.base import Loss
+from minidx.losses.base import Loss, Targets
 from minidx.models.calling import as_tensors, call, without_unweighted_rows
 from minidx.models.engine import Engine
 from minidx.models.traced import INPUT, Pass
@@ -36,10 +36,12 @@ def inputs_as_data(engine: Engine, x: object) -> Value:
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss is computed before any `Unstandardize`, unless `in_users_units` is set."""
+    """The loss is computed before any `Unstandardize`, unless `in_users_units` is set. Unless the
+    data `is_checked` before the call, the program checks the targets' and weights' ranges."""
 
     loss: Loss
     in_users_units: bool = False
+    is_checked: bool = True
 
     def compared(
         self,
@@ -79,11 +81,27 @@ class Objective:
             (weight,) = leaves(as_tensors(SAMPLE_WEIGHT, (), sample_weight))
             weight = as_data(as_float(ops.reshape(weight, ())))
         output, target, faults = self.compared(engine, net, x, y, weight, noise)
+        if not self.is_checked:
+            _watch_ranges(self.loss._targets(engine.traced.output_shape), target, weight)
         rows, total = self.loss._by_row(output, target, weight)
         loss = ops.batch_mean(sum(faults, rows))
         if weight is not None:
             loss, total = without_unweighted_rows([loss, total], weight, leaves((output, target)))
         return loss, total
+
+
+def _watch_ranges(allowed: Targets, target: Value, weight: Tensor | None) -> None:
+    def require(is_bad: Tensor, message: str) -> None:
+        count = ops.batch_sum(ops.sum(is_bad))
+        watch = tracer.Watch(count, 0, 0, lambda n, _: DataError(message) if n else None)
+        tracer.required("a loss").watches.append(watch)
+
+    for forms, y in zip(leaves(allowed), leaves(target), strict=True):
+        if y.dtype == "float" and forms[0].kind != "numbers":
+            require((y < 0) + (y > 1 + 1e-6), "y has a target that is not from 0 to 1")
+    if weight is not None:
+        require(weight < 0, "sample_weight is negative in some row")
+        require(ops.batch_sum(weight) <= 0, "sample_weight is zero in every row")
 
 
 def _standardized(net: Pass, targets: Value) -> Iterator[tuple[Visit, Moments, int]]:

@@ -101,7 +101,7 @@ def loss_and_grads(
     """The loss, its denominator and its gradients."""
     if not isinstance(goal, Objective):
         check_loss(goal, engine.traced.training, 5)
-        goal = Objective(goal)
+        goal = Objective(goal, is_checked=False)
     loss, total = goal.mean(engine, _net(engine, training), x, y, weight, _noise(keys))
     grads = gradients(loss, ops.constant(1), tensors_of(engine.params))
     return loss, total, rebuilt(engine.params, grads)

@@ -23,7 +23,8 @@ _MOST_UNROLLED = 4
 def _check(name: str, y: object, x: object) -> None:
     if not isinstance(y, Tensor) or not isinstance(x, Tensor):
         found = " and ".join(type(value).__name__ for value in (y, x))
-        raise ConfigError(f"ops.{name} takes two tensors, not {found}; pass one member of a tuple")
+        advice = "model.params" if hasattr(x, "params") else "one member of a tuple"
+        raise ConfigError(f"ops.{name} takes two tensors, not {found}; pass {advice}")
     if x.dtype == "int32":
         raise ConfigError(f"ops.{name}: x holds indices, which have no derivative")
     if isinstance(x.op, opset.View | opset.Reshape):
@@ -78,7 +79,7 @@ def jacobians(y: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
     """The Jacobian of `y` with respect to each of `sources`, all in reverse mode."""
 
     def pulled_back(seed: Tensor) -> list[Tensor]:
-        found = backward([(y, seed)], sources, per_row=True)
+        found = backward([(y, seed)], sources, per_row=y.batched)
         return [found.get(x, graph.zeros(x.shape)) for x in sources]
 
     return [_like(y, part) for part in _for_each_element(y.shape, pulled_back, last=False)]
@@ -100,7 +101,7 @@ def jacobian(y: Tensor, x: Tensor) -> Tensor:
     # Forward mode takes a pass for each input, and reverse mode one for each output. Forward mode
     # gets the close cases, since nested derivatives share more of its work.
     inputs, outputs = math.prod(x.shape), math.prod(y.shape)
-    if inputs > outputs + 1 or not x.batched:
+    if inputs > outputs + 1 or not x.batched or not y.batched:
         return jacobians(y, [x])[0]
     (found,) = _for_each_element(x.shape, lambda unit: forward([y], {x: unit}), last=True)
     return _like(y, found)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from numpy.typing import DTypeLike
 
@@ -17,15 +15,14 @@ from minidx.compiler.graph.noise import Noise
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.precision import precision_of
 from minidx.config.rules import WHOLE, Rule, one_of, optional
-from minidx.errors import DataError
+from minidx.errors import ConfigError, DataError
 from minidx.files import PathLike
 from minidx.functions import reading
 from minidx.functions.arguments import Arguments, Template
 from minidx.functions.function import Function
-from minidx.gradients import Gradients
 from minidx.models import file
 from minidx.models.loading import blaming
-from minidx.models.model import Model
+from minidx.training import captures
 from minidx.training.checkpoints import latest
 from minidx.training.fit import Fit
 from minidx.training.function_run import FunctionRun
@@ -33,23 +30,12 @@ from minidx.training.history import History
 from minidx.training.model_run import mean_of
 from minidx.training.options import Checkpoints, Recording
 from minidx.training.sources import ArraySource
-from minidx.training.trainer import Trainer
 
 
-def _assume_bindings(tracer: tracing.Tracer, f: object) -> None:
-    """If `f` names a model, a trainer or a container, giving that name to another traces again."""
-    if not isinstance(f := getattr(f, "__func__", f), types.FunctionType):
-        return
-    getters = [functools.partial(f.__globals__.get, name) for name in f.__code__.co_names]
-    getters += [functools.partial(getattr, cell, "cell_contents") for cell in f.__closure__ or ()]
-    for get in getters:
-        with suppress(ValueError):  # an empty cell
-            if isinstance(value := get(), Model | Trainer | Gradients):
-                tracer.assumptions[get] = functools.partial(_is_still, get, value)
-
-
-def _is_still(get: Callable[[], object], value: object) -> bool:
-    return get() is value
+def _method(instance: object, name: str) -> CompiledFunction:
+    members = (member for owner in type(instance).__mro__ for member in vars(owner).values())
+    unbound = next(m for m in members if isinstance(m, CompiledFunction) and m._key == name)
+    return unbound.__get__(instance)
 
 
 class CompiledFunction:
@@ -60,6 +46,8 @@ class CompiledFunction:
     ) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._options = f, (seed, dtype, backend)
+        self._key = f"_compiled {getattr(f, '__qualname__', '')}"
+        self._is_method = False
         self._new_tracer = functools.partial(tracing.Tracer, dtype, backend)
         self._function = Function(self._body, self._read_call, self._new_tracer)
         self._step = Function(self._step_body, new_tracer=self._new_tracer)
@@ -72,8 +60,8 @@ class CompiledFunction:
         if is_outermost := tracer.noise is None:
             # The third key sets these numbers apart from the dropout of a trainer with this seed.
             tracer.noise = Noise(*tracer.take_step(self._run).keys, ops.constant(0))
-        _assume_bindings(tracer, self._f)
-        results = self._f(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+        with captures.watching(tracer, self._f):
+            results = self._f(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
         if is_outermost and not counts and not tracer.noise.draws:
             del tracer.clocks[self._run]
         return results
@@ -158,19 +146,27 @@ class CompiledFunction:
         with blaming(path), self._function.lock:
             self._run.restore(contents)
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
     def __get__(self, instance: object, owner: type | None = None) -> CompiledFunction:
-        """As a method, it is compiled for each instance."""
-        if instance is None or not inspect.isfunction(self._f):
+        """As a method, it is compiled for each instance, which keeps it."""
+        if instance is None or type(self._f) is not types.FunctionType:
             return self
-        bound = CompiledFunction(types.MethodType(self._f, instance), *self._options)
-        vars(instance)[self._name] = bound
+        if (attributes := getattr(instance, "__dict__", None)) is None:
+            raise ConfigError("an object with a compiled method can't have __slots__")
+        bound: CompiledFunction | None = attributes.get(self._key)
+        if bound is None or cast(types.MethodType, bound._f).__self__ is not instance:  # a copy's
+            bound = CompiledFunction(types.MethodType(self._f, instance), *self._options)
+            bound._is_method, attributes[self._key] = True, bound
         return bound
 
     def __reduce__(self) -> tuple[object, ...]:
-        f, state = self._f, None
+        captures.check_picklable(f := self._f)
+        state = None
+        if self._is_method:
+            return (
+                _method,
+                (cast(types.MethodType, f).__self__, self._key),
+                (self._run.progress, None),
+            )
         if isinstance(f, types.FunctionType):
             # cloudpickle sends a function that can't be imported, as this copy, with its models.
             f = types.FunctionType(

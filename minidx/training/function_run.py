@@ -3,9 +3,9 @@
 import dataclasses
 import json
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from minidx.compiler.arenas import Place
+from minidx.compiler.arenas import Arena, Place
 from minidx.compiler.storage import Slot
 from minidx.compiler.tracer import Tracer, refuse
 from minidx.errors import CheckpointError, ConfigError
@@ -28,11 +28,21 @@ from minidx.training.run import Run
 
 @dataclasses.dataclass(frozen=True)
 class _Saved:
-    """`calls` are the templates so far. Tracing them finds the same state in a new process."""
+    """`calls` are the templates so far. Tracing them finds the same state in a new process.
+    `models` has the variable's name, if that is known, and the layers of each numbered model."""
 
     progress: Progress
     calls: list[Any]
     trainers: dict[str, Section]
+    models: dict[str, tuple[str, str]]
+
+
+class _State(NamedTuple):
+    """Each name has the number of its model or container, in the order of first use."""
+
+    places: dict[str, Place]
+    runs: dict[str, ModelRun]
+    models: dict[str, tuple[str, str]]
 
 
 def _as_json(value: object) -> object:
@@ -65,9 +75,7 @@ class FunctionRun(Run):
         super().__init__(seed)
         self.templates, self._trace = dict[Template, None](), trace
 
-    def _state(self, templates: Iterable[Template]) -> tuple[dict[str, Place], dict[str, ModelRun]]:
-        """The arrays and the trainers. Each name has the number of its model or container, in the
-        order of first use."""
+    def _state(self, templates: Iterable[Template]) -> _State:
         refuse("save or restore")
         tracers = [*map(self._trace, templates)]
         for tracer in tracers:
@@ -86,7 +94,9 @@ class FunctionRun(Run):
         used = dict.fromkeys(clock for tracer in tracers for clock in tracer.clocks)
         for k, run in enumerate(clock for clock in used if isinstance(clock, ModelRun)):
             runs[f"trainer {k} of {number(Place(run.engine.arenas[PARAMS], ''))}"] = run
-        return places, runs
+        names = {arena: name for tracer in tracers for arena, name in tracer.names.items()}
+        arenas = ((k, arena) for arena, k in numbers.items() if isinstance(arena, Arena))
+        return _State(places, runs, {str(k): (names.get(a, ""), a.description) for k, a in arenas})
 
     def weights(self) -> dict[str, Array]:
         return {name: place.view.copy() for name, place in self._state(self.templates)[0].items()}
@@ -94,11 +104,13 @@ class FunctionRun(Run):
     def contents(self) -> Contents:
         if not self.templates:
             raise ConfigError("the function's state is unknown until it is called; call it first")
-        arrays, (_, runs) = self.weights(), self._state(self.templates)
+        arrays, (_, runs, models) = self.weights(), self._state(self.templates)
         for name, run in runs.items():
             arrays |= {f"{name}/{own}": array for own, array in run.arrays().items()}
         calls = [map_values(_as_json, template) for template in self.templates]
-        saved = _Saved(self.progress, calls, {name: r.section(None) for name, r in runs.items()})
+        saved = _Saved(
+            self.progress, calls, {name: r.section(None) for name, r in runs.items()}, models
+        )
         return Contents(arrays, {FUNCTION: json.dumps(dataclasses.asdict(saved))})
 
     def restore(self, contents: Contents) -> None:
@@ -107,11 +119,25 @@ class FunctionRun(Run):
             raise CheckpointError("it holds a model; read it with minidx.load or Trainer.load")
         saved = parse_as(_Saved, contents.sections[FUNCTION])
         saved.progress.check()
-        places, runs = self._state(templates := _from_json(saved.calls))
+        templates = dict.fromkeys(_from_json(saved.calls)) | self.templates
+        try:
+            places, runs, models = self._state(templates)
+        except TypeError as error:
+            raise CheckpointError(
+                f"it is from a function with other arguments ({error})"
+            ) from error
         names = {name for name in contents.arrays if name.partition("/")[0] not in saved.trainers}
         if odd := sorted(names ^ places.keys() | saved.trainers.keys() ^ runs.keys()):
             side = "the file" if odd[0] in names | saved.trainers.keys() else "the function"
             raise CheckpointError(f"it is from another function: only {side} has {odd[0]!r}")
+        numbers = {name: number for number, (name, _) in saved.models.items() if name}
+        for number, (name, layers) in models.items():
+            if numbers.get(name, number) != number:
+                raise CheckpointError(
+                    f"its function used {name!r} and the other models in another order"
+                )
+            if (theirs := saved.models.get(number, ("", ""))[1]) != layers:
+                raise CheckpointError(f"its model {number} has the layers {theirs}, not {layers}")
         arrays = {
             name: fitted(name, contents.arrays[name], place.view, may_be_unset=True)
             for name, place in places.items()
@@ -130,4 +156,4 @@ class FunctionRun(Run):
         for run, new in resumed.items():
             vars(run).update(vars(new))
         self.progress = saved.progress
-        self.templates |= dict.fromkeys(templates)
+        self.templates = templates

@@ -93,7 +93,7 @@ class ModelRun(Run):
         self, x: object, y: object, weight: object, goal: Objective | None = None
     ) -> tuple[Tensor, Tensor]:
         """Gives the loss and its denominator."""
-        engine, goal = self.engine, goal or Objective(self.required_loss())
+        engine, goal = self.engine, goal or Objective(self.required_loss(), is_checked=False)
         draws = noise.Noise(*tracing.required("a step").next_step(self).keys)
         loss, denominator = goal.mean(engine, engine.traced.training, x, y, weight, draws)
         self.minimize(loss, must_depend=False)

@@ -1,5 +1,6 @@
 """Arguments, results and random numbers of compiled functions, and mistakes in them."""
 
+import copy
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,6 +82,39 @@ def test_a_compiled_function_inside_another_and_as_a_method():
     np.testing.assert_allclose(b.twice(X), 2 * b.model(X), rtol=1e-6)
 
 
+def test_methods_with_super_copies_and_new_attributes():
+    class Base:
+        model = None
+
+        @mx.compile
+        def f(self, x):
+            return sum(self.model(x) for _ in "a")
+
+    class Child(Base):
+        def f(self, x):
+            return super().f(x) * 10
+
+    a = Child()
+    for owner, seed in ((a, 0), (a, 1), (None, 2)):
+        owner = owner or copy.copy(a)
+        owner.model = mx.Linear(3, 1).build(seed)
+        for _ in range(2):
+            np.testing.assert_allclose(owner.f(X), 10 * owner.model(X), rtol=1e-6)
+
+
+def test_a_gradient_by_a_number_through_the_batchs_mean():
+    assert mx.compile(lambda x, k: ops.grad(ops.batch_mean(x[0] * k**2), k))(X, 3) == pytest.approx(
+        6 * X[:, 0].mean()
+    )
+
+
+def test_a_value_too_large_for_a_narrower_container():
+    narrow = mx.ArrayGrads(np.ones(2, np.float32))
+    with pytest.raises(mx.DivergenceError):
+        mx.compile(lambda: narrow.scale(1e60), dtype="float64")()
+    assert narrow.array.tolist() == [1, 1]
+
+
 def test_threads_share_a_function():
     total = mx.Gradients.of(np.zeros(3))
 
@@ -156,7 +190,24 @@ def storing_in_a_scan(x):
     return ops.scan(lambda s, v: (s, TRAINER.minimize(MODEL(x) * v)), x[0], x)
 
 
+def assigning(x):
+    global AVERAGE
+    AVERAGE = AVERAGE + MODEL.params
+
+
+def through_leaves(x):
+    for _, array, _ in MODEL.params.leaves():
+        array *= 2
+
+
+AVERAGE, FIXED = MODEL.params.copy(), mx.ArrayGrads(np.broadcast_to(1.0, 3))
 MISTAKES = [
+    (assigning, mx.ConfigError, "assigns to 'AVERAGE'"),
+    (through_leaves, mx.ConfigError, "can't change a container"),
+    (lambda x: x if x[0] == 1 else -x, mx.ConfigError, "use ops.equal"),
+    (lambda x: copy.deepcopy(MODEL.params), mx.ConfigError, "its copy"),
+    (lambda x: mx.ArrayGrads(np.ones(3)).scale(2), mx.ConfigError, "made inside"),
+    (lambda x: FIXED.scale(2), mx.ConfigError, "read-only"),
     (with_if, mx.ConfigError, r"use ops.where.*\n.*line \d+: return x if x\[0\] > 0 else -x"),
     (lambda x: math.sqrt(x[0]), mx.ConfigError, "minidx.ops in place of math"),
     (lambda x: MODEL(x) + WIDE(x), mx.ConfigError, r'one dtype.*model.to\(dtype="float32"\)'),
@@ -184,7 +235,7 @@ def test_a_mistake_shows_the_line_and_changes_nothing(f, kind, message):
     with pytest.raises(kind, match=message) as caught:
         mx.compile(f)(X)
     assert f"at {__file__}, line " in str(caught.value)
-    assert (MODEL.params, TRAINER.steps) == (before, 0)
+    assert (MODEL.params, AVERAGE, TRAINER.steps) == (before, before, 0)
 
 
 def test_bad_arguments():

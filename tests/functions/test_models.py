@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -226,6 +227,37 @@ def test_indices_are_checked_or_give_nan(backend):
     with pytest.raises(mx.DataError, match="i has 4 in row 0, column 1"):
         direct(np.array([[1, 4]]))
     assert np.isnan(shifted([[0, 2], [0, 3]])).any((1, 2)).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("y", "weight", "message"),
+    [(-1, 1, "not from 0 to 1"), (1, -1, "negative"), (1, 0, "zero in every")],
+)
+def test_a_step_inside_checks_its_data(y, weight, message):
+    trainer = mx.Trainer(built(MLP), mx.BCEWithLogits(), mx.SGD())
+    with pytest.raises(mx.DataError, match=message):
+        mx.compile(lambda x, y, w: trainer.step(x, y, sample_weight=w))(X, 0 * Y + y, weight)
+    assert trainer.steps == 0
+
+
+def test_a_frames_columns_are_checked():
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=[*"abc"])
+    mx.Trainer(model := built(MLP), mx.MSE(), mx.SGD()).fit(frame, Y)
+    f = mx.compile(lambda x: model(x))
+    close(f(frame), model(X))
+    with pytest.raises(mx.DataError, match="another order"):
+        f(frame[[*"cba"]])
+
+
+def test_threads_share_a_trainer_between_functions(backend):
+    def run(workers):
+        trainer = mx.Trainer(built(MLP, backend), mx.MSE(), mx.Adam(0.01))
+        calls = [mx.compile(lambda x, y: trainer.step(x, y)), trainer.step] * 60
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(lambda call: call(X, Y), calls))
+        return trainer.model.params, trainer.steps
+
+    close(run(4), run(1))
 
 
 def test_changes_between_calls_count():

@@ -144,6 +144,29 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     assert mx.Trainer.load(tmp_path / "trainer").loss is None
 
 
+def test_restore_refuses_other_layers_another_order_and_state_that_the_file_lacks(tmp_path):
+    a, b = ((mx.Linear(3, 1) >> mx.Tanh()).build(seed) for seed in (0, 1))
+    other, trainer = (mx.Linear(3, 1) >> mx.ReLU()).build(), mx.Trainer(a, optimizer=mx.Adam())
+    saved = mx.compile(lambda x, learns: trainer.minimize(a(x)) if learns else a(x) - b(x))
+    saved(X, False)
+    saved.save(tmp_path / "state")
+    saved(X, True)
+    for f, message in (
+        (saved, "only the function has 'trainer 0"),
+        (mx.compile(lambda x, _: -b(x) + a(x)), "another order"),
+        (mx.compile(lambda x, _: other(x) - b(x)), "has the layers Linear, Tanh"),
+        (mx.compile(lambda x: a(x) - b(x)), "other arguments"),
+    ):
+        with pytest.raises(mx.CheckpointError, match=message):
+            f.restore(tmp_path / "state")
+
+
+def test_a_view_of_a_models_parameters_is_not_pickled_apart_from_it():
+    first = (model := mx.Linear(3, 1).build()).params[0]
+    with pytest.raises(mx.ConfigError, match="'first' holds a model's parameters"):
+        cloudpickle.dumps(mx.compile(lambda x: model(x) * first.norm()))
+
+
 def residual_update():
     model = (mx.Linear(3, 4) >> mx.Tanh() >> mx.Linear(4, 1)).build()
     slope = model.derive(lambda net, x: ops.grad(net(x), x))

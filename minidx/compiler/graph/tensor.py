@@ -37,7 +37,7 @@ class Tensor:
 
     The operators `+ - * / ** @`, `abs`, and indexing with integers, slices, `...` and `None` work
     as in NumPy. The right operand of `@` is a vector or a matrix. `<`, `<=`, `>` and `>=` return
-    1.0 or 0.0 for each element. `==` compares by identity, so use `ops.equal` for elements.
+    1.0 or 0.0 for each element. `==` compares two tensors by identity, so use `ops.equal`.
 
     Attributes:
         shape: The shape of one sample. It has no batch axis.
@@ -85,6 +85,19 @@ class Tensor:
             )
 
         __index__ = __float__
+
+        def __setitem__(self, key, value):
+            raise ConfigError("a tensor can't be changed; compute a new one, as with ops.where")
+
+    def __eq__(self, other: object) -> bool:
+        if self is not other and isinstance(other, numbers.Number):
+            raise ConfigError(
+                "== can't compare a tensor's values; use ops.equal. To choose with `if`, pass a "
+                "compiled function a bool or a string"
+            )
+        return self is other
+
+    __hash__ = object.__hash__
 
     def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
         # NumPy would treat the tensor as a list, and build a graph for each element.
