@@ -41,11 +41,10 @@ int main(void) {
 """
 
 
-class Emulated:
+class Emulated(NumpyBackend):
     """A back end that links each program for AArch64, and runs it under qemu."""
 
     name = "emulated"
-    shuffle = NumpyBackend().shuffle
 
     def __init__(self, folder, program=None, dtype=None):
         self.folder, self.program, self.dtype, self.built = folder, program, dtype, {}

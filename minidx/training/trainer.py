@@ -91,6 +91,10 @@ class Trainer(Generic[In, Out, G]):
         optimizer: Optimizer,
         seed: int = 0,
     ) -> None: ...
+    @overload
+    def __init__(
+        self: Trainer[Any, Any, Any], model: AnyModel, *, optimizer: Optimizer, seed: int = 0
+    ) -> None: ...
     def __init__(
         self, model: AnyModel, loss: Loss | None = None, optimizer: Any = None, seed: int = 0
     ) -> None:
