@@ -16,11 +16,12 @@ def _shortened(line: str) -> str:
 class MinidxError(Exception):
     """The base class of minidx's exceptions."""
 
-    _where = ""
+    _layer = _where = ""  # said before and after the message
 
     def __str__(self) -> str:
         """Shorten long lines, since a message may quote megabytes of the user's input."""
-        return "\n".join(map(_shortened, (super().__str__() + self._where).split("\n")))
+        text = self._layer + super().__str__() + self._where
+        return "\n".join(map(_shortened, text.split("\n")))
 
 
 class ShapeError(MinidxError, ValueError):
@@ -61,3 +62,12 @@ def needs_extra(extra: str) -> Iterator[None]:
             f'run `pip install ".[{extra}]"` in the minidx checkout, or put [{extra}] after the '
             "name of the wheel that you installed"
         ) from error
+
+
+@contextmanager
+def memory_for(what: str) -> Iterator[None]:
+    """Turn a failed allocation inside the block into an error that says `what` needed it."""
+    try:
+        yield
+    except MemoryError as error:
+        raise ConfigError(f"{what} doesn't fit in memory ({error})") from error

@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 
 import minidx as mx
-from minidx.models import file
+from minidx.compiler.backends.native.batching import Planner
+from minidx.compiler.backends.native.executable import nests_of
+from minidx.compiler.backends.native.target import host
+from minidx.models import file, passes
+from minidx.models.model import engine_of
 from minidx.serialization import limits
+from minidx.training.trainer import step_of
+from tools.stages import program_in
 
 RELU = '{"type": "ReLU"}'
 LINEAR = '{"type": "Linear", "in_features": %d, "out_features": %d}'
@@ -117,7 +123,7 @@ for refused in [
     lambda: mx.from_json('{"type": "Reshape", "dims": %s}' % ([1] * 100_000)),
     lambda: mx.from_json('{"type": "%s"}' % ("x" * 10_000_000)),
     lambda: mx.from_json('{"type": "ReLU", "%s": 1}' % ("x " * 5_000_000)),
-    lambda: (mx.Input(1, 2, 2) >> mx.AvgPool2d(20_001, padding=10_000)).build()(
+    lambda: (mx.Input(1, 2, 2) >> mx.AvgPool2d(30_001, padding=15_000)).build()(
         [[[[1, 2], [3, 4]]]] * 2
     ),
 ]:
@@ -137,3 +143,15 @@ def test_refusals_are_short_and_fit_under_a_cap_on_memory_and_time(tmp_path):
     lengths = [*map(int, done.stdout.split())]
     assert len(lengths) == REFUSALS.count("lambda"), done.stderr
     assert max(lengths) < 1500
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_long_causal_attention_needs_the_memory_of_a_few_rows(training):
+    model = (mx.Input(1500, 8) >> mx.MultiheadAttention(8, 4, causal=True)).build(backend="numpy")
+    x, trainer = np.zeros((1, 1500, 8)), mx.Trainer(model, mx.MSE(), mx.Adam())
+    trainer.step(x, x) if training else model(x)
+    function = step_of(trainer) if training else engine_of(model).function(passes.forward)
+    planner, scores = Planner(nests_of(program_in(function)), host(), 4), 4 * 1500**2 * 4
+    for rows in (2, 32, 500):
+        scratch = planner.plan(planner.choose(rows)).scratch_bytes(rows, 1)
+        assert scratch < 8 * scores + 8 * rows * x.nbytes

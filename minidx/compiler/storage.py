@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
+from minidx.errors import memory_for
 from minidx.shapes import Array, Shape
 from minidx.shapes.strides import ceil_div, dense_strides, round_up
 
@@ -83,6 +84,7 @@ def aligned_zeros(shape: Shape, dtype: DTypeLike) -> Array:
     """A contiguous array of zeros, aligned to a cache line. A spare line follows, so a whole vector
     can be loaded at the last element."""
     length = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(length + 2 * LINE, np.uint8)
+    with memory_for("an array of this net"):
+        raw = np.zeros(length + 2 * LINE, np.uint8)
     start = -raw.ctypes.data % LINE
     return raw[start : start + length].view(dtype).reshape(shape)

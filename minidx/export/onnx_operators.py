@@ -16,6 +16,7 @@ from minidx.compiler.graph.opset import FunctionName
 from minidx.compiler.graph.tensor import Operand, Tensor, padding_of
 from minidx.export import patterns
 from minidx.export.graph import FLOAT, ExportGraph, size
+from minidx.ops.elementwise import between
 from minidx.shapes import Array, Shape
 from minidx.shapes.strides import dense_strides
 
@@ -206,7 +207,7 @@ class Translator:
             if found := patterns.match(formula, node, len(names)):
                 scalars = (float(self.net.constants.of(scalar)) for scalar in found[1:])
                 return Call(operator, found[0], **dict(zip(names, scalars, strict=True)))
-        if found := patterns.match(ops.clamp, node, 2):
+        if found := patterns.match(between, node, 2):
             low, high = map(self.net.constants.of, found[1:])
             return Call("Clip", *found) if low <= high else None
         for formula, operator in ((ops.softmax, "Softmax"), (ops.log_softmax, "LogSoftmax")):
@@ -308,7 +309,7 @@ class Translator:
                 return _log1p(x)
             case "maximum":
                 return Call("Max", *operands)
-            case "add" | "sub" | "mul" | "div" | "neg" | "abs" | "relu" | "sqrt":
+            case "add" | "sub" | "mul" | "div" | "neg" | "abs" | "relu" | "sqrt" | "pow":
                 return Call(function.capitalize(), *operands)
             case "exp" | "log" | "tanh" | "sigmoid" | "sin" | "cos" | "atan" | "erf" | "round":
                 return Call(function.capitalize(), x)

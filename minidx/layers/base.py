@@ -19,14 +19,14 @@ from typing import (
 from numpy.typing import DTypeLike
 
 from minidx.compiler.graph.program import feeds
-from minidx.compiler.graph.tensor import Tensor, Value
+from minidx.compiler.graph.tensor import Tensor, Value, tame
 from minidx.config import Config, is_built_in
 from minidx.config.rules import COUNT, MOST_AXES, SHAPE, Rule
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import Gradients
 from minidx.layers.annotations import Declared, check_output, declared_by
 from minidx.layers.gradient_types import check_gradient_type
-from minidx.layers.mismatch import given_member, mismatch
+from minidx.layers.mismatch import clash, given_member, mismatch
 from minidx.layers.padding import warn_of_bidirectional
 from minidx.layers.scope import Scope, Structure
 from minidx.layers.sizes import filled, names_in
@@ -163,7 +163,7 @@ class AnyLayer(Config, Link, abstract=True):
         try:
             traced = shape_of(self._checked_forward(feeds("x", shape), Scope(training=False)))
         except ShapeError as error:
-            raise mismatch(self, shape, f"fails ({error})") from error
+            raise clash(self, f"{self!r} fails on shape {shape}: {error}") from error
         check_output(self, rule, shape, traced)
         return traced
 
@@ -213,7 +213,8 @@ class AnyLayer(Config, Link, abstract=True):
         return []
 
     def _checked_forward(self, x: Value, scope: Scope) -> Value:
-        output: Value = self.forward(x, scope)
+        with tame(is_built_in(type(self))):
+            output: Value = self.forward(x, scope)
         if not _is_value(output):
             is_shared = any(isinstance(y, Tensor) and not y.batched for y in leaves(output))
             advice = "; wrap a value that all rows share in ops.splat(...)" if is_shared else ""

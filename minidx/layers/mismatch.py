@@ -110,7 +110,7 @@ def rule_of(layer: object) -> Iterator[None]:
     try:
         yield
     except ShapeRuleError as error:
-        raise mismatch(layer, error.shape, error.needs, error.fix) from None
+        raise mismatch(layer, error.shape, error.needs, error.fix) from error.__cause__
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def inside(index: int | str) -> Iterator[None]:
     try:
         yield
     except MismatchError as error:
-        raise MismatchError(error.mismatch.under(index)) from None
+        raise MismatchError(error.mismatch.under(index)) from error.__cause__
 
 
 @contextmanager
@@ -131,7 +131,7 @@ def given_member(k: int) -> Iterator[None]:
         found = error.mismatch
         if found.source is not None:
             raise
-        raise MismatchError(replace(found, member=(k, *found.member))) from None
+        raise MismatchError(replace(found, member=(k, *found.member))) from error.__cause__
 
 
 def with_channels(layer: object, shape: PartialShape | None, field: str) -> PartialShape | None:

@@ -21,7 +21,7 @@ from minidx.config.rules import SHAPE
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
 from minidx.shapes import NestedShape, Shape
-from minidx.shapes.nested import leaves
+from minidx.shapes.nested import leaves, shape_of
 
 PARAMS = "params"
 STATISTICS = "statistics"
@@ -286,7 +286,12 @@ class Scope:
             _is_repeat=self._is_repeat or is_again,
         )
         visits, moments, declarations = len(trace.visits), len(trace.moments), trace.declarations
-        output, structure = layer._trace(x, inner)
+        try:
+            output, structure = layer._trace(x, inner)
+        except ShapeError as error:
+            place = f"layer {path}, {layer!r}," if path else repr(layer)
+            error._layer = error._layer or f"{place} fails on shape {shape_of(x)}: "
+            raise
         if not is_again or trace.declarations == declarations:
             self._members.append(structure)
         is_leaf, of_targets = len(trace.visits) == visits, None
@@ -318,6 +323,8 @@ class Scope:
         grad_class: GradClass | None = None,
         **traits: Any,
     ) -> Variable:
+        if name == "__metadata__":
+            raise ConfigError("a safetensors file keeps the name '__metadata__' for itself")
         name, slots = self._prefix + name, self._trace.slots
         SHAPE.check(f"the shape of {name!r}", shape)
         shape, natural = tuple(map(int, shape)), class_by_rank(len(shape))

@@ -135,7 +135,7 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
         try:
             self.output_shape(None)
         except MismatchError as error:
-            raise self._advise_input(error) from None
+            raise self._advise_input(error) from error.__cause__
 
     def _advise_input(self, error: MismatchError) -> MismatchError:
         """Add advice to the error, if the layer at fault may fit an input with one more axis."""
@@ -172,7 +172,7 @@ class Sequential(Layer[In, Out, TupleGrads[*Gs]]):
             try:
                 shape = layer._shape_after(shape)
             except MismatchError as error:
-                raise self._blame(error, index) from None
+                raise self._blame(error, index) from error.__cause__
         return shape
 
     def _blame(self, error: MismatchError, index: int) -> MismatchError:

@@ -1,14 +1,16 @@
 """`Loss`, the base of all losses: a formula for one row, and the targets that it accepts."""
 
 import functools
+import math
 import sys
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, cast, overload
 
 from minidx import ops
-from minidx.compiler.graph.tensor import Value, as_float
+from minidx.compiler.graph.tensor import Value, as_float, tame
 from minidx.config import Config, is_built_in
 from minidx.config.rules import COUNT, VALUE_SHAPE, optional, plain
 from minidx.errors import ConfigError, ShapeError
@@ -162,11 +164,14 @@ class Loss(Config, abstract=True):
 
         return checked(self._targets(output_shape), target), faults
 
+    @tame()
     def _by_row(self, output: Value, target: Value, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         """A term for each row whose mean is the batch's loss, and the batch's total weight."""
-        row_loss = self.forward(output, target)
+        with tame(is_built_in(type(self))):
+            row_loss = self.forward(output, target)
         if not isinstance(row_loss, Tensor) or (leaves(output)[0].batched and not row_loss.batched):
             raise ConfigError(f"{self!r} must give a tensor with a value for each row")
+        _check_size(self, row_loss, output, target)
         row_loss, share = ops.mean(row_loss), self._row_weight(output, target)
         if weight is not None:
             row_loss, share = weight * row_loss, weight if share is None else weight * share
@@ -187,6 +192,16 @@ class Loss(Config, abstract=True):
     def _mistakes(self, output: Any, endings: Callable[[Value], list[str]]) -> list[str]:
         """Warnings about the net's last layers. `endings` gives their kinds for a value."""
         return [text for kind, text in self._mistaken_endings.items() if kind in endings(output)]
+
+
+def _check_size(loss: Loss, row_loss: Tensor, output: Value, target: Value) -> None:
+    if math.prod(row_loss.shape) > max(math.prod(x.shape) for x in leaves((output, target))):
+        warnings.warn(
+            f"{loss!r} gives shape {row_loss.shape} for an output of shape {shape_of(output)} and "
+            f"a target of shape {shape_of(target)}, so it broadcasts one against the other. If "
+            "that is meant, return its ops.mean",
+            stacklevel=2,
+        )
 
 
 _Function: TypeAlias = Callable[[Any, Any], Tensor]

@@ -199,7 +199,7 @@ class Focal(_OfLogits):
 
     def _term(self, share: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
         log_p = ops.where(share, log_p, 0)  # a masked class must not reach the product's gradient
-        return share, -log_p * (-ops.expm1(log_p)) ** self.gamma
+        return share, -log_p * ops.abs_pow(ops.expm1(log_p), self.gamma)
 
 
 class KLDiv(_OfLogits):

@@ -16,6 +16,7 @@ from minidx.compiler.graph.tensor import (
     mixes_rows,
     rewritten,
     sums_rows,
+    tame,
     topological,
 )
 from minidx.errors import ConfigError, ShapeError
@@ -135,6 +136,7 @@ def store_statistics(engine: Engine, used: Collection[Tensor]) -> None:
             tracer.write(place, value)
 
 
+@tame()
 def without_unweighted_rows(
     outputs: Sequence[Tensor], weight: Tensor, inputs: Collection[Tensor]
 ) -> list[Tensor]:

@@ -16,7 +16,7 @@ from minidx.compiler.arenas import Arena, Place
 from minidx.compiler.backends.base import Placement
 from minidx.compiler.precision import bfloat16
 from minidx.compiler.storage import aligned_zeros
-from minidx.errors import ConfigError, DataError, ShapeError
+from minidx.errors import ConfigError, DataError, ShapeError, memory_for
 from minidx.functions.arguments import Arguments
 from minidx.functions.arrays import check_columns, user_arrays
 from minidx.functions.function import Function
@@ -57,7 +57,7 @@ class Engine:
             arenas = {
                 k: Arena(k, traced.slots_in(k)).allocated(placement) for k in (PARAMS, STATISTICS)
             }
-        except (MemoryError, ValueError) as error:
+        except ValueError as error:
             count = f"{traced.parameter_count:,}"
             raise ConfigError(f"the net's {count} parameters don't fit in memory") from error
         layers = (
@@ -82,18 +82,21 @@ class Engine:
     def view(self, variable: Variable) -> Array:
         return self.place(variable).view
 
+    @memory_for("the net")
     def initialise(self, seed: int, scale: float) -> None:
         rng = np.random.default_rng(seed)
         for name, variable in self.traced.variables.items():
             initial, shape = variable.initial, variable.tensor.shape
-            values = np.asarray(initial(rng, shape) if callable(initial) else initial, np.float64)
+            values = np.asarray(initial(rng, shape) if callable(initial) else initial)
+            if not np.can_cast(values.dtype, np.float64, "same_kind"):
+                raise ConfigError(f"{name!r} must start as real numbers, not as {values.dtype}")
             if values.shape not in ((), shape):
                 raise ShapeError(
                     f"{name!r} has shape {shape}, but its initial value has shape {values.shape}"
                 )
             is_matrix = variable.grad_class.should_regularize
             with np.errstate(over="ignore"):
-                self.view(variable)[...] = values * scale if is_matrix else values
+                self.view(variable)[...] = values * np.float64(scale) if is_matrix else values
             if variable.place.arena == PARAMS and not np.isfinite(self.view(variable)).all():
                 raise ConfigError(
                     f"{name!r} starts as NaN or too large for {self.dtype}; "
@@ -104,7 +107,8 @@ class Engine:
         tracer.refuse("a model's state_dict, save or to")
         self.placement.backend.fetch()
         variables = self.traced.variables
-        return {name: np.array(self.view(v), order="C") for name, v in variables.items()}
+        with self.arenas[PARAMS].lock:  # another thread may be in the middle of a step
+            return {name: np.array(self.view(v), order="C") for name, v in variables.items()}
 
     def rounded_parameters(self) -> dict[str, Array]:
         """The parameters as a bfloat16 model's layers see them. Other models have none."""

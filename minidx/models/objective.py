@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from minidx import ops
 from minidx.compiler import tracer
 from minidx.compiler.graph.noise import Noise
-from minidx.compiler.graph.tensor import Tensor, Value, as_float
+from minidx.compiler.graph.tensor import Tensor, Value, as_float, tame
 from minidx.errors import ConfigError, DataError, ShapeError
 from minidx.layers.scope import Moments, Variable, Visit
 from minidx.losses.base import Loss, Targets
@@ -64,6 +64,8 @@ class Objective:
         output = map_leaves(lambda y: before.get(y, y), net.output)
         target = nested_as(shape_of(target), targets)
         x = inputs_as_data(engine, x)
+        if weight is not None:  # a row that doesn't count must not overflow
+            x, target = (map_leaves(lambda a: _zero_unless(weight, a), v) for v in (x, target))
         return call(engine, net, x, output, noise=noise, weight=weight), target, faults
 
     def mean(
@@ -88,6 +90,11 @@ class Objective:
         if weight is not None:
             loss, total = without_unweighted_rows([loss, total], weight, leaves((output, target)))
         return loss, total
+
+
+@tame()
+def _zero_unless(weight: Tensor, x: Tensor) -> Tensor:
+    return ops.where(weight, x, 0) if x.dtype == "float" else x
 
 
 def _watch_ranges(allowed: Targets, target: Value, weight: Tensor | None) -> None:

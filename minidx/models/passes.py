@@ -1,5 +1,6 @@
 """What a model computes. Each pass is a function of tensors, and has a reader for its arrays."""
 
+import functools
 import math
 import secrets
 from dataclasses import replace
@@ -11,7 +12,7 @@ from minidx import ops
 from minidx.compiler import tracer
 from minidx.compiler.graph import noise
 from minidx.compiler.graph.derivatives import gradients
-from minidx.compiler.graph.tensor import Tensor, Value, as_float, copied, topological, zeros
+from minidx.compiler.graph.tensor import Tensor, Value, as_float, copied, topological
 from minidx.config.rules import WHOLE
 from minidx.errors import ConfigError, ShapeError
 from minidx.functions.arguments import Arguments
@@ -24,7 +25,7 @@ from minidx.models.dataset import dataset, with_array_like
 from minidx.models.engine import Engine
 from minidx.models.objective import Objective, check_loss, inputs_as_data
 from minidx.models.traced import INPUT, Pass
-from minidx.ops.derivatives import jacobians
+from minidx.ops.derivatives import jacobians, unchecked_jacobian
 from minidx.shapes.nested import leaves, map_leaves, nested_as, shape_of
 
 OUTPUT_GRADS = "output_grads"
@@ -154,10 +155,7 @@ def jacobian(engine: Engine, x: object, wrt: str) -> Value:
             return tuple(map(of, y))
         if wrt == "params":
             return flat_jacobian(y, [variable.tensor for variable in leaves(net.structure)])
-        return map_leaves(
-            lambda x: ops.jacobian(y, x) if x.dtype == "float" else zeros(y.shape + x.shape, True),
-            net.input,
-        )
+        return map_leaves(functools.partial(unchecked_jacobian, y), net.input)
 
     return call(engine, net, x, of(net.output))
 

@@ -1,6 +1,7 @@
 """`Stream`: a causal net on a signal of any length."""
 
 import itertools
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import methodcaller
@@ -97,15 +98,18 @@ class Stream(Generic[In, Out]):
             [streamed.axes[x] for x in side] for side in (inputs, outputs)
         )
         self._state = aligned_zeros((streamed.size,), engine.dtype)
+        self._lock = threading.Lock()
         self._calls: dict[int, tuple[BoundProgram, list[Array], list[Array]]] = {}
 
     def reset(self) -> None:
         """Clear the state, to start a new signal."""
-        self._state[...] = 0
+        with self._lock:
+            self._state[...] = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy is a new stream, since bound programs hold the addresses of this one's buffers.
-        return methodcaller("stream"), (self._model,), (self._state,)
+        with self._lock:
+            return methodcaller("stream"), (self._model,), (self._state.copy(),)
 
     def __setstate__(self, state: tuple[Array]) -> None:
         self._state[...] = state[0]
@@ -169,13 +173,14 @@ class Stream(Generic[In, Out]):
         length = lengths.pop()
         call, feeds, results = self._bound(min(max(length, 1), _MOST_STEPS))
         outputs = [np.empty((length, *y.shape[1:]), y.dtype) for y in results]
-        for start in range(0, length, _MOST_STEPS):
-            count = min(_MOST_STEPS, length - start)
-            for feed, x in zip(feeds, inputs, strict=True):
-                feed[:count] = x[start : start + count]
-            call(0, count, 0)
-            for y, result in zip(outputs, results, strict=True):
-                y[start : start + count] = result[:count]
+        with self._lock:
+            for start in range(0, length, _MOST_STEPS):
+                count = min(_MOST_STEPS, length - start)
+                for feed, x in zip(feeds, inputs, strict=True):
+                    feed[:count] = x[start : start + count]
+                call(0, count, 0)
+                for y, result in zip(outputs, results, strict=True):
+                    y[start : start + count] = result[:count]
         moved = (
             np.moveaxis(y, 0, a) if a else y
             for y, a in zip(outputs, self._output_axes, strict=True)

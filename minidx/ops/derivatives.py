@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import cast, overload
 
 from minidx.compiler import tracer
 from minidx.compiler.graph import opset, tensor as graph
 from minidx.compiler.graph.derivatives import backward, forward
 from minidx.compiler.graph.rules import total
+from minidx.compiler.graph.scans import note_derivative
 from minidx.compiler.graph.substitution import substituted
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import G, Gradients, rebuilt, tensors_of
-from minidx.ops.elementwise import equal, stop_gradient
+from minidx.ops.elementwise import equal
 from minidx.ops.shaping import broadcast_to
 from minidx.shapes import Shape
 
@@ -27,13 +29,21 @@ def _check(name: str, y: object, x: object) -> None:
         raise ConfigError(f"ops.{name} takes two tensors, not {found}; pass {advice}")
     if x.dtype == "int32":
         raise ConfigError(f"ops.{name}: x holds indices, which have no derivative")
-    if isinstance(x.op, opset.View | opset.Reshape):
-        nodes = set(graph.topological([y]))
-        if x not in nodes and x.inputs[0] in nodes:
-            raise ConfigError(
-                f"ops.{name}: y was not computed from this x, but from the tensor that x is a view "
-                f"of; write ops.{name}(y, p)[0] in place of ops.{name}(y, p[0])"
-            )
+    if x not in (nodes := _ancestors(y)):
+        advice = "keep x in a variable, and use that in both places"
+        if isinstance(x.op, opset.View | opset.Reshape) and x.inputs[0] in nodes:
+            advice = f"write ops.{name}(y, p)[0] in place of ops.{name}(y, p[0])"
+        raise ConfigError(f"ops.{name}: y was not computed from this x; {advice}")
+    note_derivative(y, [x])
+
+
+def _ancestors(y: Tensor) -> set[Tensor]:
+    found, waiting = {y}, [y]
+    for node in waiting:
+        earlier = {*node.inputs, node if node._basis is None else node._basis} - found
+        found |= earlier
+        waiting += earlier
+    return found
 
 
 def _for_each_element(
@@ -66,13 +76,9 @@ def _like(y: Tensor, derivative: Tensor) -> Tensor:
     return graph.broadcast(derivative, derivative.shape, y.batched or derivative.batched)
 
 
-def _tied(derivative: Tensor, x: Tensor) -> Tensor:
-    """The derivative, counted as computed from `x` even if it is constant, so that its own
-    derivative is 0 and not a mistake. Simplification removes the tie."""
-    if x in graph.topological([derivative]):
-        return derivative
-    anchor = stop_gradient(graph.sum_axes(x, range(len(x.shape))))
-    return graph.apply("where", 1, derivative, anchor)
+def _of(y: Tensor, derivative: Tensor) -> Tensor:
+    """A new `derivative` of `y`, marked so that its own derivative is 0 if it is a constant."""
+    return replace(derivative if derivative.inputs else graph.copied(derivative), _basis=y)
 
 
 def jacobians(y: Tensor, sources: Sequence[Tensor]) -> list[Tensor]:
@@ -98,10 +104,15 @@ def jacobian(y: Tensor, x: Tensor) -> Tensor:
         A tensor of shape `(*y.shape, *x.shape)`.
     """
     _check("jacobian", y, x)
+    return _of(y, unchecked_jacobian(y, x))
+
+
+def unchecked_jacobian(y: Tensor, x: Tensor) -> Tensor:
+    """`jacobian`, with zeros for an `x` that `y` doesn't use."""
     # Forward mode takes a pass for each input, and reverse mode one for each output. Forward mode
     # gets the close cases, since nested derivatives share more of its work.
     inputs, outputs = math.prod(x.shape), math.prod(y.shape)
-    if inputs > outputs + 1 or not x.batched or not y.batched:
+    if inputs > outputs + 1 or not x.batched or not y.batched or x.dtype == "int32":
         return jacobians(y, [x])[0]
     (found,) = _for_each_element(x.shape, lambda unit: forward([y], {x: unit}), last=True)
     return _like(y, found)
@@ -113,11 +124,12 @@ def _sources(name: str, y: object, container: Gradients) -> list[list[Tensor]]:
     sources = [active.versions_of(x) for x in tensors_of(container)]
     if not isinstance(y, Tensor):
         raise ConfigError(f"ops.{name} needs a tensor for y, not {type(y).__name__}")
-    if sources and set(graph.topological([y])).isdisjoint(x for own in sources for x in own):
+    if sources and _ancestors(y).isdisjoint(x for own in sources for x in own):
         raise ConfigError(
             f"ops.{name}: y was not computed from this container; pass the model's own params, or "
             "the container that you gave it as params="
         )
+    note_derivative(y, [x for own in sources for x in own])
     return sources
 
 
@@ -147,16 +159,13 @@ def grad(y: Tensor, x: Tensor | Gradients) -> Tensor | Gradients:
         )
     if not isinstance(x, Gradients):
         _check("grad", y, x)
-        return jacobian(graph.reshape(y, ()), x)
+        return _of(y, unchecked_jacobian(graph.reshape(y, ()), x))
     sources, seed = _sources("grad", y, x), graph.broadcast(graph.constant(1), y.shape, y.batched)
     found = backward([(y, seed)], (x for own in sources for x in own), per_row=y.batched)
     parts = (
         [found[x] for x in own if x in found] or [graph.zeros(own[0].shape)] for own in sources
     )
-    grads = [_like(y, total(shares)) for shares in parts]
-    if sources and set(graph.topological(grads)).isdisjoint(own[-1] for own in sources):
-        grads[0] = _tied(grads[0], sources[0][-1])
-    return rebuilt(x, grads)
+    return rebuilt(x, [_of(y, _like(y, total(shares))) for shares in parts])
 
 
 @overload
@@ -181,4 +190,4 @@ def jvp(y: Tensor, x: Tensor | Gradients, v: Tensor | Gradients) -> Tensor:
     else:
         pairs = zip(_sources("jvp", y, x), tensors_of(v, like=x), strict=True)
         tangents = {source: tangent for own, tangent in pairs for source in own}
-    return _like(y, forward([y], tangents, per_row=y.batched)[0])
+    return _of(y, graph.copied(_like(y, forward([y], tangents, per_row=y.batched)[0])))

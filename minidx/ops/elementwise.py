@@ -96,6 +96,7 @@ def atan2(y: Operand, x: Operand) -> Tensor:
     return angle + where(y < 0, -math.pi, math.pi) * where(is_steep, 0.5, x < 0)
 
 
+@graph.tame()
 def asinh(x: Tensor) -> Tensor:
     """The inverse hyperbolic sine, finite for every finite `x`."""
     # Not abs, whose gradient at 0 is 0.
@@ -126,6 +127,7 @@ def relu(x: Operand) -> Tensor:
     return apply("relu", x)
 
 
+@graph.tame()
 def softplus(x: Tensor) -> Tensor:
     """`log(1 + exp(x))`, finite for every finite `x`."""
     # One test picks both branches, so the gradient at exactly 0 is 0.5, as it should be.
@@ -135,7 +137,7 @@ def softplus(x: Tensor) -> Tensor:
 
 def sign(x: Tensor) -> Tensor:
     """The sign of `x`: -1, 0 or 1. The gradient is 0."""
-    return (x > 0) - (x < 0)
+    return where(equal(x, x), (x > 0) - (x < 0), math.nan)
 
 
 def round(x: Operand, decimals: int = 0) -> Tensor:
@@ -158,8 +160,7 @@ def equal(a: Operand, b: Operand) -> Tensor:
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     """`a` where `condition` is nonzero, and `b` elsewhere.
 
-    Both branches are computed, and the gradient can be NaN if the unused one is not finite. Write
-    `log(where(x > 0, x, 1))`, and not `where(x > 0, log(x), 0)`.
+    The branch that is not taken gets no gradient, even if it is infinite or NaN.
     """
     if not isinstance(condition, Tensor):
         raise ConfigError(f"the condition is {condition!r}, not a tensor; for `==` use ops.equal")
@@ -176,14 +177,27 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return -maximum(-a, -b)
 
 
+@graph.tame()
+def between(x: Tensor, low: Operand, high: Operand) -> Tensor:
+    """`clamp`, for bounds that are not NaN."""
+    return where(x < low, low, where(x > high, high, x))
+
+
+@graph.tame()
 def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
     """`x` clipped to the range from `low` to `high`. The gradient is 1 at the bounds themselves."""
-    return where(x < low, low, where(x > high, high, x))
+    clipped = between(x, low, high)
+    for bound in (low, high):
+        if isinstance(bound, Tensor) or math.isnan(bound):
+            clipped = where(equal(bound, bound), clipped, math.nan)
+    return clipped
 
 
 def abs_pow(x: Tensor, exponent: float) -> Tensor:
     """`abs(x) ** exponent`, for a fixed exponent. The gradient at 0 is 0."""
-    return abs(x) ** exponent
+    if float(exponent).is_integer():
+        return abs(x) ** exponent
+    return where(x, abs(where(x, x, 1)) ** exponent, 0 if exponent > 0 else math.inf)
 
 
 def linear_combination(*terms: tuple[float, Tensor]) -> Tensor:

@@ -33,6 +33,7 @@ def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return graph.keep_axes(largest, x.shape, axes) if keepdims else largest
 
 
+@graph.tame()
 def shrinkage(*tensors: Tensor, axis: int | None = None) -> Tensor:
     """A factor that keeps the tensors' sum of squares from overflowing: 1 unless they are huge.
 
@@ -42,6 +43,7 @@ def shrinkage(*tensors: Tensor, axis: int | None = None) -> Tensor:
     return stop_gradient(1 / maximum(functools.reduce(operator.add, sizes, graph.constant(0)), 1))
 
 
+@graph.tame()
 def unit_length(x: Tensor, eps: float, squares: Callable[..., Tensor] = sum) -> Tensor:
     """`x / sqrt(squares(x * x) + eps)` along the last axis, for every finite `x`."""
     scale = shrinkage(x, axis=-1)
@@ -53,12 +55,14 @@ def _below_maximum(x: Tensor, axis: int) -> Tensor:
     return x - stop_gradient(max(x, axis, keepdims=True))
 
 
+@graph.tame()
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along `axis`, computed without overflow."""
     powers = exp(_below_maximum(x, axis))
     return powers / sum(powers, axis, keepdims=True)
 
 
+@graph.tame()
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`log(softmax(x))` along `axis`, finite for every finite `x`."""
     shifted = _below_maximum(x, axis)

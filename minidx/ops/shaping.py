@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from minidx.compiler.graph import tensor as graph
-from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.tensor import Operand, Tensor
 from minidx.errors import ConfigError, ShapeError
 from minidx.shapes import Shape
 
@@ -51,14 +51,18 @@ def concat(tensors: Sequence[Tensor], axis: int = -1) -> Tensor:
     """The tensors concatenated along `axis`. Unlike in NumPy, the default is the last axis."""
     if not tensors:
         raise ConfigError("concat needs at least one tensor")
+    tensors = [*map(graph.as_float, tensors)]
     (axis,) = checked_axes(tensors[0], axis)
     if len({(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in tensors}) > 1:
         raise ShapeError(f"can't join shapes {[x.shape for x in tensors]} on axis {axis}")
     return graph.concat(tensors, axis)
 
 
-def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Tensors of the same shape, stacked along a new `axis`."""
-    if len(shapes := {x.shape for x in tensors}) != 1:
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Tensors of the same shape, stacked along a new `axis`. A number is repeated to that shape."""
+    parts = [*map(graph.as_float, tensors)]
+    shapes = {x.shape for x in tensors if isinstance(x, Tensor)}
+    if len(shapes) > 1 or not parts:
         raise ShapeError(f"stack needs one or more tensors of one shape, not {sorted(shapes)}")
-    return graph.stack(list(tensors), *checked_axes(tensors[0][None], axis))
+    parts = [broadcast_to(x, max(shapes, default=())) for x in parts]
+    return graph.stack(parts, *checked_axes(parts[0][None], axis))

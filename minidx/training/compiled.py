@@ -128,7 +128,7 @@ class CompiledFunction:
         That is its models, containers and trainers, and its position in its random numbers and in
         `fit`. The function must have been called or restored before.
         """
-        with self._function.lock:
+        with self._run.alone(), self._function.lock:
             file.write(path, self._run.contents())
 
     def restore(self, path: PathLike) -> None:
@@ -143,7 +143,7 @@ class CompiledFunction:
             CheckpointError: The file is missing or damaged, or doesn't fit. Nothing is changed.
         """
         contents = file.read(path := latest(path))
-        with blaming(path), self._function.lock:
+        with self._run.alone(), blaming(path), self._function.lock:
             self._run.restore(contents)
 
     def __get__(self, instance: object, owner: type | None = None) -> CompiledFunction:

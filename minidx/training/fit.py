@@ -57,7 +57,7 @@ class Fit:
     ) -> History:
         """`prepare` is the first thing that may change a model, once all is checked."""
         hooks = list(hooks)
-        with ExitStack() as resources:
+        with run.alone(), ExitStack() as resources:
             if self.checkpoints is not None:
                 hooks.append(FolderSaver(run, self.checkpoints))
             if self.record is not None:

@@ -6,6 +6,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import Context
 from typing import Any
 
@@ -80,6 +81,12 @@ class ModelRun(Run):
             n: self.states.get(n) or Arena(n, slots).allocated(placement) for n in rule.states
         }
         self.rule, self.states = rule, states
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No other thread takes a step during the block."""
+        with self.alone(), self.engine.arenas[PARAMS].lock:
+            yield
 
     def required_loss(self) -> Loss:
         if self.loss is None:

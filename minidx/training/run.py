@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from minidx.compiler.backends.base import Backend
 from minidx.config import cached_property
+from minidx.errors import ConfigError
 from minidx.functions.arguments import Arguments
 from minidx.models.file import Contents
 from minidx.shapes import Array
@@ -26,6 +30,20 @@ class Run(ABC):
     def __init__(self, seed: int) -> None:
         self.progress = Progress(seed, 0, 1.0, Position(), BestSoFar(), BestSoFar())
         self.best_weights: dict[str, Array] | None = None
+        self._turn = threading.RLock()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For work that spans several native calls, and needs the progress to itself."""
+        if not self._turn.acquire(blocking=False):
+            raise ConfigError(
+                "another thread is fitting or saving this trainer or function; wait for it, or "
+                "give each thread its own. To save during a fit, pass checkpoints= or on_epoch="
+            )
+        try:
+            yield
+        finally:
+            self._turn.release()
 
     @abstractmethod
     def weights(self) -> dict[str, Array]:

@@ -325,7 +325,9 @@ class Trainer(Generic[In, Out, G]):
         Raises:
             CheckpointError: The file can't be written.
         """
-        file.write(path, self._run.contents())
+        with self._run.paused():
+            contents = self._run.contents()
+        file.write(path, contents)
 
     @overload
     @staticmethod
@@ -400,7 +402,8 @@ class Trainer(Generic[In, Out, G]):
         return copy
 
     def __getstate__(self) -> tuple[object, ...]:
-        progress, arrays = asdict(self._run.progress), self._run.arrays()
+        with self._run.paused():
+            progress, arrays = asdict(self._run.progress), self._run.arrays()
         return self._model, self.loss, self.optimizer, progress, arrays
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:

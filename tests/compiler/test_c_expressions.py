@@ -11,7 +11,7 @@ from minidx.compiler.graph.tensor import constant, elementwise, topological
 VALUES = [1e30, 1e-30, -0.0, 0.0, 0.1, -3.0, 1e-42, 16777216.0, np.inf, -np.inf, np.nan]
 UNARY = ["copy", "detach", "neg", "abs", "relu", "sqrt", "round"]
 UNARY += ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "atan", "erf"]
-BINARY = ["add", "sub", "mul", "div", "maximum", "less", "less_equal", "equal"]
+BINARY = ["add", "sub", "mul", "div", "pow", "maximum", "less", "less_equal", "equal"]
 
 
 def printed(expressions, folder):

@@ -74,6 +74,7 @@ def test_second_derivatives_agree_with_finite_differences(net):
 
             def slopes(net, x, k=k, v=v):
                 y, x, v = _total(net(x)), leaves(x)[k], ops.constant(v)
+                y += ops.sum(x)  # some nets don't use each member
                 gradient, slope = ops.grad(y, x), ops.jvp(y, x, v)
                 return (
                     gradient,

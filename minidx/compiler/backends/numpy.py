@@ -17,6 +17,7 @@ from minidx.compiler.graph.program import ORDER, PER_STEP, REPORTED, Program
 from minidx.compiler.graph.scans import Body, readers
 from minidx.compiler.graph.tensor import Tensor, padding_of, sums_rows, topological
 from minidx.compiler.precision import bfloat16, numpy_dtype
+from minidx.errors import memory_for
 from minidx.shapes import Array, Shape
 
 _ROWS_AT_ONCE = 1024
@@ -37,6 +38,7 @@ _FUNCTIONS: dict[FunctionName, Callable[..., Any]] = {
     "maximum": np.maximum,
     "relu": lambda x: np.maximum(x, 0),
     "sqrt": np.sqrt,
+    "pow": np.power,
     "round": np.rint,
     "exp": np.exp,
     "expm1": np.expm1,
@@ -131,6 +133,7 @@ def _compute(node: Tensor, operands: Sequence[Array], rows: int) -> Any:
     raise NotImplementedError(node.op)
 
 
+@memory_for("a batch of this net")
 def evaluate(
     nodes: Sequence[Tensor],
     read: Callable[[opset.Feed | Stored], Array],

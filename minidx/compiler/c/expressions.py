@@ -25,6 +25,7 @@ _OF_FLOATS: dict[Function, str] = {
     "maximum": "{a} < {b} || isnan({b}) ? {b} : {a}",
     "relu": "{a} < 0.0{f} ? 0.0{f} : {a}",
     "sqrt": "sqrt{f}({A})",
+    "pow": "pow{f}({A}, {b})",
     "round": "rint{f}({A})",
     "exp": "exp{f}({A})",
     "expm1": "expm1{f}({A})",

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.infinities import at_risk, maybe_infinite
 from minidx.compiler.graph.lifting import lift
 from minidx.compiler.graph.rules import fold, pull_back, push_forward, total
 from minidx.compiler.graph.scans import Body, ScanBuilder, readers
@@ -68,7 +69,11 @@ def _sum_view_gradients(x: Tensor, views: Mapping[Tensor, Tensor]) -> Tensor:
 
 
 def backward(
-    seeds: Iterable[tuple[Tensor, Tensor]], sources: Iterable[Tensor], *, per_row: bool
+    seeds: Iterable[tuple[Tensor, Tensor]],
+    sources: Iterable[Tensor],
+    *,
+    per_row: bool,
+    guard_all: bool = False,
 ) -> dict[Tensor, Tensor]:
     """Reverse mode: from `(output, its gradient)` pairs, the gradient of each node between them and
     `sources`. Indices and zero gradients are omitted. `per_row` is as in `pull_back`."""
@@ -79,10 +84,11 @@ def backward(
     for node in order:
         if node.dtype == "float" and not needed.isdisjoint(node.inputs):
             needed.add(node)
+    risky = set(order) if guard_all else at_risk(order, needed)
     found, parts = dict[Tensor, Tensor](), defaultdict[Tensor, dict[Tensor, Tensor]](dict)
     for node in (node for node in reversed(order) if node in needed):
         if isinstance(node.op, opset.Scan):
-            for operand, share in _scan_backward(node, parts[node], needed, per_row):
+            for operand, share in _scan_backward(node, parts[node], needed, per_row, node in risky):
                 shares[operand].append(share)
             continue
         if parts[node]:
@@ -97,7 +103,7 @@ def backward(
                 _check_one_row(node)
             if isinstance(node.op, opset.View | opset.History):
                 parts[operand][node] = g
-            elif (part := pull_back(node, g, index, per_row=per_row)) is not None:
+            elif (part := pull_back(node, g, index, risky, per_row=per_row)) is not None:
                 shares[operand].append(part)
     return found
 
@@ -111,21 +117,25 @@ def gradients(output: Value, seed: Value, sources: Sequence[Tensor]) -> list[Ten
 
 
 def forward(
-    outputs: Sequence[Tensor], given: Mapping[Tensor, Tensor], *, per_row: bool = True
+    outputs: Sequence[Tensor],
+    given: Mapping[Tensor, Tensor],
+    *,
+    per_row: bool = True,
+    guard_all: bool = False,
 ) -> list[Tensor]:
     """Forward mode: the tangents of `outputs`, from the tangents in `given`. Unless they are taken
     `per_row`, they may pass through sums over the batch."""
     found, order = dict(given), topological(outputs)
-    histories = readers(order)
+    histories, risky = readers(order), set(order) if guard_all else maybe_infinite(order)
     for node in order:
         if node in found or node.dtype == "int32" or found.keys().isdisjoint(node.inputs):
             continue
         if per_row:
             _check_one_row(node)
         if node in histories:
-            found |= _scan_forward(node, histories[node], found)
-        elif (tangent := push_forward(node, [*map(found.get, node.inputs)])) is not None:
-            found[node] = tangent
+            found |= _scan_forward(node, histories[node], found, node in risky)
+        elif (t := push_forward(node, [*map(found.get, node.inputs)], node in risky)) is not None:
+            found[node] = t
     return [found.get(y, zeros(y.shape)) for y in outputs]
 
 
@@ -149,7 +159,7 @@ def _close_with_primals(
 
 
 def _scan_forward(
-    scan: Tensor, histories: Sequence[Tensor], tangents: Mapping[Tensor, Tensor]
+    scan: Tensor, histories: Sequence[Tensor], tangents: Mapping[Tensor, Tensor], guard_all: bool
 ) -> dict[Tensor, Tensor]:
     """A second scan in the same direction, whose states are the tangents of the primal states."""
     body = Body(scan)
@@ -157,14 +167,19 @@ def _scan_forward(
     given = {a: loop.state(tangents.get(x, zeros(x.shape))) for a, x in body.states.items()}
     given |= {a: loop.slice(tangents[x]) for a, x in body.slices.items() if x in tangents}
     given |= {a: tangents[x] for a, x in body.shared.items() if x in tangents}
-    found, states = forward([*body.updates, *map(body.read_by, histories)], given), len(body.states)
+    found = forward([*body.updates, *map(body.read_by, histories)], given, guard_all=guard_all)
+    states = len(body.states)
     return dict(
         zip(histories, _close_with_primals(loop, body, found[:states], found[states:]), strict=True)
     )
 
 
 def _scan_backward(
-    scan: Tensor, histories: Mapping[Tensor, Tensor], needed: set[Tensor], per_row: bool
+    scan: Tensor,
+    histories: Mapping[Tensor, Tensor],
+    needed: set[Tensor],
+    per_row: bool,
+    guard_all: bool,
 ) -> list[tuple[Tensor, Tensor]]:
     """A scan in the opposite direction, whose states are the gradients of the primal states.
 
@@ -177,7 +192,7 @@ def _scan_backward(
     seeds = [(update, loop.state(zeros(update.shape))) for update in body.updates]
     seeds += [(body.read_by(reader), loop.slice(g)) for reader, g in histories.items()]
     wanted = {argument for argument, x in body.operands.items() if x in needed}
-    found = backward(seeds, [*body.states, *wanted], per_row=True)
+    found = backward(seeds, [*body.states, *wanted], per_row=True, guard_all=guard_all)
     shared = wanted & body.shared.keys()
     users = [node for node in body.nodes if node in found and not shared.isdisjoint(node.inputs)]
     ends = [a for a in (*body.states, *body.slices) if a in wanted and a in found]
@@ -192,6 +207,6 @@ def _scan_backward(
         copies = {a: copied(body.shared[a]) for a in user.inputs if a in shared}
         operands = [(body.varying | body.shared | copies).get(x, x) for x in user.inputs]
         seed = (lift(user, operands, body.op.length), g)
-        own = backward([seed], copies.values(), per_row=per_row)
+        own = backward([seed], copies.values(), per_row=per_row, guard_all=guard_all)
         shares += [(body.shared[a], own[copy]) for a, copy in copies.items() if copy in own]
     return shares

@@ -5,7 +5,15 @@ import math
 
 from minidx.compiler.graph.opset import FunctionName
 from minidx.compiler.graph.scans import for_each_step
-from minidx.compiler.graph.tensor import Tensor, apply, as_float, constant, elementwise, position
+from minidx.compiler.graph.tensor import (
+    Tensor,
+    apply,
+    as_float,
+    constant,
+    elementwise,
+    position,
+    tame,
+)
 from minidx.shapes import Shape
 
 KEY_RANGE = 1 << 24
@@ -55,6 +63,7 @@ class Noise:
         return for_each_step(draw, shape)
 
 
+@tame()
 def normal(first: Tensor, second: Tensor) -> Tensor:
     """Standard normal numbers from two uniform ones, by the Box-Muller transform."""
     return apply("sqrt", -2 * apply("log", 1 - first)) * apply("cos", 2 * math.pi * second)

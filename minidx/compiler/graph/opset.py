@@ -12,7 +12,7 @@ from minidx.shapes import Shape
 FunctionName: TypeAlias = Literal[
     # `copy` broadcasts to the shape of its result; `detach` also stops the gradient.
     "copy", "detach",
-    "add", "sub", "mul", "div", "neg", "abs", "maximum", "relu", "sqrt",
+    "add", "sub", "mul", "div", "neg", "abs", "maximum", "relu", "sqrt", "pow",
     # The nearest whole number, ties to even.
     "round",
     "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "atan", "erf",
@@ -72,9 +72,13 @@ class Position:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """Operands broadcast as in NumPy, and an unbatched one is shared by all rows."""
+    """Operands broadcast as in NumPy, and an unbatched one is shared by all rows.
+
+    It `is_tame` as part of a formula whose values and slopes are finite wherever its inputs are.
+    """
 
     function: FunctionName
+    is_tame: bool = field(default=False, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.infinities import finite_factors, guarded
 from minidx.compiler.graph.opset import FunctionName
 from minidx.compiler.graph.tensor import (
     Operand,
@@ -23,6 +24,7 @@ from minidx.compiler.graph.tensor import (
     slab,
     sum_axes,
     sums_rows,
+    tame,
     transpose,
     transposition,
     view,
@@ -33,6 +35,11 @@ from minidx.errors import ConfigError
 
 def _where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return apply("where", condition, a, b)
+
+
+def _power_by_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    is_constant = apply("equal", a, 0) * apply("equal", b, 0)  # 0 ** 0 has no pole
+    return g * (b * _where(is_constant, 1, a) ** (b - 1))
 
 
 # For y = f(a, b, ...), one rule for each operand: g times that partial derivative, or `None` for
@@ -50,6 +57,7 @@ _ELEMENTWISE: dict[FunctionName, tuple[Callable[..., Tensor] | None, ...]] = {
     "maximum": (lambda g, y, a, b: _where(a < b, 0, g), lambda g, y, a, b: _where(a < b, g, 0)),
     "relu": (lambda g, y, a: _where(y <= 0, 0, g),),
     "sqrt": (lambda g, y, a: g / (y + y),),
+    "pow": (_power_by_base, lambda g, y, a, b: g * (y * apply("log", _where(a, a, 1)))),
     "exp": (lambda g, y, a: g * y,),
     "expm1": (lambda g, y, a: g * (y + 1),),
     "log": (lambda g, y, a: g / a,),
@@ -70,6 +78,21 @@ _ELEMENTWISE: dict[FunctionName, tuple[Callable[..., Tensor] | None, ...]] = {
         lambda g, y, c, a, b: _where(c, 0, g),
     ),
 }
+
+
+# Their rules multiply by nothing.
+_SELECTING = {"copy", "round_bfloat16", "add", "sub", "neg", "maximum", "relu", "where"}
+
+
+def _times_slope(g: Tensor, node: Tensor, index: int, is_at_risk: bool) -> Tensor | None:
+    assert isinstance(node.op, opset.Elementwise)
+    if (rule := _ELEMENTWISE[node.op.function][index]) is None:
+        return None
+    with tame(node.op.is_tame and not is_at_risk):
+        product = rule(g, node, *node.inputs)
+    if not is_at_risk or node.op.function in _SELECTING:
+        return product
+    return guarded(product, g, rule(1, node, *node.inputs))
 
 
 def total(terms: Sequence[Tensor]) -> Tensor:
@@ -109,18 +132,21 @@ def fold(g: Tensor, mapping: opset.IndexMap, shape: tuple[int, ...]) -> Tensor:
     return Tensor(opset.Fold(mapping), (g,), shape, g.batched)
 
 
-def pull_back(node: Tensor, g: Tensor, index: int, *, per_row: bool) -> Tensor | None:
+def pull_back(
+    node: Tensor, g: Tensor, index: int, risky: Container[Tensor], *, per_row: bool
+) -> Tensor | None:
     """The gradient for input `index` of `node`, given the gradient `g` of `node`.
 
     An operand that all rows share gets the sum of their gradients or, if `per_row`, each row's own.
+    The `risky` nodes may meet 0 times infinity.
     """
     x = node.inputs[index]
     over_batch = g.batched and not x.batched and not per_row
     match node.op:
         case opset.Elementwise(function) if function in _ELEMENTWISE:
-            if (rule := _ELEMENTWISE[function][index]) is None:
+            if (share := _times_slope(g, node, index, node in risky)) is None:
                 return None
-            g, added = rule(g, node, *node.inputs), len(node.shape) - len(x.shape)
+            g, added = share, len(node.shape) - len(x.shape)
             axes = [a for a, n in enumerate(g.shape) if a < added or x.shape[a - added] != n]
             return reshape(sum_axes(g, axes, over_batch=over_batch), x.shape)
         case opset.Reduce("sum", axes):
@@ -130,7 +156,9 @@ def pull_back(node: Tensor, g: Tensor, index: int, *, per_row: bool) -> Tensor |
             return _where(_first_maximum(x, node, axes), keep_axes(g, x.shape, axes), 0)
         case opset.Contract(left, right, result):
             mine, others = (right, left) if index else (left, right)
-            return contract(g, node.inputs[1 - index], result, others, mine, over_batch=over_batch)
+            if (factor := node.inputs[1 - index]).batched and node in risky and factor in risky:
+                g, factor = finite_factors(g, node, factor)
+            return contract(g, factor, result, others, mine, over_batch=over_batch)
         case opset.Reshape():
             return reshape(g, x.shape)
         case opset.View(mapping):
@@ -152,7 +180,9 @@ def pull_back(node: Tensor, g: Tensor, index: int, *, per_row: bool) -> Tensor |
     raise _no_rule(node)
 
 
-def push_forward(node: Tensor, tangents: Sequence[Tensor | None]) -> Tensor | None:
+def push_forward(
+    node: Tensor, tangents: Sequence[Tensor | None], is_at_risk: bool
+) -> Tensor | None:
     """The tangent of `node`, from those of its inputs. `None` is zero."""
     given = {index: t for index, t in enumerate(tangents) if t is not None}
     x, t = node.inputs[0], next(iter(given.values()))
@@ -165,11 +195,11 @@ def push_forward(node: Tensor, tangents: Sequence[Tensor | None]) -> Tensor | No
         )
 
     match node.op:
-        case opset.Elementwise("mul") if x is node.inputs[1]:
+        case opset.Elementwise("mul") if x is node.inputs[1] and not is_at_risk:
             return (x + x) * t
         case opset.Elementwise(function) if function in _ELEMENTWISE:
-            rules = ((_ELEMENTWISE[function][index], t) for index, t in given.items())
-            if not (terms := [rule(t, node, *node.inputs) for rule, t in rules if rule]):
+            shares = (_times_slope(t, node, index, is_at_risk) for index, t in given.items())
+            if not (terms := [share for share in shares if share is not None]):
                 return None
             return broadcast(t := total(terms), node.shape, t.batched)
         case opset.Reduce("max", axes):

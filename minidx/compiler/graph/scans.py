@@ -40,6 +40,8 @@ class ScanBuilder:
     reverse: bool = False
     _states: dict[Tensor, Tensor] = field(default_factory=dict)
     _slices: dict[Tensor, Tensor] = field(default_factory=dict)
+    # The derivatives that the step takes: what each y reads, and its sources.
+    _derivatives: list[tuple[set[Tensor], Collection[Tensor]]] = field(default_factory=list)
 
     def state(self, initial: Tensor) -> Tensor:
         self._states[state := _argument(initial.shape)] = _for_each_row(initial)
@@ -51,6 +53,7 @@ class ScanBuilder:
 
     def close(self, updates: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
         """The history of each of `outputs`. `updates` are the states' next values, in order."""
+        self._check_derivatives(updates)
         varying = {*self._states, *self._slices}
         for node in topological([*updates, *outputs]):
             if not (varying.isdisjoint(node.inputs)):
@@ -89,6 +92,28 @@ class ScanBuilder:
         scan = Tensor(op, operands, (), True)
         return [history(scan, place) for place in places[len(updates) :]]
 
+    def _check_derivatives(self, updates: Sequence[Tensor]) -> None:
+        """A derivative in a step sees only that step, so an outer source must have no other way
+        to `y`. `open_scans` no longer has this scan, and the one around it checks in turn."""
+        origins = {own: [x] for own, x in (self._states | self._slices).items()}
+        for state, update in zip(self._states, updates, strict=True):
+            origins[state].append(update)
+        while self._derivatives:
+            read, sources = self._derivatives.pop()
+            hidden, waiting = set[Tensor](), dict(origins)
+            while arrived := waiting.keys() & (read | hidden):
+                hidden.update(topological(x for own in arrived for x in waiting.pop(own)))
+            outer = [x for x in sources if origins.keys().isdisjoint(topological([x]))]
+            if not hidden.isdisjoint(outer):
+                raise ConfigError(
+                    "a step of this scan takes a derivative by a tensor from outside, which also "
+                    "reaches y through the state or xs. For the whole derivative, take it after "
+                    "the scan. To hold the state fixed, pass the tensor in the state, and "
+                    "differentiate by that member"
+                )
+            for around in open_scans.get()[-1:]:
+                around._derivatives.append((read | hidden, outer))
+
     def last(self, steps: Tensor) -> Tensor:
         """The value in a history for the step that runs last."""
         return steps[0 if self.reverse else -1]
@@ -96,6 +121,11 @@ class ScanBuilder:
 
 open_scans = ContextVar[tuple[ScanBuilder, ...]]("open_scans", default=())
 """The scans whose steps are being traced, outermost first."""
+
+
+def note_derivative(y: Tensor, sources: Collection[Tensor]) -> None:
+    for loop in open_scans.get()[-1:]:
+        loop._derivatives.append((set(topological([y])), sources))
 
 
 def for_each_step(make: Callable[[Shape], Tensor], shape: Shape) -> Tensor:

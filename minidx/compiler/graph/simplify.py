@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import replace
 
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import Tensor, broadcast, reshape, view
+from minidx.compiler.graph.tensor import Tensor, reshape, view
 
 _COMMUTATIVE = (opset.Elementwise("add"), opset.Elementwise("mul"))
 
@@ -53,8 +53,6 @@ class Simplifier:
                 return reshape(source, node.shape)
             case opset.Elementwise("copy"), opset.Elementwise("copy"):
                 return replace(node, inputs=source.inputs)
-            case opset.Elementwise("where"), opset.Constant(value):
-                return broadcast(node.inputs[1 if value else 2], node.shape, node.batched)
             case opset.View(mapping), opset.Concat(axis) if node.dtype == "float":
                 return _in_one_part(node, mapping, axis)
         return node

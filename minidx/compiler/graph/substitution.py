@@ -16,6 +16,7 @@ from minidx.compiler.graph.tensor import (
     position,
     sum_axes,
     sums_rows,
+    tame,
     topological,
     transpose,
     with_inputs,
@@ -59,6 +60,7 @@ def _splat(x: Tensor) -> Tensor:
     return broadcast(x, x.shape, True)
 
 
+@tame()
 def _first_row(x: Tensor) -> Tensor:
     """Back ends run scans and lookups for each row, even if all rows have the same value."""
     if not x.batched or x.dtype == "int32":

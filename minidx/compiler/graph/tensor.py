@@ -6,6 +6,8 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
@@ -54,6 +56,8 @@ class Tensor:
     dtype: DType = "float"
     # Marks the trace whose arguments or state it was computed from.
     _trace: object = None
+    # What a derivative was taken of. It counts as computed from that, even if it is a constant.
+    _basis: Tensor | None = None
 
     __array_ufunc__ = None
 
@@ -136,11 +140,11 @@ class Tensor:
         return apply("abs", self)
 
     def __rpow__(self, base: float) -> Tensor:
-        return _power(as_float(base), self)
+        return apply("pow", base, self)
 
     def __pow__(self, exponent: Operand) -> Tensor:
         if not isinstance(exponent, numbers.Real) or not float(exponent).is_integer():
-            return _power(self, as_float(exponent))
+            return apply("pow", self, exponent)
         if exponent < 0:
             return 1 / self**-exponent
         if exponent < 2:
@@ -194,14 +198,6 @@ class Tensor:
         return reshape(selected, tuple(shape))
 
 
-def _power(base: Tensor, exponent: Tensor) -> Tensor:
-    """NaN for a negative base. At a base of 0 the gradient is 0."""
-    is_zero = apply("equal", base, 0)
-    at_zero = apply("where", exponent < 0, math.inf, apply("equal", exponent, 0))
-    logarithm = apply("log", apply("where", is_zero, 1, base))
-    return apply("where", is_zero, at_zero, apply("exp", exponent * logarithm))
-
-
 def _expand_key(key: _Key | tuple[_Key, ...], shape: Shape) -> list[_Key]:
     parts = list(key) if isinstance(key, tuple) else [key]
     for part in parts:
@@ -246,6 +242,20 @@ def as_float(value: Operand) -> Tensor:
     return constant(value)
 
 
+_is_tame = ContextVar("is_tame", default=False)
+
+
+@contextmanager
+def tame(is_tame: bool = True) -> Iterator[None]:
+    """States that the block's formula has finite values and slopes wherever its inputs are finite,
+    so that its derivatives can do without the guards of `infinities.py`."""
+    token = _is_tame.set(is_tame)
+    try:
+        yield
+    finally:
+        _is_tame.reset(token)
+
+
 def elementwise(function: FunctionName, *operands: Tensor, dtype: DType = "float") -> Tensor:
     shapes = [operand.shape for operand in operands]
     try:
@@ -254,7 +264,7 @@ def elementwise(function: FunctionName, *operands: Tensor, dtype: DType = "float
         listed = " and ".join(map(str, shapes))
         raise ShapeError(f"{function} can't combine the shapes {listed}") from None
     batched = any(operand.batched for operand in operands)
-    return Tensor(opset.Elementwise(function), operands, shape, batched, dtype)
+    return Tensor(opset.Elementwise(function, _is_tame.get()), operands, shape, batched, dtype)
 
 
 def apply(function: FunctionName, *operands: Operand) -> Tensor:

@@ -25,6 +25,8 @@ _MIN_CYCLES_PER_ROW = 5_000
 # Kernels that vectorize within a row run slower than estimated: they read weights by column.
 _ROWS_SLOWDOWN = 1.15
 _ROWS_PER_BLOCK = 8
+# Beyond this much scratch memory, a plan is chosen for its memory and not for its speed.
+_LARGE_SCRATCH = 1 << 28
 
 
 class Planner:
@@ -107,6 +109,10 @@ class Planner:
         tiling, fits_l2 = self._tiling(batch_size), self._machine.target.fits_l2
         tiles = self.plan(tiling)
         tile, (per_row, fixed) = tiles.machine.tile, tiles.cycles
+        if (scratch := tiles.scratch_bytes(batch_size, 1)) > _LARGE_SCRATCH and (
+            2 * self.plan("rows").scratch_bytes(batch_size, 1) < scratch
+        ):
+            return "rows"
         if per_row > _MIN_CYCLES_PER_ROW:
             # A tile whose values come from memory takes up to twice as long.
             slowdown = 1 + min(1, tiles.working_set / (32 * fits_l2))

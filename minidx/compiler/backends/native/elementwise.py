@@ -23,6 +23,7 @@ FUNCTIONS: dict[ir.Function, Callable[..., Value]] = {
     "maximum": _maximum,
     "relu": lambda x: x.at_least(0),
     "sqrt": lambda x: x.intrinsic("sqrt"),
+    "pow": vector_math.power,
     "round": vector_math.rint,
     "exp": vector_math.exp,
     "expm1": vector_math.expm1,
@@ -45,7 +46,13 @@ FUNCTIONS: dict[ir.Function, Callable[..., Value]] = {
 }
 
 # In simple instructions, of which two issue in each cycle.
-_COSTS: dict[str, int] = {"div": 8, "sqrt": 10, "maximum": 3, "round": 6} | dict.fromkeys(
+_COSTS: dict[str, int] = {
+    "div": 8,
+    "sqrt": 10,
+    "maximum": 3,
+    "round": 6,
+    "pow": 60,
+} | dict.fromkeys(
     ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "atan", "erf"), 20
 )
 

@@ -27,11 +27,13 @@ from minidx.compiler.loops.ir import Nest
 from minidx.compiler.loops.lowering import lower
 from minidx.compiler.loops.partial_sums import sum_rows_last
 from minidx.compiler.storage import LINE
-from minidx.errors import ConfigError, DataError
+from minidx.errors import DataError, memory_for
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div, round_up
 
 _MAX_ROWS = 2**31 - 1
+# Each thread has scratch memory of its own, so a huge net gets fewer threads.
+_MAX_PRIVATE_BYTES = 1 << 30
 
 
 def array_names(program: Program) -> list[str]:
@@ -75,7 +77,8 @@ class _Code:
         """The variant for this batch size, and the most threads that it can keep busy."""
         planner = self._planner
         plan = planner.plan(batching := planner.choose(batch_size))
-        units = ceil_div(batch_size, plan.unit)
+        roomy = max(1, _MAX_PRIVATE_BYTES // max(1, plan.group * plan.private.length))
+        units = min(ceil_div(batch_size, plan.unit), roomy)
         most = threads.worth_starting(plan.batch_cycles(batch_size), units, thread_cap)
         if most > 1:
             plan = planner.for_threads(batching, batch_size)
@@ -97,12 +100,8 @@ def _address(array: Array) -> int:
 
 def _scratch(length: int) -> tuple[Array, int]:
     """A block, and an aligned address in it. A spare cache line allows loads past the end."""
-    try:
+    with memory_for("a batch of this net"):
         block = np.empty(length + 2 * LINE, np.uint8)
-    except MemoryError as error:
-        raise ConfigError(
-            f"a batch of this net needs {length:,} bytes, which don't fit in memory"
-        ) from error
     return block, round_up(_address(block), LINE)
 
 

@@ -45,6 +45,7 @@ Step: TypeAlias = VectorizedKernel | Strips | Move | Repeat
 
 # Tiles pass through a phase in groups, whose values fit in the second-level cache.
 _MAX_GROUP_ROWS = 64
+_MAX_GROUP_BYTES = 1 << 26
 # An unbatched step that costs less than this, even for a large batch, runs on thread 0 alone.
 _WORTH_SHARING_CYCLES = 10_000
 _LARGE_BATCH = 4096
@@ -242,5 +243,7 @@ def plan_for(
         group = max(1, min(2 * fitting, _MAX_GROUP_ROWS // machine.tile))
     if machine.tile == 1 and group > 1:
         group = round_up(group, machine.tiles_per_block)
+    if group * private.length > _MAX_GROUP_BYTES:
+        group = 1
     by_row = frozenset(layouts.by_row).union(filter(is_external, layouts.copies))
     return PhasePlan(machine, tuple(phases), by_row, group, *regions)

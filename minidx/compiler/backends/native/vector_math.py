@@ -122,6 +122,19 @@ def log1p(x: Value) -> Value:
     return log(rounded) + lost.where(abs(lost) < 1, 0)
 
 
+def power(x: Value, y: Value) -> Value:
+    """C's `pow`. A float32 is computed in float64, where the logarithm's error doesn't show."""
+    size, wide = abs(x), x.type.of("double")
+    exponent = y.cast("fpext", wide) * log(size.cast("fpext", wide))
+    result = exp(exponent).cast("fptrunc", x.type)
+    is_whole, half = rint(y).equals(y), y * 0.5
+    is_odd = is_whole & rint(half).compare("une", half)
+    result = result.intrinsic("copysign", x).where(is_odd, result)
+    result = result.where(is_whole | x.compare("uge", 0) | size.equals(math.inf), math.nan)
+    is_one = y.equals(0) | x.equals(1) | (size.equals(1) & abs(y).equals(math.inf))
+    return x.like(1).where(is_one, result)
+
+
 def sin_or_cos(x: Value, name: str) -> Value:
     """`name` is "sin" or "cos". The range is reduced in float64, by whole (sin) or half (cos)
     multiples of π. Huge arguments fall back on the C library."""

@@ -13,6 +13,8 @@
 #define UNARY(name) extern "C" double name(double); extern "C" float name##f(float);
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(sin)
 UNARY(cos) UNARY(atan) UNARY(erf) UNARY(rint)
+extern "C" double pow(double, double);
+extern "C" float powf(float, float);
 
 static struct { unsigned x, y; } threadIdx, blockIdx, blockDim, gridDim;
 
