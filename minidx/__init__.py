@@ -137,6 +137,7 @@ from minidx.losses import (
     GaussianNLL as GaussianNLL,
     Hinge as Hinge,
     Huber as Huber,
+    InUnits as InUnits,
     KLDiv as KLDiv,
     Loss as Loss,
     MultiLoss as MultiLoss,

@@ -86,7 +86,10 @@ FIRST_NAMES = """
 
 
 def without_origins(data: object) -> object:
-    """JSON data without its "$from" fields, as the stamp on a table's checkpoint hashes it."""
+    """JSON data as the stamp on a table's checkpoint hashes it: without its "$from" fields, or the
+    `InUnits` that an old config gains."""
+    if isinstance(data, dict) and data.get("type") == "InUnits":
+        return without_origins(data["loss"])
     if isinstance(data, dict):
         return {name: without_origins(v) for name, v in data.items() if name != "$from"}
     return [*map(without_origins, data)] if isinstance(data, list) else data

@@ -198,7 +198,9 @@ def solve(solver, kind, _):
     model = build(kind)
     x, y = data(model)
     before = mse(model, x, y)
-    solution = mx.solve(mx.Term(model, x, y, sample_weight=WEIGHTS), solver=solver, steps=2)
+    solution = mx.solve(
+        mx.Term(model, x, y, sample_weight=WEIGHTS, standardized=False), solver=solver, steps=2
+    )
     assert before > solution.loss[-1] == pytest.approx(mse(model, x, y))
 
 

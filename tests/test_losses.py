@@ -31,6 +31,7 @@ def unit(v):
 FORMULAS = {
     mx.MSE(): lambda o, t: (o - t) ** 2,
     mx.L1(): lambda o, t: abs(o - t),
+    mx.InUnits(mx.L1(), "original"): lambda o, t: abs(o - t),
     mx.Huber(0.3): lambda o, t: np.where((e := abs(o - t)) < 0.3, e * e / 2, 0.3 * (e - 0.15)),
     mx.Quantile(0.8): lambda o, t: np.maximum(0.8 * (t - o), 0.2 * (o - t)),
     mx.BCE(): bce,

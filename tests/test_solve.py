@@ -40,11 +40,11 @@ def test_an_optimizer_takes_a_trainers_steps():
 
 
 @pytest.mark.parametrize("solver", [*SOLVERS, mx.Adam(0.05)], ids=repr)
-def test_frozen_weights_stay_and_losses_are_in_the_users_units(solver):
+def test_frozen_weights_stay_and_losses_can_be_in_the_users_units(solver):
     heads = mx.Fork(mx.Linear(3, 2) >> mx.Unstandardize(2), mx.Linear(3, 1))
     model = (mx.Standardize(3) >> mx.Frozen(mx.Linear(3, 3)) >> heads).build(dtype="float64")
     frozen, y = model.params[1].copy(), (100 * X[:, :2] + Y, X[:, 2:])
-    solution = mx.solve(mx.Term(model, X, y), solver=solver, steps=5)
+    solution = mx.solve(mx.Term(model, X, y, standardized=False), solver=solver, steps=5)
     errors = (np.mean((a - b) ** 2) for a, b in zip(model(X), y, strict=True))
     assert solution.loss[-1] == pytest.approx(sum(errors))
     assert solution.loss[-1] < solution.loss[0]
@@ -170,13 +170,9 @@ def test_targets_of_any_scale_are_fitted(solver, scale):
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=repr)
-def test_outputs_of_unequal_scales_need_a_standardized_term(solver):
+def test_outputs_of_unequal_scales_count_equally(solver):
     y = np.hstack([1e-5 * np.sin(3 * LINE), 1e7 * LINE**2])
-    with pytest.warns(UserWarning, match="standardized=True"):
-        mx.solve(mx.Term(scaled_net(2), LINE, y), solver=solver, steps=1)
-    with warnings.catch_warnings(action="error"):
-        term = mx.Term(model := scaled_net(2), LINE, y, standardized=True)
-        solution = mx.solve(term, solver=solver, steps=100)
+    solution = mx.solve(mx.Term(model := scaled_net(2), LINE, y), solver=solver, steps=100)
     assert solution.loss[-1] == pytest.approx(np.mean(((model(LINE) - y) / y.std(0)) ** 2))
     assert solution.loss[-1] < 1e-3
 

@@ -150,7 +150,7 @@ def check(
     try:
         with config_file(config) as data:
             is_net = isinstance(data, dict) and "type" in data and "net" not in data
-            run = None if is_net else from_data(data, RunConfig)
+            run = None if is_net else RunConfig._from_json(data)
             net = run.net if run else from_data(data, mx.AnyLayer)
             summary = Summary.of(TracedNet.of(net))
     except ConfigError as error:

@@ -83,6 +83,15 @@ class Pending(NamedTuple):
     updates: dict[Place, Tensor]
 
 
+class Units(NamedTuple):
+    """An output of a model is `standard * std + mean`. Outputs with one `source` share a target."""
+
+    standard: Tensor
+    mean: Tensor
+    std: Tensor
+    source: str
+
+
 class Tracer:
     """A program's writes take effect together, so this keeps each place's current tensor.
 
@@ -103,6 +112,7 @@ class Tracer:
         self.assumptions: dict[Hashable, Callable[[], bool]] = {}  # a call needs all to hold
         self.watches: list[Watch] = []
         self.pending: list[Pending] = []
+        self.units: dict[Tensor, Units] = {}  # of models' outputs, for losses
         self.noise: Noise | None = None
         self._definitions: dict[Tensor, Tensor] = {}
 

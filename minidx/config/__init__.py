@@ -17,6 +17,7 @@ from typing import (
     dataclass_transform,
 )
 
+from minidx.config.captures import stamp_of
 from minidx.config.rules import COUNT, FLAG, NUMBER, Rule, instance_of, one_of, plain
 from minidx.shapes import Size
 from minidx.shapes.nested import T
@@ -40,7 +41,8 @@ def _refuse_change(self: object, name: str, value: object) -> None:
 
 
 class ClassFacts(NamedTuple):
-    """`origin` is a class's module, then a colon and its enclosing scope if it has one.
+    """`origin` is a class's module, then a colon and its enclosing scope if it has one, then "#"
+    and a hash of any values that it captured there.
 
     joblib and Dask rebuild a script's class by creating an empty class and then setting its
     attributes. Kept as an attribute, these facts survive that, and `is_empty` identifies the empty
@@ -80,7 +82,8 @@ class Config:
         is_empty = vars(cls).keys() <= _IN_EVERY_CLASS
         scope = cls.__qualname__.rpartition(".")[0]
         module = cls.__module__.replace("__mp_main__", "__main__")
-        cls._class_facts = ClassFacts(f"{module}:{scope}".removesuffix(":"), abstract, is_empty)
+        origin = f"{module}:{scope}".removesuffix(":") + ("" if is_built_in(cls) else stamp_of(cls))
+        cls._class_facts = ClassFacts(origin, abstract, is_empty)
         # Now, since the class may later be sent to a process that lacks its module's names.
         with contextlib.suppress(NameError, AttributeError, TypeError):
             cls.__annotations__ = inspect.get_annotations(cls, eval_str=True)

@@ -19,6 +19,7 @@ from minidx.functions.rows import Rows
 from minidx.layers.scope import Visit, describe, origins_of
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
+from minidx.models.statistics import lost_in_float32
 from minidx.models.traced import Signature, TracedNet
 from minidx.shapes import Array
 from minidx.shapes.nested import leaves
@@ -166,6 +167,8 @@ def _named(noun: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
 
 def freeze(model: Exportable) -> ExportGraph:
     state, traced = finite_state(model), model.traced
+    if lost := lost_in_float32(traced, state):
+        raise ConfigError(f"an export computes in float32, but {lost}")
     graph = traced.inference
     inputs, outputs = _named("input", leaves(graph.input)), _named("output", leaves(graph.output))
     net = ExportGraph(inputs, outputs, Constants(), origins_of(graph.trace.visits))

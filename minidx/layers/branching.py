@@ -176,7 +176,7 @@ class Ensemble(_Branching[In, Out, *Gs]):
         return nested_as(shape_of(outputs[0]), map(stack, zip(*map(leaves, outputs), strict=True)))
 
     def forward(self, x: Any, scope: Scope) -> Output:
-        # Each member may have its own Unstandardize, so the loss uses the original units.
+        # Each member may have its own Unstandardize, whose statistics come from its own training.
         return super().forward(x, replace(scope, _reaches_loss=False))
 
 

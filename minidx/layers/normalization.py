@@ -181,7 +181,9 @@ class Unstandardize(Layer[tuple[N], tuple[N], NoGrads]):
 
     It must be the last layer of the net, or of one of its outputs. The targets' mean and standard
     deviation are computed once, as in `Standardize`. You pass targets and get outputs in the
-    original units, but the loss is computed on standardized values.
+    original units, and the built-in regression losses score each column in its standard deviations.
+    After a bounded activation, such as `Softplus`, `mean` and `std` are chosen so that the net can
+    reach every target.
 
     Given the tuple `(mean, std)` that `GaussianNLL` takes, it scales both members and shifts the
     first.

@@ -82,7 +82,7 @@ class Visit:
     """One use of a layer in a trace.
 
     `name` is its prefix in the state dict. `parameters` are those that it declared itself. A leaf
-    runs no inner layer. `Unstandardize` has `target_moments`, if a loss can reach its output.
+    runs no inner layer. `Unstandardize` has `target_moments`, if its output is the net's.
     """
 
     name: str

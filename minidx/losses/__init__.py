@@ -2,7 +2,7 @@
 
 from minidx.losses.base import Loss, loss_function
 from minidx.losses.classification import BCE, BCEWithLogits, CrossEntropy, Focal, Hinge, KLDiv
-from minidx.losses.multi import MultiLoss
+from minidx.losses.multi import InUnits, MultiLoss
 from minidx.losses.regression import L1, MSE, CosineDistance, GaussianNLL, Huber, Quantile
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "GaussianNLL",
     "Hinge",
     "Huber",
+    "InUnits",
     "KLDiv",
     "Loss",
     "MultiLoss",

@@ -168,7 +168,7 @@ class Loss(Config, abstract=True):
     def _by_row(self, output: Value, target: Value, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         """A term for each row whose mean is the batch's loss, and the batch's total weight."""
         with tame(is_built_in(type(self))):
-            row_loss = self.forward(output, target)
+            row_loss = self._scored(output, target)
         if not isinstance(row_loss, Tensor) or (leaves(output)[0].batched and not row_loss.batched):
             raise ConfigError(f"{self!r} must give a tensor with a value for each row")
         _check_size(self, row_loss, output, target)
@@ -181,13 +181,24 @@ class Loss(Config, abstract=True):
         # A batch with a total weight of zero has zero loss and zero gradients.
         return row_loss / ops.where(total > _NEGLIGIBLE, total / ops.batch_size(), 1), total
 
+    def _scored(self, output: Any, target: Any) -> Tensor:
+        """`forward`, in the units that the loss reports."""
+        return self.forward(output, target)
+
+    def _standardizes(self) -> bool:
+        """Whether the loss settles its own scale, for a net that ends in `Unstandardize`."""
+        return False
+
     def _row_weight(self, output: Any, target: Any) -> Tensor | None:
         """What a row adds to the mean's denominator, where that is not 1."""
         return None
 
-    def _squares(self) -> list[float] | None:
-        """If the loss is a weighted sum of each array's mean squared error, the weights."""
-        return None
+    def _is_squares(self) -> bool:
+        """Whether the loss is a sum of squares, whose roots `_residuals` gives."""
+        return False
+
+    def _residuals(self, output: Any, target: Any) -> list[Tensor]:
+        raise NotImplementedError
 
     def _mistakes(self, output: Any, endings: Callable[[Value], list[str]]) -> list[str]:
         """Warnings about the net's last layers. `endings` gives their kinds for a value."""
@@ -218,8 +229,9 @@ def loss_function(
 ) -> Loss | Callable[[_Function], Loss]:
     """Turn a function `(output, target) -> Tensor` into a `Loss`.
 
-    Use it as `@loss_function` or as `@loss_function(target_shape=(2,))`. JSON stores only the
-    function's name, so for a loss with options subclass `Loss` instead of using a closure.
+    Use it as `@loss_function` or as `@loss_function(target_shape=(2,))`. A saved file stores the
+    function's name and a hash of the values that it captures, so define it again before loading.
+    To store options in the file, subclass `Loss`.
 
     Args:
         function: Computes the loss of one row with `minidx.ops`, as `Loss.forward` does.

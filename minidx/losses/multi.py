@@ -1,15 +1,17 @@
-"""One loss for each member of a tuple."""
+"""Losses that are made of others: one for each member of a tuple, or one in other units."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from minidx import ops
-from minidx.compiler.graph.tensor import Value
+from minidx.compiler.graph.tensor import Value, copied
 from minidx.config.rules import NON_NEGATIVE, Rule, instance_of
 from minidx.errors import ConfigError, ShapeError
 from minidx.losses.base import Loss, Targets
+from minidx.losses.units import standardized
 from minidx.ops import Tensor
 from minidx.shapes import NestedShape, is_tuple
+from minidx.shapes.nested import map_leaves
 
 _WEIGHTS = Rule(
     "a tuple of numbers of 0 or more, or None",
@@ -67,7 +69,7 @@ class MultiLoss(Loss):
 
     def forward(self, output: tuple[Any, ...], target: tuple[Any, ...]) -> Tensor:
         members = zip(self.losses, output, target, strict=True)
-        return self._sum([ops.mean(loss.forward(a, b)) for loss, a, b in members])
+        return self._sum([ops.mean(loss._scored(a, b)) for loss, a, b in members])
 
     def _by_row(self, output: Any, target: Any, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         # Each is scaled alone, since class weights give a member a total weight of its own.
@@ -75,13 +77,15 @@ class MultiLoss(Loss):
         total = self._sum([loss._by_row(a, b, weight)[0] for loss, a, b in members])
         return total, ops.batch_size() if weight is None else ops.batch_sum(weight)
 
-    def _squares(self) -> list[float] | None:
-        found = []
-        for weight, loss in zip(self.weights or [1] * len(self.losses), self.losses, strict=True):
-            if (inner := loss._squares()) is None:
-                return None
-            found += [weight * share for share in inner]
-        return found
+    def _standardizes(self) -> bool:
+        return all(loss._standardizes() for loss in self.losses)
+
+    def _is_squares(self) -> bool:
+        return all(loss._is_squares() for loss in self.losses)
+
+    def _residuals(self, output: Any, target: Any) -> list[Tensor]:
+        members = zip(self.weights or [1] * len(output), self.losses, output, target, strict=True)
+        return [r * weight**0.5 for weight, loss, a, b in members for r in loss._residuals(a, b)]
 
     def _mistakes(self, output: Any, endings: Callable[[Value], list[str]]) -> list[str]:
         members = zip(self.losses, output, strict=True)
@@ -91,3 +95,48 @@ class MultiLoss(Loss):
         yield from (("", loss) for loss in self.losses)
         if self.weights is not None:
             yield ("weights=", self.weights)
+
+
+class InUnits(Loss):
+    """A loss in units of your choice, for a net that ends in `Unstandardize`.
+
+    Args:
+        loss: Any loss.
+        units: With `"standardized"` it gets standardized outputs and targets, so its options are in
+            standard deviations. With `"original"` it is computed in the units of the targets.
+    """
+
+    loss: Loss
+    units: Literal["standardized", "original"]
+
+    _takes_tuples: ClassVar[bool] = True
+
+    def _converted(self, output: Any, target: Any) -> tuple[Any, Any]:
+        """The new tensors have no known units, so the inner loss takes them as they are."""
+        if self.units == "standardized":
+            return standardized(output, target)
+        return map_leaves(copied, output), target
+
+    def target_shape(self, output_shape: NestedShape) -> NestedShape:
+        return self.loss.target_shape(output_shape)
+
+    def _targets(self, output_shape: NestedShape) -> Targets:
+        return self.loss._targets(output_shape)
+
+    def forward(self, output: Any, target: Any) -> Tensor:
+        return self.loss._scored(*self._converted(output, target))
+
+    def _by_row(self, output: Any, target: Any, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.loss._by_row(*self._converted(output, target), weight)
+
+    def _standardizes(self) -> bool:
+        return True
+
+    def _is_squares(self) -> bool:
+        return self.loss._is_squares()
+
+    def _residuals(self, output: Any, target: Any) -> list[Tensor]:
+        return self.loss._residuals(*self._converted(output, target))
+
+    def _mistakes(self, output: Any, endings: Callable[[Value], list[str]]) -> list[str]:
+        return self.loss._mistakes(output, endings)

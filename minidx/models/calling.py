@@ -100,10 +100,13 @@ def call(
             "this net takes statistics of the batch, as BatchNorm does in training, so each row "
             "must be one sample; use LayerNorm, or training=False"
         )
-    found = substituted([*outputs, *updates.values()], given, count, as_one_row=is_shared)
+    units = {k: net.units[y] for k, y in enumerate(outputs) if y in net.units}
+    roots = [*outputs, *updates.values(), *(x for own in units.values() for x in own[:3])]
+    found = substituted(roots, given, count, as_one_row=is_shared)
     if weight is not None:
         found = without_unweighted_rows(found, weight, given.values())
-    outputs, new = found[: len(outputs)], found[len(outputs) :]
+    mapped = dict(zip(roots, found, strict=True))
+    outputs, new = found[: len(outputs)], [mapped[y] for y in updates.values()]
     if updates:
         places = {engine.place(v): given[v.tensor] for v in variables if v.place in updates}
         changed = {
@@ -116,8 +119,14 @@ def call(
         nodes = {y for y in topological(outputs) if y._trace} - set(topological(given.values()))
         nodes.update(outputs)
         tracer.pending.append(tracing.Pending(nodes, places, changed))
-    for fault in faults:
-        outputs = [y + fault[..., *[None] * (len(y.shape) - len(fault.shape))] for y in outputs]
+
+    def marked(y: Tensor) -> Tensor:
+        return sum((f[..., *[None] * (len(y.shape) - len(f.shape))] for f in faults), y)
+
+    outputs = [*map(marked, outputs)]
+    for k, (standard, mean, std, name) in units.items():
+        standard, mean, std = marked(mapped[standard]), mapped[mean], mapped[std]
+        tracer.units[outputs[k]] = tracing.Units(standard, mean, std, name)
     return nested_as(shape_of(wanted), outputs)
 
 

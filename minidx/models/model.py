@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -25,7 +26,7 @@ from minidx.losses import Loss
 from minidx.models import file, passes, saved
 from minidx.models.derived import Derived
 from minidx.models.engine import Engine
-from minidx.models.statistics import set_unset_moments, with_standardized_targets
+from minidx.models.statistics import lost_in_float32, set_unset_moments, with_standardized_targets
 from minidx.models.stream import Stream
 from minidx.models.summary import Summary
 from minidx.models.traced import INPUT
@@ -360,7 +361,9 @@ class Model(Generic[In, Out, G]):
         dtype = self.dtype if dtype is None else dtype
         placement = backends.placement(dtype, backend, engine.placement.threads)
         copy = Engine.zeroed(self.net, placement, self.input_shape)
-        copy.assign(saved.checked_state(copy.traced, copy.dtype, self.state_dict()))
+        copy.assign(saved.checked_state(copy.traced, copy.dtype, state := self.state_dict()))
+        if copy.dtype != engine.dtype and (lost := lost_in_float32(engine.traced, state)):
+            warnings.warn(lost, stacklevel=2)
         copy.columns, copy.attachments = engine.columns, dict(engine.attachments)
         return Model(copy)
 

@@ -1,8 +1,6 @@
 """A batch's mean loss: the one place where a loss meets a net's output."""
 
-import itertools
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from minidx import ops
@@ -10,12 +8,12 @@ from minidx.compiler import tracer
 from minidx.compiler.graph.noise import Noise
 from minidx.compiler.graph.tensor import Tensor, Value, as_float, tame
 from minidx.errors import ConfigError, DataError, ShapeError
-from minidx.layers.scope import Moments, Variable, Visit
+from minidx.layers.scope import Variable
 from minidx.losses.base import Loss, Targets
 from minidx.models.calling import as_tensors, call, without_unweighted_rows
 from minidx.models.engine import Engine
 from minidx.models.traced import INPUT, Pass
-from minidx.shapes.nested import leaves, map_leaves, nested_as, shape_of
+from minidx.shapes.nested import leaves, map_leaves, shape_of
 
 TARGET, SAMPLE_WEIGHT = "y", "sample_weight"
 
@@ -36,11 +34,10 @@ def inputs_as_data(engine: Engine, x: object) -> Value:
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss is computed before any `Unstandardize`, unless `in_users_units` is set. Unless the
-    data `is_checked` before the call, the program checks the targets' and weights' ranges."""
+    """Unless the data `is_checked` before the call, the program checks the targets' and weights'
+    ranges."""
 
     loss: Loss
-    in_users_units: bool = False
     is_checked: bool = True
 
     def compared(
@@ -54,19 +51,10 @@ class Objective:
     ) -> tuple[Value, Value, list[Tensor]]:
         """The output and the target as the loss gets them, and NaN terms for invalid labels."""
         target, faults = self.loss._checked(engine.traced.output_shape, y)
-        targets, before = [*map(as_data, leaves(target))], dict[Tensor, Tensor]()
-        if not (self.in_users_units):
-            for visit, moments, k in _standardized(net, target):
-                before |= zip(leaves(visit.output), leaves(visit.input), strict=True)
-                read = tracer.required("a loss").read
-                mean, std = (read(engine.place(v)) for v in (moments.mean, moments.std))
-                targets[k] = (targets[k] - mean) / std
-        output = map_leaves(lambda y: before.get(y, y), net.output)
-        target = nested_as(shape_of(target), targets)
-        x = inputs_as_data(engine, x)
+        x, target = inputs_as_data(engine, x), map_leaves(as_data, target)
         if weight is not None:  # a row that doesn't count must not overflow
             x, target = (map_leaves(lambda a: _zero_unless(weight, a), v) for v in (x, target))
-        return call(engine, net, x, output, noise=noise, weight=weight), target, faults
+        return call(engine, net, x, noise=noise, weight=weight), target, faults
 
     def mean(
         self,
@@ -109,28 +97,6 @@ def _watch_ranges(allowed: Targets, target: Value, weight: Tensor | None) -> Non
     if weight is not None:
         require(weight < 0, "sample_weight is negative in some row")
         require(ops.batch_sum(weight) <= 0, "sample_weight is zero in every row")
-
-
-def _standardized(net: Pass, targets: Value) -> Iterator[tuple[Visit, Moments, int]]:
-    """Each final `Unstandardize` that a loss skips, with the index of its target among the leaves.
-
-    Targets are nested like the outputs. If one target also scores other outputs, none of them is
-    standardized.
-    """
-    numbers = nested_as(shape_of(targets), itertools.count())
-    for visit, moments, path in net.unstandardized:
-        scored, own, outputs = net.output, numbers, leaves(visit.output)
-        for k in path:
-            if isinstance(own, tuple) and isinstance(scored, tuple) and len(own) == len(scored):
-                scored, own = scored[k], own[k]
-        if isinstance(own, tuple) or leaves(targets)[own].shape != outputs[0].shape:
-            name = type(visit.layer).__name__
-            raise ConfigError(
-                f"a net that ends in {name} needs targets shaped as its output, since it "
-                f"standardizes them; for other targets, remove {name} and scale them yourself"
-            )
-        if set(leaves(scored)) == set(outputs):
-            yield visit, moments, own
 
 
 def trainable(net: Pass) -> list[Variable]:

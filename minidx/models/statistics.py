@@ -1,7 +1,7 @@
 """Setting the statistics that `Standardize` and `Unstandardize` take once from data."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -16,13 +16,14 @@ from minidx.functions.arrays import ArraySpec
 from minidx.functions.rows import Rows
 from minidx.gradients import Path
 from minidx.layers.padding import warn_of_statistics
-from minidx.layers.scope import Moments, Variable
+from minidx.layers.scope import Moments, Variable, Visit
 from minidx.models.calling import call
 from minidx.models.dataset import Dataset, counted, with_array_like
 from minidx.models.engine import Engine
 from minidx.models.objective import TARGET
 from minidx.models.passes import mean_loss
-from minidx.models.traced import INPUT
+from minidx.models.traced import INPUT, TracedNet
+from minidx.models.units import within_reach
 from minidx.shapes import Array
 from minidx.shapes.nested import leaves
 
@@ -34,8 +35,11 @@ _MOST_SAMPLED = 1 << 21
 @np.errstate(over="ignore", invalid="ignore")
 def _mean_and_std(
     name: str, parts: Iterable[Array], dtype: np.dtype[np.floating]
-) -> tuple[Array, Array]:
-    """For each column (last axis). Parts are merged by the update of Chan, Golub and LeVeque."""
+) -> tuple[Array, Array, Array]:
+    """For each column (last axis), with its two extremes.
+
+    Parts are merged by the update of Chan, Golub and LeVeque.
+    """
     count, mean, squares, rounding = 0, np.zeros(1), np.zeros(1), np.zeros(1)
     ends = np.empty(0)
     for part in parts:
@@ -62,7 +66,7 @@ def _mean_and_std(
         )
     # Dividing by a standard deviation that is only rounding error would amplify noise.
     noise = max(4 * float(np.finfo(dtype).eps), 1e-13) * np.abs(mean) + np.finfo(dtype).tiny
-    return mean, np.where(std > noise, std, np.maximum(std, 1))
+    return mean, np.where(std > noise, std, np.maximum(std, 1)), ends
 
 
 def _sample(parts: Iterable[Array], width: int) -> Array:
@@ -79,7 +83,10 @@ def _estimated(
     engine: Engine, moments: Moments, chunks: Callable[[], Iterable[Rows]]
 ) -> tuple[Array, Array]:
     name, shape = moments.mean.place.name, moments.mean.tensor.shape
-    mean, std = _mean_and_std(name, _values(engine, moments.mean, chunks()), engine.dtype)
+    mean, std, ends = _mean_and_std(name, _values(engine, moments.mean, chunks()), engine.dtype)
+    for visit, own, _ in engine.traced.inference.unstandardized:
+        if own.mean.place == moments.mean.place:
+            return within_reach(leaves(visit.input)[0], mean, std, *ends)
     if moments.estimate == "plain":
         return mean, std
     sample = _sample(_values(engine, moments.mean, chunks()), shape[0])
@@ -106,12 +113,18 @@ def _inner_value(engine: Engine, x: Value, value: Tensor) -> Value:
     return call(engine, engine.traced.inference, x, as_float(value))
 
 
-def _target_name(rows: Rows, path: Path) -> str:
-    """The name of the target for the output at `path`, or for a tuple that contains that output."""
+def _targets(rows: Rows, visit: Visit, path: Path) -> Array:
+    """The targets for the output at `path`, or for a tuple that contains that output."""
     for depth in range(len(path), -1, -1):
-        if (name := TARGET + "".join(f"[{k}]" for k in path[:depth])) in rows.arrays:
-            return name
-    raise ConfigError("Unstandardize takes its statistics from the targets; pass y too")
+        name = TARGET + "".join(f"[{k}]" for k in path[:depth])
+        if name in rows.arrays and rows.arrays[name].shape[1:] == leaves(visit.output)[0].shape:
+            return rows.arrays[name]
+    if not any(name.startswith(TARGET) for name in rows.arrays):
+        raise ConfigError("Unstandardize takes its statistics from the targets; pass y too")
+    raise ConfigError(
+        "a net that ends in Unstandardize needs targets shaped as its output, to take their "
+        "statistics; for other targets, call model.update_statistics with typical outputs first"
+    )
 
 
 def _values(engine: Engine, mean: Variable, chunks: Iterable[Rows]) -> Iterator[Array]:
@@ -122,14 +135,29 @@ def _values(engine: Engine, mean: Variable, chunks: Iterable[Rows]) -> Iterator[
         m.source for m in net.trace.moments if m.mean.place == mean.place and m.source is not None
     ]
     sources = [source for source in seen if mean.tensor not in topological([source])]
-    paths = [path for _, moments, path in net.unstandardized if moments.mean.place == mean.place]
+    paths = [(v, path) for v, own, path in net.unstandardized if own.mean.place == mean.place]
     if not sources and not paths:
         raise ConfigError(f"{mean.place.name!r} is not set; train the members of an ensemble first")
     for rows in chunks:
         for piece in map(rows.part, rows.pieces()):
             if len(piece := piece.part(counted(piece))):
-                yield from (piece.arrays[_target_name(piece, path)] for path in paths)
+                yield from (_targets(piece, *path) for path in paths)
                 yield from (_unrounded(engine, piece, source) for source in sources)
+
+
+def lost_in_float32(traced: TracedNet, state: Mapping[str, Array]) -> str | None:
+    """What float32 would ruin in a float64 model: a column that varies little about a far mean."""
+    for m in traced.inference.trace.moments if traced.precision == "float64" else ():
+        mean, std = (state[v.place.name.removeprefix(traced.prefix)] for v in (m.mean, m.std))
+        # A constant column is divided by 1, and a bin without width is not used.
+        is_lost = (np.abs(mean) * 2.0**-24 > _MOST_ROUNDING * std) & (std != 1) & (std != 0)
+        for at in np.argwhere(is_lost)[:1]:
+            return (
+                f"column {at[0]} of {m.mean.place.name!r} varies by {std[*at]:.3g} around "
+                f'{mean[*at]:.6g}, so the model needs its dtype="float64"; for float32, subtract '
+                "an offset from that column before the net, and train again"
+            )
+    return None
 
 
 def set_unset_moments(engine: Engine, chunks: Callable[[], Iterable[Rows]]) -> None:

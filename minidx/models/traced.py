@@ -13,6 +13,7 @@ from minidx.compiler.graph.program import feeds
 from minidx.compiler.graph.tensor import Tensor, Value, as_float, topological, transposition
 from minidx.compiler.precision import Precision, arithmetic
 from minidx.compiler.storage import Slot, lay_out
+from minidx.compiler.tracer import Units
 from minidx.config import cached_property
 from minidx.errors import ConfigError, ShapeError
 from minidx.functions.arrays import ArraySpec, index_specs
@@ -33,6 +34,8 @@ from minidx.layers.scope import (
     Visit,
     describe,
 )
+from minidx.models.derived import Derived
+from minidx.models.units import units_of
 from minidx.shapes import Array, NestedShape, is_known, show
 from minidx.shapes.nested import array_shapes, leaves, map_leaves, shape_of
 
@@ -54,6 +57,7 @@ class Pass:
     output: Value
     trace: Trace
     structure: Structure
+    units: Mapping[Tensor, Units]
 
     @property
     def layer_outputs(self) -> list[Tensor]:
@@ -158,7 +162,8 @@ class TracedNet:
         output = Context().run(scope.layer, self.prefix.removesuffix("."), self.net, x)
         if any(leaf.dtype == "int32" for leaf in leaves(output)):
             output = map_leaves(as_float, output)
-        found = Pass(x, output, trace, scope._members[0])
+        units = units_of(output, trace, is_derived=isinstance(self.net, Derived))
+        found = Pass(x, output, trace, scope._members[0], units)
         _ = found.unstandardized  # raises if that layer is not last
         return found
 

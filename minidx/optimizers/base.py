@@ -73,6 +73,8 @@ class Step:
     t: Tensor
     loss: Tensor
     _rate_scale: Tensor
+    # The factor of an `eps`, for a loss whose gradients are tiny only because its targets are.
+    _eps_scale: Tensor
 
     def value_of(self, rate: float | Schedule) -> Tensor:
         """Return a number as a tensor, or a schedule's value at this step."""

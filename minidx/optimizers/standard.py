@@ -114,7 +114,7 @@ class _Adaptive(_Standard, abstract=True):
     def _first_moment(self, weight: Weight) -> Tensor:
         return running_mean(weight, "exp_avg", self.betas[0], weight.grad)
 
-    def _second_moment(self, weight: Weight, mean: Tensor) -> Tensor:
+    def _second_moment(self, weight: Weight, mean: Tensor, step: Step) -> Tensor:
         return running_mean(weight, "exp_avg_sq", self.betas[1], weight.grad**2)
 
 
@@ -146,7 +146,7 @@ class Adam(_Adaptive):
         return weight._is_sparse
 
     def change(self, weight: Weight, step: Step) -> Tensor:
-        square = self._second_moment(weight, mean := self._first_moment(weight))
+        square = self._second_moment(weight, mean := self._first_moment(weight), step)
         if self.amsgrad:
             square = weight.keep(
                 "max_exp_avg_sq", ops.maximum(weight.state("max_exp_avg_sq"), square)
@@ -154,8 +154,13 @@ class Adam(_Adaptive):
         spread = ops.sqrt(square)
         if self._adds_eps_first(weight):
             first, second = (_unbias(beta, step) for beta in self.betas)
-            return -self._lr(step) * first / ops.sqrt(second) * (mean / (spread + self.eps))
-        denominator = spread * ops.sqrt(_unbias(self.betas[1], step)) + self.eps
+            return (
+                -self._lr(step)
+                * first
+                / ops.sqrt(second)
+                * (mean / (spread + self.eps * step._eps_scale))
+            )
+        denominator = spread * ops.sqrt(_unbias(self.betas[1], step)) + self.eps * step._eps_scale
         return -self._lr(step) * _unbias(self.betas[0], step) * (mean / denominator)
 
 
@@ -189,9 +194,9 @@ class AdaBelief(Adam):
     eps: NonNegative = 1e-16
     eps_root: NonNegative = 1e-16
 
-    def _second_moment(self, weight: Weight, mean: Tensor) -> Tensor:
+    def _second_moment(self, weight: Weight, mean: Tensor, step: Step) -> Tensor:
         variance = running_mean(weight, "exp_avg_var", self.betas[1], (weight.grad - mean) ** 2)
-        return weight.keep("exp_avg_var", variance + self.eps_root)
+        return weight.keep("exp_avg_var", variance + self.eps_root * step._eps_scale**2)
 
 
 class RAdam(_Adaptive):
@@ -202,7 +207,7 @@ class RAdam(_Adaptive):
     """
 
     def change(self, weight: Weight, step: Step) -> Tensor:
-        square = self._second_moment(weight, mean := self._first_moment(weight))
+        square = self._second_moment(weight, mean := self._first_moment(weight), step)
         first, second = (_unbias(beta, step) for beta in self.betas)
         # The paper's rho: the moving average's effective length, in the limit and at this step.
         most = 2 / (1 - self.betas[1]) - 1
@@ -210,7 +215,9 @@ class RAdam(_Adaptive):
         rectifier = ops.sqrt(
             (length - 4) * (length - 2) * most / ((most - 4) * (most - 2) * length)
         )
-        adapted = rectifier / ops.sqrt(second) * (mean / (ops.sqrt(square) + self.eps))
+        adapted = (
+            rectifier / ops.sqrt(second) * (mean / (ops.sqrt(square) + self.eps * step._eps_scale))
+        )
         return -self._lr(step) * first * ops.where(length > 5, adapted, mean)
 
 
@@ -253,7 +260,11 @@ class Adagrad(_Standard):
     def change(self, weight: Weight, step: Step) -> Tensor:
         total = weight.keep("sum", weight.state("sum") + weight.grad**2)
         root = ops.sqrt(total + self.initial_accumulator_value)
-        return -self._lr(step) / (1 + step.t * self.lr_decay) * (weight.grad / (root + self.eps))
+        return (
+            -self._lr(step)
+            / (1 + step.t * self.lr_decay)
+            * (weight.grad / (root + self.eps * step._eps_scale))
+        )
 
 
 class RMSProp(_Standard):
@@ -282,5 +293,5 @@ class RMSProp(_Standard):
             square = ops.relu(
                 square - running_mean(weight, "grad_avg", self.alpha, weight.grad) ** 2
             )
-        scaled = weight.grad / (ops.sqrt(square) + self.eps)
+        scaled = weight.grad / (ops.sqrt(square) + self.eps * step._eps_scale)
         return -self._lr(step) * _with_momentum(weight, self.momentum, scaled)

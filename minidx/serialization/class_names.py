@@ -33,7 +33,22 @@ def classes_in(value: object) -> Iterator[type[Config]]:
 
 
 def _module(origin: str) -> str:
-    return origin.partition(":")[0]
+    return origin.partition("#")[0].partition(":")[0]
+
+
+def _with_same_values(
+    name: str, origin: str, found: dict[str, type[Config]]
+) -> dict[str, type[Config]]:
+    """Those of `found` that captured what the saved class did. Files of 0.1 don't say what."""
+    place, _, stamp = origin.partition("#")
+    same = {here: cls for here, cls in found.items() if not stamp or here.endswith(f"#{stamp}")}
+    if not same or sum(here.partition("#")[0] == place for here in same) > 1:
+        raise ConfigError(
+            f"this {name} was made with values from its surrounding code, and they "
+            f"{'are ambiguous' if same else 'differ'} here; before loading, make it once, with the "
+            "values that it was saved with"
+        )
+    return same
 
 
 def _by_origin(name: str, classes: Sequence[type[Config]]) -> dict[str, type[Config]]:
@@ -71,6 +86,10 @@ class ClassFinder:
             return expected.popitem()[1]
         if not found:
             return None if origin or self.is_saved else REGISTRY.get(name)
+        found = _with_same_values(name, origin, found) if origin else found
+        for here, cls in found.items():
+            if here.partition("#")[0] == origin:
+                return cls
         advice = "pass like=net to choose"
         if len(found) > 1 and origin is None:
             raise ConfigError(f"{' and '.join(found)} each have a class {name}; {advice}")

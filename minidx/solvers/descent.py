@@ -15,8 +15,8 @@ class Solution:
     Args:
         loss: The total loss after each step. If the weights were already a solution, it holds
             their loss.
-        converged: Whether the solver met one of its tolerances, or found no step that lowers the
-            loss. It is always `False` for an optimizer.
+        converged: Whether the solver reached a local minimum. It is `False` if it stalled short of
+            one, and always for an optimizer.
         reason: Why the solver stopped, in words.
     """
 
@@ -33,6 +33,10 @@ class Finished(Exception):
         self.reason, self.converged, self.is_stalled = reason, converged, is_stalled
 
 
+class Halted(Finished):
+    """A solver can't go on, which may or may not be because it is at a minimum."""
+
+
 class Descent:
     """A solver goes on from `vector`, whose loss is `loss`, and reports each step to `advance`."""
 
@@ -42,9 +46,7 @@ class Descent:
         self.problem, self.solution = problem, Solution()
         self.vector = problem.vector()
         self.loss = self.first_loss = problem.loss(self.vector)
-        # Tolerances and line searches expect a loss near 1, and tiny targets give a far lower one.
-        self.unit = min(1, abs(self.loss)) or 1
-        self.best = (self.loss, self.vector)
+        self.best, self.unit = (self.loss, self.vector), 1.0
         self.steps, self._after_step = steps, after_step
 
     def advance(self, vector: Array, loss: float) -> None:
@@ -57,6 +59,10 @@ class Descent:
         self.problem.assign(vector)
         if self._after_step(self.solution):
             raise Finished("on_step returned True")
+
+    def restart(self) -> None:
+        # Tolerances and line searches expect a loss near 1, and tiny targets give a far lower one.
+        self.unit = min(1, abs(self.loss)) or 1
 
     def goes_on(self) -> bool:
         return len(self.solution.loss) < self.steps

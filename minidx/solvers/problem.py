@@ -1,5 +1,6 @@
 """A weighted sum of mean losses, as a function of one float64 vector of parameters."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -94,14 +95,8 @@ def _residuals(
     engine: Engine, x: Value, y: Value, weight: Tensor | None, goal: Objective, *names: str
 ) -> tuple[Tensor, Tensor]:
     """A row's Jacobian by the parameters `names`, and its residuals."""
-    output, target, _ = goal.compared(engine, engine.traced.inference, x, y, None, None)
-    members = zip(leaves(output), leaves(target), goal.loss._squares() or [], strict=True)
-    residual = ops.concat(
-        [
-            ops.reshape(a - b, (-1,)) * math.sqrt(share / math.prod(a.shape))
-            for a, b, share in members
-        ]
-    )
+    output, target, _ = goal.compared(engine, engine.traced.inference, x, y, weight, None)
+    residual = ops.concat([ops.reshape(r, (-1,)) for r in goal.loss._residuals(output, target)])
     residual = residual if weight is None else residual * ops.sqrt(weight)
     read = tracer.required("residuals").read
     sources = [read(Place(engine.arenas[PARAMS], name)) for name in names]
@@ -109,7 +104,9 @@ def _residuals(
 
 
 class Problem:
-    """`variables` are the parameters that no summand has frozen. A vector concatenates them."""
+    """`variables` are the parameters that no summand has frozen. A vector concatenates them,
+    in `parts`. An element `is_free` unless its layer has a matrix: it is a coefficient in units of
+    its own, whereas a net's weights are all alike."""
 
     def __init__(self, summands: Sequence[Summand]) -> None:
         self.summands, self.engine = summands, summands[0].engine
@@ -128,7 +125,17 @@ class Problem:
             raise ConfigError(
                 "there is nothing to solve for: the net has no parameters, or only Frozen ones"
             )
-        self.size = sum(math.prod(variable.tensor.shape) for variable in self.variables)
+        sizes = [math.prod(variable.tensor.shape) for variable in self.variables]
+        self.size = sum(sizes)
+        self.parts = [*itertools.starmap(slice, itertools.pairwise([0, *np.cumsum(sizes)]))]
+        layers = (visit.parameters for summand in summands for visit in summand.net.trace.visits)
+        weights = {
+            v.place
+            for own in layers
+            if any(v.grad_class.should_regularize for v in own)
+            for v in own
+        }
+        self.is_free = np.repeat([v.place not in weights for v in self.variables], sizes)
 
     @cached_property
     def offsets(self) -> Array:

@@ -19,24 +19,32 @@ _MOST_HISTORY = 1 << 29
 
 
 class _ForLineSearch:
-    """The loss and its gradient, cached for the latest vector."""
+    """The loss and its gradient at a point in scaled parameters, cached for the latest point."""
 
-    def __init__(self, descent: Descent) -> None:
-        self._descent, self._vector = descent, descent.vector
+    def __init__(self, descent: Descent, scales: Array | None) -> None:
+        if scales is None:  # a coefficient that is far from 1 suggests its own unit
+            sizes = np.abs(descent.vector)
+            is_far = (sizes > 0) & ((sizes < 1e-2) | (sizes > 1e2))
+            scales = np.where(descent.problem.is_free & is_far, sizes, 1)
+        self._descent, self._origin, self._scales = descent, descent.vector, scales
+        self.start = self._point = np.zeros(len(scales))
         # NaN is not replaced at the starting point, since the solver must report it.
-        self._found = descent.problem.loss_and_gradient(descent.vector)
+        self._loss, self.gradient = descent.problem.loss_and_gradient(descent.vector)
 
-    def __call__(self, vector: Array) -> tuple[float, Array]:
-        if not np.array_equal(vector, self._vector):
-            loss, gradient = self._descent.problem.loss_and_gradient(vector)
+    def vector(self, point: Array) -> Array:
+        return np.asarray(self._origin + self._scales * point)
+
+    def __call__(self, point: Array) -> tuple[float, Array]:
+        if not np.array_equal(point, self._point):
+            loss, gradient = self._descent.problem.loss_and_gradient(self.vector(point))
             if not (math.isfinite(loss) and np.isfinite(gradient).all()):
                 # A line search would end on NaN, but backs away from a high loss.
-                loss, gradient = self._descent.loss + 10 * abs(self._descent.loss) + 1, 0 * vector
-            self._vector, self._found = vector.copy(), (loss, gradient)
-        return self._found
+                loss, gradient = self._descent.loss + (10 * abs(self._descent.loss) or 1), 0 * point
+            self._point, self._loss, self.gradient = point.copy(), loss, gradient
+        return self._loss, self._scales * self.gradient
 
-    def scaled(self, vector: Array) -> tuple[float, Array]:
-        loss, gradient = self(vector)
+    def near_one(self, point: Array) -> tuple[float, Array]:
+        loss, gradient = self(point)
         return loss / self._descent.unit, gradient / self._descent.unit
 
 
@@ -73,17 +81,17 @@ class LBFGS(Solver):
                 "history_size, or use an optimizer such as Adam"
             )
 
-    def _minimise(self, descent: Descent) -> None:
-        evaluate = _ForLineSearch(descent)
+    def _minimise(self, descent: Descent, scales: Array | None) -> None:
+        evaluate = _ForLineSearch(descent, scales)
 
-        def after_step(vector: Array) -> None:
-            loss, gradient = evaluate(vector)
-            self._advance(descent, vector, loss)
-            self._check_gradient(descent, gradient)
+        def after_step(point: Array) -> None:
+            self._advance(descent, evaluate.vector(point), evaluate(point)[0])
+            self._check_gradient(descent, evaluate.gradient)
 
-        self._check_gradient(descent, evaluate(descent.vector)[1])
-        limits = {"maxiter": descent.steps, "maxfun": 2**31 - 1, "maxls": 50, "ftol": 0, "gtol": 0}
-        run_lbfgs(evaluate.scaled, descent.vector, after_step, maxcor=self.history_size, **limits)
+        self._check_gradient(descent, evaluate.gradient)
+        steps = descent.steps - len(descent.solution.loss)
+        limits = {"maxiter": steps, "maxfun": 2**31 - 1, "maxls": 50, "ftol": 0, "gtol": 0}
+        run_lbfgs(evaluate.near_one, evaluate.start, after_step, maxcor=self.history_size, **limits)
         if descent.goes_on():
             raise stalled()
 
@@ -103,12 +111,13 @@ class SSBroyden(Solver):
     def _check_problem(self, problem: Problem) -> None:
         self._check_dense(problem)
 
-    def _minimise(self, descent: Descent) -> None:
+    def _minimise(self, descent: Descent, scales: Array | None) -> None:
         with needs_extra("solvers"):
             from scipy.linalg import blas
             from scipy.optimize import line_search
-        evaluate, size = _ForLineSearch(descent), descent.problem.size
-        self._check_gradient(descent, gradient := evaluate(descent.vector)[1])
+        evaluate, size = _ForLineSearch(descent, scales), descent.problem.size
+        self._check_gradient(descent, evaluate.gradient)
+        gradient = evaluate(point := evaluate.start)[1]
         # The upper triangle of the inverse Hessian's estimate.
         inverse, is_fresh = np.empty((size, size), order="F"), True
         while descent.goes_on():
@@ -120,9 +129,9 @@ class SSBroyden(Solver):
             direction = -blas.dsymv(1, inverse, gradient)
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 length, *_, slope = line_search(
-                    lambda vector: evaluate(vector)[0],
-                    lambda vector: evaluate(vector)[1],
-                    descent.vector,
+                    lambda point: evaluate(point)[0],
+                    lambda point: evaluate(point)[1],
+                    point,
                     direction,
                     gradient,
                     descent.loss,
@@ -134,9 +143,9 @@ class SSBroyden(Solver):
                 is_fresh = True
                 continue
             step, before, is_fresh = length * direction, gradient, False
-            loss, gradient = evaluate(vector := descent.vector + step)
-            self._advance(descent, vector, loss)
-            self._check_gradient(descent, gradient)
+            loss, gradient = evaluate(point := point + step)
+            self._advance(descent, evaluate.vector(point), loss)
+            self._check_gradient(descent, evaluate.gradient)
             change = gradient - before
             scale, vectors, factors = _broyden_update(
                 step, change, blas.dsymv(1, inverse, change), -length * float(step @ before)

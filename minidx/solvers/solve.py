@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import ArrayLike
 from minidx.compiler import tracer
 from minidx.config.rules import FLAG, NON_NEGATIVE, WHOLE, Rule, instance_of, optional
 from minidx.errors import DataError, DivergenceError
-from minidx.losses import MSE, Loss, MultiLoss
+from minidx.losses import MSE, InUnits, Loss, MultiLoss
 from minidx.models.aliases import AnyModel
 from minidx.models.dataset import dataset
 from minidx.models.model import Data, engine_of
@@ -37,7 +36,6 @@ _SOLVER = Rule(
 # Fractions of the initial loss. A float32 result is limited by rounding, and not by noise in the
 # data, if the solver stalls below the first, or stops for any reason below the second.
 _STALLS_ON_ROUNDING, _MOSTLY_ROUNDING = 1e-4, 1e-9
-_MOST_SCALE_RATIO = 100
 
 
 def _for_each_member(loss: Loss, shape: NestedShape) -> Loss:
@@ -59,9 +57,9 @@ class Term:
             applied to each output and summed.
         weight: The non-negative factor of this term in the objective.
         sample_weight: A non-negative weight for each row. The loss is then the weighted mean.
-        standardized: Whether to compute the loss on standardized values if the net ends in
-            `Unstandardize`, as a `Trainer` does. Use it if the outputs have very different scales.
-            By default the loss is in the units of the targets.
+        standardized: For a net that ends in `Unstandardize`. `True` gives any loss standardized
+            values, and `False` computes it in the units of the targets, as `InUnits` does. By
+            default the loss is the one that a `Trainer` reports.
     """
 
     def __init__(
@@ -73,11 +71,11 @@ class Term:
         loss: Loss = MSE(),  # noqa: B008  # it is immutable
         weight: float = 1.0,
         sample_weight: ArrayLike | None = None,
-        standardized: bool = False,
+        standardized: bool | None = None,
     ) -> None:
         engine = engine_of(model)
         NON_NEGATIVE.check("weight", weight)
-        FLAG.check("standardized", standardized)
+        optional(FLAG).check("standardized", standardized)
         check_loss(loss := _for_each_member(loss, model.output_shape), engine.traced.inference)
         if y is None:
             if any(f.classes for forms in leaves(loss._targets(model.output_shape)) for f in forms):
@@ -86,25 +84,13 @@ class Term:
             leading = () if rows.is_single else (len(rows),)
             zeros = (np.zeros(leading + sizes) for sizes in array_shapes("", shape).values())
             y = cast(Data, nested_as(shape, zeros))
+        if standardized is not None:
+            loss = InUnits(loss, "standardized" if standardized else "original")
         data = dataset(engine, loss, x, y, sample_weight)
-        data = replace(data, objective=replace(data.objective, in_users_units=not standardized))
         # Class weights give each member of a tuple a denominator of its own.
         targets = leaves(data.forms)
         is_whole = len(targets) > 1 and any(target.kind == "labels" for target in targets)
         self._summand = Summand(engine, data, float(weight), is_whole)
-
-
-def _warn_of_unequal_scales(summand: Summand) -> None:
-    for _, moments, _ in summand.net.unstandardized:
-        if summand.goal.in_users_units:
-            std = summand.engine.view(moments.std)
-            if std.max() > _MOST_SCALE_RATIO * std.min():
-                warnings.warn(
-                    f"the targets' standard deviations range from {std.min():.2g} to "
-                    f"{std.max():.2g}, so the loss all but ignores the small ones; pass "
-                    "standardized=True to the Term",
-                    stacklevel=3,
-                )
 
 
 def _finish(descent: Descent, end: Finished) -> Solution:
@@ -164,7 +150,6 @@ def solve(
     for summand in problem.summands:
         set_unset_moments(summand.engine, [summand.data].copy)
         summand.engine.columns = summand.engine.columns or summand.data.columns
-        _warn_of_unequal_scales(summand)
     with progress_bar(steps) if shows_bar(progress) else nullcontext() as bar:
 
         def after_step(solution: Solution) -> bool:
@@ -181,7 +166,7 @@ def solve(
             )
         try:
             if steps and isinstance(solver, Solver):
-                solver._minimise(descent)
+                solver._solve(descent)
             elif steps and isinstance(solver, Optimizer):
                 descend(solver, descent)
         except Finished as end:

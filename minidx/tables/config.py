@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from minidx.config import field_types, new_option
@@ -24,6 +25,7 @@ from minidx.tables.cells import name_key, tidy
 from minidx.tables.dates import FEATURES, width_of
 from minidx.tables.reader import DEFAULT_FORMAT, TableFormat
 from minidx.tables.wording import counted, option
+from minidx.training.upgrade import VERSION, with_first_units
 
 _NAME = Rule("a column's name", lambda name: isinstance(name, str) and bool(name_key(name)))
 _SIZE = Rule(
@@ -195,13 +197,33 @@ class RunConfig(Section):
                 error, with its JSON path.
         """
         with config_file(path) as data:
-            return from_data(data, cls)
+            return cls._from_json(data)
+
+    @classmethod
+    def _from_json(cls, data: object) -> Self:
+        version = data.pop("version", 1) if isinstance(data, dict) else VERSION
+        if version not in (1, VERSION):
+            raise ConfigError(f"$.version: this minidx reads up to {VERSION}, not {version!r}")
+        config = from_data(data, cls)
+        return config if version == VERSION else config._with_first_units()
+
+    def _with_first_units(self) -> Self:
+        return replace(self, loss=with_first_units(self.loss, TracedNet.of(self.net).training))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "version": VERSION}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("version", None) is None:
+            vars(self).update(vars(self._with_first_units()))
 
     def save(self, path: PathLike) -> None:
         """Write the config as a JSON file, with one line for each column and each layer."""
         data = {
             name: to_data(getattr(self, name), defaults=False) for name in field_types(RunConfig)
         }
+        data["version"] = VERSION
         write_file(path, f"{_laid_out(data)}\n".encode(), ConfigError)
 
 

@@ -9,6 +9,7 @@ from minidx.serialization.class_names import known_classes
 from minidx.serialization.fields import Section, described_class, json_model
 from minidx.serialization.writing import to_data
 from minidx.tables.config import RunConfig
+from minidx.training.upgrade import VERSION
 
 _BOUNDS = {
     rules.COUNT: {"minimum": 1},
@@ -25,6 +26,7 @@ def run_config_schema() -> dict[str, Any]:
     definitions: dict[str, Any] = {}
     schema = _object(RunConfig, definitions)
     schema["properties"]["$schema"] = {"type": "string"}
+    schema["properties"]["version"] = {"enum": [1, VERSION]}
     dialect = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": dialect, **schema, "$defs": dict(sorted(definitions.items()))}
 

@@ -30,6 +30,7 @@ from minidx.models.engine import Engine
 from minidx.models.file import Contents
 from minidx.models.loading import TRAINER
 from minidx.models.objective import Objective, trainable
+from minidx.models.units import of_targets
 from minidx.optimizers.base import STATE_PREFIX, Optimizer
 from minidx.serialization.writing import to_json
 from minidx.shapes import Array
@@ -37,6 +38,7 @@ from minidx.shapes.nested import leaves
 from minidx.training.progress import Progress
 from minidx.training.run import Run
 from minidx.training.update_rule import UpdateRule
+from minidx.training.upgrade import VERSION
 
 _BEST = f"{TRAINER}/best/"
 # Rounding can put a loss that is zero just below it.
@@ -45,11 +47,12 @@ _CLEARLY_NEGATIVE = -1e-6
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    """The section that makes a model file a checkpoint."""
+    """The section that makes a model file a checkpoint. Without a `version`, it is of 0.1."""
 
     loss: dict[str, object] | None
     optimizer: dict[str, object]
     progress: Progress
+    version: int = 1
 
 
 def mean_of(needs: str, x: object) -> Tensor:
@@ -142,9 +145,19 @@ class ModelRun(Run):
         tracer.use(self.engine.placement)
         tracer.assumptions[self] = lambda: self.rule is rule
         step = {"t": tick.t, "loss": loss, "rate_scale": tick.rate_scale}
+        step["eps_scale"] = self._eps_scale(tracer)
         rule.apply(tracer, {**self.engine.arenas, **self.states}, grads, step)
         least = _CLEARLY_NEGATIVE if rule.optimizer._scales_with_loss else -sys.float_info.max
         tracer.watches.append(tracing.Watch(loss, least, sys.float_info.max, self._failure))
+
+    def _eps_scale(self, tracer: tracing.Tracer) -> Tensor:
+        """A squared error in the targets' units has gradients of the size of their variance."""
+        moments = of_targets(self.engine.traced.training.trace)
+        if not moments or (self.loss and self.loss._standardizes()):
+            return ops.constant(1)
+        least = -ops.max(-ops.concat([tracer.read(self.engine.place(m.std)) for m in moments]))
+        # NaN, for statistics that are not set yet, gives 1 too.
+        return ops.where(least < 0.1, ops.maximum((10 * least) ** 2, 1e-10), 1)
 
     def _failure(self, loss: float, faulty: Collection[Place]) -> Exception | None:
         """The error for a step that has been undone, if it is this run's."""
@@ -214,7 +227,7 @@ class ModelRun(Run):
 
     def section(self, loss: Loss | None) -> Section:
         described = None if loss is None else json.loads(to_json(loss))
-        return Section(described, json.loads(to_json(self.rule.optimizer)), self.progress)
+        return Section(described, json.loads(to_json(self.rule.optimizer)), self.progress, VERSION)
 
     def contents(self) -> Contents:
         model = saved.contents_of(self.engine)

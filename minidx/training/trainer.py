@@ -41,6 +41,7 @@ from minidx.training.options import Checkpoints, EarlyStopping, Plateau, Recordi
 from minidx.training.progress import Progress
 from minidx.training.sources import ArraySource, Chunk, Chunks, ChunkSource, checked_chunk
 from minidx.training.stopping import StoppingPolicy
+from minidx.training.upgrade import VERSION, with_first_units
 from minidx.training.validation import HeldRows, Metric, Validation, split
 
 _METRIC = optional(Rule("a function, such as minidx.metrics.accuracy", callable))
@@ -380,6 +381,8 @@ class Trainer(Generic[In, Out, G]):
             saved = parse_as(Section, contents.sections[TRAINER])
             classes = ClassFinder(is_saved=True)
             loss = None if saved.loss is None else from_data(saved.loss, Loss, "loss", classes)
+            if loss and saved.version < VERSION:
+                loss = with_first_units(loss, engine_of(model).traced.training)
             optimizer = from_data(saved.optimizer, Optimizer, "optimizer", classes)
             trainer = Trainer(model, loss, optimizer, saved.progress.seed)
             trainer._run.resume(saved.progress, contents.arrays)
@@ -404,10 +407,12 @@ class Trainer(Generic[In, Out, G]):
     def __getstate__(self) -> tuple[object, ...]:
         with self._run.paused():
             progress, arrays = asdict(self._run.progress), self._run.arrays()
-        return self._model, self.loss, self.optimizer, progress, arrays
+        return self._model, self.loss, self.optimizer, progress, arrays, VERSION
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        model, loss, optimizer, progress, arrays = saved
+        model, loss, optimizer, progress, arrays, *version = saved
+        if not version:
+            loss = with_first_units(loss, engine_of(model).traced.training)
         progress = Progress.from_dict(progress)
         Trainer.__init__(self, model, loss, optimizer, progress.seed)
         self._run.resume(progress, arrays)

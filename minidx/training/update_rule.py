@@ -20,7 +20,8 @@ _STEP = "step"
 
 
 def _step() -> Step:
-    return Step(*(stored(scalar_place(_STEP, name)) for name in ("t", "loss", "rate_scale")))
+    names = ("t", "loss", "rate_scale", "eps_scale")
+    return Step(*(stored(scalar_place(_STEP, name)) for name in names))
 
 
 class UpdateRule:

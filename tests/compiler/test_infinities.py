@@ -127,6 +127,18 @@ def test_a_nan_that_contributes_stays_nan():
     assert np.isnan(model_of(lambda x, w: ops.sqrt(x)).jacobian([-1.0, 1, 1])[0, 0])
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: ops.sqrt(x) ** 2,
+        lambda x: ops.cos(ops.sqrt(x)),
+        lambda x: (x * x * x) ** (1 / 3),
+    ],
+)
+def test_a_limit_that_no_rule_can_see_is_nan_and_not_a_wrong_zero(formula):
+    assert np.isnan(model_of(lambda x, w: formula(x), 1).backprop([0.0], [1.0])[0])
+
+
 def test_built_in_layers_need_no_guards():
     net = mx.Input(4, 8) >> mx.TransformerEncoderLayer(8, 2, 8) >> mx.Softplus() >> mx.Softmax()
     found = []

@@ -277,7 +277,10 @@ def test_an_ensemble_stacks_copies_of_its_members(backend, tmp_path):
     assert "2.0.mean" in joined.state_dict()
     targets = np.stack([PRICES] * 3, 1)
     loss, _ = joined.loss_and_grads(X, (targets, targets), mse_for(joined.output_shape))
-    assert loss == pytest.approx(sum(np.mean((y - targets) ** 2) for y in expected), rel=1e-4)
+    variance = np.mean([PRICES[k:].std() for k in range(3)]) ** 2
+    assert loss * variance == pytest.approx(
+        sum(np.mean((y - targets) ** 2) for y in expected), 1e-4
+    )
     with pytest.raises(mx.ShapeError, match="model 1 has the output_shape"):
         mx.ensemble([members[0], AGENT.build(backend=backend)])
 

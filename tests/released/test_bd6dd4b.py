@@ -96,3 +96,28 @@ def test_a_table_run_resumes(tmp_path):
     assert len(result.history.loss) == 2
     found = tables.predict(result.model, SAMPLES / "table.csv").values
     assert_close(found, EXPECTED["resumed_table"], 1e-4)
+
+
+def test_a_loss_keeps_the_units_that_it_had():
+    expected = json.loads((SAMPLES / "units.json").read_text())["losses"]
+    trainers, y = unpickled("units")[0], 50 + 20 * X[:, :1] ** 3
+    trainers.append(mx.Trainer.load(SAMPLES / "huber.safetensors"))
+    targets = [y, y, np.stack([y, y], 1), (y, y), y]
+    for trainer, y, losses in zip(trainers, targets, [*expected, expected[0]], strict=True):
+        again = pickle.loads(pickle.dumps(trainer))
+        assert again.loss == trainer.loss
+        assert_close(again.fit(X, y, batch_size=8, epochs=2).loss, losses)
+
+
+def test_a_config_keeps_the_units_that_it_had(tmp_path):
+    config = tables.RunConfig.load(SAMPLES / "huber.json")
+    assert config == unpickled("units")[1] == pickle.loads(pickle.dumps(config))
+    expected = json.loads((SAMPLES / "units.json").read_text())["table"]
+    longer, table = dataclasses.replace(config, epochs=4), SAMPLES / "table.csv"
+    assert_close(tables.train(longer, table).history.loss, expected, 1e-5)
+    saved = shutil.copy(SAMPLES / "huber.checkpoint", tmp_path)
+    resumed = tables.train(longer, table, checkpoint=saved, resume=True)
+    assert_close(resumed.history.loss, expected[2:], 1e-5)
+
+    (new := dataclasses.replace(config, loss=mx.Huber(3))).save(tmp_path / "new.json")
+    assert tables.RunConfig.load(tmp_path / "new.json") == pickle.loads(pickle.dumps(new)) == new

@@ -9,7 +9,7 @@ from dataclasses import replace
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.infinities import at_risk, maybe_infinite
 from minidx.compiler.graph.lifting import lift
-from minidx.compiler.graph.rules import fold, pull_back, push_forward, total
+from minidx.compiler.graph.rules import fold, has_derivative, pull_back, push_forward, total
 from minidx.compiler.graph.scans import Body, ScanBuilder, readers
 from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.tensor import (
@@ -82,7 +82,7 @@ def backward(
         shares[output].append(seed)
     order, needed = topological(shares), {source for source in sources if source.dtype == "float"}
     for node in order:
-        if node.dtype == "float" and not needed.isdisjoint(node.inputs):
+        if not needed.isdisjoint(node.inputs) and has_derivative(node):
             needed.add(node)
     risky = set(order) if guard_all else at_risk(order, needed)
     found, parts = dict[Tensor, Tensor](), defaultdict[Tensor, dict[Tensor, Tensor]](dict)
@@ -103,7 +103,7 @@ def backward(
                 _check_one_row(node)
             if isinstance(node.op, opset.View | opset.History):
                 parts[operand][node] = g
-            elif (part := pull_back(node, g, index, risky, per_row=per_row)) is not None:
+            elif (part := pull_back(node, g, index, needed, risky, per_row=per_row)) is not None:
                 shares[operand].append(part)
     return found
 

@@ -3,6 +3,7 @@
 That takes a guard around a rule, so only the nodes that can meet the case get one.
 """
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 
 from minidx.compiler.graph import opset
@@ -44,8 +45,9 @@ def at_risk(order: Sequence[Tensor], needed: Collection[Tensor]) -> set[Tensor]:
     `needed` product is an activation, and hides only the values since the last product.
     """
     hidden, near, activations = set[Tensor](), set[Tensor](), set[Tensor]()
-    for node in (node for node in order if node in needed):
-        if isinstance(node.op, opset.Contract) or not activations.isdisjoint(node.inputs):
+    for node in order:
+        is_product = isinstance(node.op, opset.Contract) and node in needed
+        if is_product or not activations.isdisjoint(node.inputs):
             activations.add(node)
     for node in (node for node in reversed(order) if node in needed):
         chooses = _function(node) == "where"
@@ -59,10 +61,20 @@ def at_risk(order: Sequence[Tensor], needed: Collection[Tensor]) -> set[Tensor]:
     return maybe_infinite(order) | hidden | near
 
 
-def guarded(product: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """The `product` of `a` and `b`, with 0 in place of NaN where either is 0. Elsewhere it keeps
-    its own derivatives, even where it is 0."""
-    fallback = apply("where", a, apply("where", b, product, 0), 0)
+def guarded(product: Tensor, g: Tensor, slope: Tensor, x: Tensor, fixed: Tensor | None) -> Tensor:
+    """`product`, which is `g` times the `slope` by `x`, with 0 for NaN where nothing contributes.
+
+    That is where `g` is 0, where a `fixed` second operand is 0, or where `x` has saturated. Any
+    other 0 times infinity has a limit that no rule can see, as in `sqrt(x) ** 2`, and stays NaN.
+    """
+    is_level = apply("equal", slope, 0)
+    is_idle = apply("equal", g, 0) + is_level * apply("equal", abs(x), math.inf)
+    if fixed is not None:
+        is_idle += apply("equal", fixed, 0)
+    elif _function(x) == "sqrt":  # a plain 0 would look idle to the root's own guard
+        product = apply("where", is_level * apply("equal", x, 0), math.nan, product)
+    # Testing for NaN first keeps the product's own derivatives where it is rightly 0.
+    fallback = apply("where", is_idle, 0, product)
     return apply("where", apply("equal", product, product), product, fallback)
 
 

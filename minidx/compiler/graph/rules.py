@@ -84,7 +84,9 @@ _ELEMENTWISE: dict[FunctionName, tuple[Callable[..., Tensor] | None, ...]] = {
 _SELECTING = {"copy", "round_bfloat16", "add", "sub", "neg", "maximum", "relu", "where"}
 
 
-def _times_slope(g: Tensor, node: Tensor, index: int, is_at_risk: bool) -> Tensor | None:
+def _times_slope(
+    g: Tensor, node: Tensor, index: int, is_at_risk: bool, varying: Container[Tensor]
+) -> Tensor | None:
     assert isinstance(node.op, opset.Elementwise)
     if (rule := _ELEMENTWISE[node.op.function][index]) is None:
         return None
@@ -92,7 +94,14 @@ def _times_slope(g: Tensor, node: Tensor, index: int, is_at_risk: bool) -> Tenso
         product = rule(g, node, *node.inputs)
     if not is_at_risk or node.op.function in _SELECTING:
         return product
-    return guarded(product, g, rule(1, node, *node.inputs))
+    fixed = next((x for x in node.inputs if x not in varying), None)
+    return guarded(product, g, rule(1, node, *node.inputs), node.inputs[index], fixed)
+
+
+def has_derivative(node: Tensor) -> bool:
+    if isinstance(node.op, opset.Elementwise) and node.op.function in _ELEMENTWISE:
+        return node.dtype == "float" and any(_ELEMENTWISE[node.op.function])
+    return node.dtype == "float"
 
 
 def total(terms: Sequence[Tensor]) -> Tensor:
@@ -133,18 +142,24 @@ def fold(g: Tensor, mapping: opset.IndexMap, shape: tuple[int, ...]) -> Tensor:
 
 
 def pull_back(
-    node: Tensor, g: Tensor, index: int, risky: Container[Tensor], *, per_row: bool
+    node: Tensor,
+    g: Tensor,
+    index: int,
+    needed: Container[Tensor],
+    risky: Container[Tensor],
+    *,
+    per_row: bool,
 ) -> Tensor | None:
     """The gradient for input `index` of `node`, given the gradient `g` of `node`.
 
     An operand that all rows share gets the sum of their gradients or, if `per_row`, each row's own.
-    The `risky` nodes may meet 0 times infinity.
+    The `needed` nodes depend on the sources, and the `risky` ones may meet 0 times infinity.
     """
     x = node.inputs[index]
     over_batch = g.batched and not x.batched and not per_row
     match node.op:
         case opset.Elementwise(function) if function in _ELEMENTWISE:
-            if (share := _times_slope(g, node, index, node in risky)) is None:
+            if (share := _times_slope(g, node, index, node in risky, needed)) is None:
                 return None
             g, added = share, len(node.shape) - len(x.shape)
             axes = [a for a, n in enumerate(g.shape) if a < added or x.shape[a - added] != n]
@@ -198,7 +213,8 @@ def push_forward(
         case opset.Elementwise("mul") if x is node.inputs[1] and not is_at_risk:
             return (x + x) * t
         case opset.Elementwise(function) if function in _ELEMENTWISE:
-            shares = (_times_slope(t, node, index, is_at_risk) for index, t in given.items())
+            varying = {node.inputs[index] for index in given}
+            shares = (_times_slope(t, node, k, is_at_risk, varying) for k, t in given.items())
             if not (terms := [share for share in shares if share is not None]):
                 return None
             return broadcast(t := total(terms), node.shape, t.batched)
