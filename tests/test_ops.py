@@ -1,155 +1,17 @@
-"""Every op, on a batched `x` of shape (3, 4) and a learned `w` of shape (2, 4)."""
-
-import math
+"""Every op: its values, its derivatives and its errors."""
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 
 import minidx as mx
 from minidx import ops
+from minidx.compiler.graph.program import Program
 from tests.finite_differences import (
     assert_gradients_agree,
     numerical_gradient,
     numerical_parameter_gradient,
 )
-
-X = np.random.default_rng(0).normal(size=(2, 3, 4))
-W = np.random.default_rng(1).normal(size=(2, 4))
-INDICES = np.array([[[0, 3, 3], [-1, -1, -1]], [[2, -1, 1], [3, 0, -1]]])
-COUNTS = np.array([[[1, 0, 0, 2], [0, 0, 0, 0]], [[0, 1, 1, 0], [1, 0, 0, 1]]])
-
-
-def windows(x, kernel, stride, padding, fill):
-    padded = np.pad(x, [(0, 0), (0, 0), (padding, padding)], constant_values=fill)
-    return sliding_window_view(padded, kernel, axis=2)[:, :, ::stride]
-
-
-def softmax(x, axis):
-    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
-
-
-def unary(name, expected, prepare=lambda x: x):
-    return {name: (lambda x, w: getattr(ops, name)(prepare(x)), expected(prepare(X)))}
-
-
-def same(formula):
-    """A formula that reads the same on tensors and on NumPy's arrays."""
-    return formula, formula(X, W)
-
-
-# name: (the formula in ops, its value for all rows). A name starts with the op that it tests.
-CASES = {
-    **unary("exp", np.exp),
-    **unary("expm1", np.expm1),
-    **unary("log", np.log, abs),
-    **unary("log1p", np.log1p, abs),
-    **unary("sqrt", np.sqrt, abs),
-    **unary("sin", np.sin),
-    **unary("cos", np.cos),
-    **unary("tanh", np.tanh),
-    **unary("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
-    **unary("atan", np.arctan),
-    "atan2": (lambda x, w: ops.atan2(x, x[::-1] - 0.3), np.arctan2(X, X[:, ::-1] - 0.3)),
-    **unary("erf", np.vectorize(math.erf)),
-    **unary("sinh", np.sinh),
-    **unary("cosh", np.cosh),
-    **unary("asinh", np.arcsinh),
-    **unary("acosh", np.arccosh, lambda x: 1.1 + x * x),
-    **unary("floor", np.floor),
-    "round": (lambda x, w: ops.round(x) + ops.round(x, 1), X.round() + X.round(1)),
-    "Tensor real powers": same(lambda x, w: abs(x) ** 0.7 + 2**x + abs(x) ** w[0] + abs(x) ** -1.5),
-    "Tensor new axes": same(lambda x, w: x[..., None, 1:, None, None, 2] * w[None, :, :1, None]),
-    "stack": (lambda x, w: ops.stack([x[0], w[1]], -1), np.stack([X[:, 0], [W[1]] * 2], -1)),
-    "take": (lambda x, w: ops.take(x, [[1, 2], [-1, 1]], 1), X.take([[1, 2], [-1, 1]], 2)),
-    "take flat": (lambda x, w: ops.take(x, 7), X[:, 1, 3]),
-    "take many": (lambda x, w: ops.take(x, [2, 0] * 40, 0), X.take([2, 0] * 40, 1)),
-    "take by a tensor": (
-        lambda x, w: ops.take(w, ops.floor(x), -1),
-        W.take(np.floor(X).astype(int), -1).swapaxes(0, 1),
-    ),
-    "pad": (
-        lambda x, w: ops.pad(x, [(0, 1), (2, 3)], constant_values=7),
-        np.pad(X, [(0, 0), (0, 1), (2, 3)], constant_values=7),
-    ),
-    **{
-        f"pad {mode}": (
-            lambda x, w, mode=mode: ops.pad(x, (1, 2), mode),
-            np.pad(X, [(0, 0), (1, 2), (1, 2)], mode),
-        )
-        for mode in ("edge", "reflect", "symmetric", "wrap")
-    },
-    "grad": (lambda x, w: ops.grad(ops.sum(x**3), x), 3 * X**2),
-    "jacobian": (lambda x, w: ops.jacobian(w @ (row := x[0]), row), np.stack([W] * len(X))),
-    "jvp": (lambda x, w: ops.jvp(ops.sin(x), x, w[0]), np.cos(X) * W[0]),
-    "scan": (lambda x, w: ops.scan(lambda s, v: (s + v,) * 2, w[0], x)[1], X.cumsum(1) + W[0]),
-    **unary("relu", lambda x: np.maximum(x, 0)),
-    **unary("softplus", lambda x: np.logaddexp(0, x)),
-    **unary("sign", np.sign),
-    **unary("pairwise_mul", lambda x: x[..., :2] * x[..., 2:]),
-    **unary("softmax", lambda x: softmax(x, -1)),
-    **unary("log_softmax", lambda x: np.log(softmax(x, -1))),
-    "Tensor arithmetic": same(lambda x, w: (x + w[0]) * (w[1] - x) / (3 + x * x) - 2 / -w[0]),
-    "Tensor with numbers": same(lambda x, w: (1 - x) * np.float32(2) + np.float64(3) * x / 1),
-    "Tensor powers": same(lambda x, w: x**0 + x**1 + x**5 + (abs(x) + 1) ** -2),
-    "Tensor comparisons": same(lambda x, w: x * (x < 0.2) + x * (x >= w[0]) + (x <= 1) * (x > -1)),
-    "Tensor strided slices": same(lambda x, w: x[..., ::-2, 1:4:2] * x[..., 1:, :2] + w[:, -1]),
-    "Tensor matrix @ vector": same(lambda x, w: x @ w[0]),
-    "Tensor @ both batched": (lambda x, w: x @ ops.transpose(x), X @ X.mT),
-    "constant": (lambda x, w: x * ops.constant(W[0]) + ops.constant(2), X * W[0] + 2),
-    "equal": (lambda x, w: ops.equal(ops.relu(x), 0) * x, (X <= 0) * X),
-    "where": (lambda x, w: ops.where(x > 0, w[0], x), np.where(X > 0, W[0], X)),
-    "maximum": (lambda x, w: ops.maximum(x, w[0]), np.maximum(X, W[0])),
-    "minimum": (lambda x, w: ops.minimum(w[0], x), np.minimum(X, W[0])),
-    "clamp": (lambda x, w: ops.clamp(x, -0.5, abs(w[0])), np.clip(X, -0.5, abs(W[0]))),
-    "abs_pow": (lambda x, w: ops.abs_pow(x, 2.6) + ops.abs_pow(x, 3), abs(X) ** 2.6 + abs(X) ** 3),
-    "abs_pow of zeros": (lambda x, w: ops.abs_pow(ops.relu(x), 0.5), np.maximum(X, 0) ** 0.5),
-    "linear_combination": (lambda x, w: ops.linear_combination((2, x), (-1, w[0])), 2 * X - W[0]),
-    "sum": (lambda x, w: ops.sum(x) + ops.sum(w), X.sum((1, 2)) + W.sum()),
-    "sum keepdims": (lambda x, w: ops.sum(x, np.int64(0), keepdims=True), X.sum(1, keepdims=True)),
-    "mean": (lambda x, w: ops.mean(x, -1) * ops.mean(w, (1, 0)), X.mean(-1) * W.mean()),
-    "max": (lambda x, w: ops.max(x, 0) * ops.max(x), X.max(1) * X.max((1, 2))[:, None]),
-    "max keepdims": (lambda x, w: x - ops.max(x, 1, keepdims=True), X - X.max(2, keepdims=True)),
-    "softmax on axis 0": (lambda x, w: ops.softmax(x, 0), softmax(X, 1)),
-    "batch_size": (lambda x, w: x * ops.batch_size(), X * len(X)),
-    "batch_sum": (lambda x, w: x * ops.batch_sum(x), X * X.sum(0)),
-    "batch_sum of a weight": (lambda x, w: x * ops.batch_sum(w[0]), X * len(X) * W[0]),
-    "batch_mean": (lambda x, w: x / ops.batch_mean(x * x), X / (X * X).mean(0)),
-    "splat": (lambda x, w: ops.splat(w), np.stack([W] * len(X))),
-    "broadcast_to": (lambda x, w: ops.broadcast_to(x[:, :1], (3, 2)), X[..., [0, 0]]),
-    "reshape": (lambda x, w: ops.reshape(ops.transpose(x), (2, -1)), X.mT.reshape(2, 2, 6)),
-    "transpose": (
-        lambda x, w: ops.transpose(ops.reshape(x, (3, 2, 2)), (1, 2, 0)),
-        X.reshape(2, 3, 2, 2).transpose(0, 2, 3, 1),
-    ),
-    "concat": (lambda x, w: ops.concat([x, x[:, 1:2]]), np.concatenate([X, X[..., 1:2]], -1)),
-    "concat with a weight": (
-        lambda x, w: ops.concat([w, x], 0),
-        np.concatenate([np.stack([W] * len(X)), X], 1),
-    ),
-    "einsum": (lambda x, w: ops.einsum("qd,kd->kq", x, w), np.einsum("bqd,kd->bkq", X, W)),
-    "einsum outer": (lambda x, w: ops.einsum("qi,qj->qij", x, x), X[..., None] * X[:, :, None]),
-    "linear": (lambda x, w: ops.linear(x, w), X @ W.T),
-    "conv": (
-        lambda x, w: ops.conv(x[:2], ops.reshape(w, (2, 2, 2)), 2, 1),
-        np.einsum("bilk,oik->bol", windows(X[:, :2], 2, 2, 1, 0), W.reshape(2, 2, 2)),
-    ),
-    "max_pool": (lambda x, w: ops.max_pool(x, 3, 1, 1), windows(X, 3, 1, 1, -np.inf).max(-1)),
-    "avg_pool": (lambda x, w: ops.avg_pool(x, (3,), (2,), (1,)), windows(X, 3, 2, 1, 0).mean(-1)),
-    "one_hot": (lambda x, w: ops.one_hot(ops.sign(x), 2), np.sign(X)[..., None] == [0, 1]),
-}
-SPARSE_CASES = {
-    "sparse_to_dense": (lambda x, w: ops.sparse_to_dense(x, 4) * w, COUNTS * W),
-    "sparse_linear": (lambda x, w: ops.sparse_linear(x, w), COUNTS @ W.T),
-}
-
-
-def model_of(formula, shape=X.shape[1:], backend="numpy"):
-    class Formula(mx.Layer[mx.AnyShape, mx.AnyShape, mx.ArrayGrads], abstract=True):
-        def forward(self, x, scope):
-            return formula(x, scope.parameter("w", W.shape, lambda rng, shape: W))
-
-    return (mx.Input(*shape) >> Formula()).build(dtype="float64", backend=backend)
+from tests.op_cases import CASES, INDICES, MATHEMATICS, SPARSE_CASES, W, X, model_of, together
 
 
 def test_every_op_has_a_case():
@@ -161,7 +23,7 @@ def test_every_op_has_a_case():
 def test_values_and_gradients(name):
     x, (formula, expected) = (X, CASES[name]) if name in CASES else (INDICES, SPARSE_CASES[name])
     model = model_of(formula, x.shape[1:])
-    np.testing.assert_allclose(model(x), expected.astype(float), rtol=1e-12, strict=True)
+    np.testing.assert_allclose(model(x), expected.astype(float), 1e-12, 1e-13, strict=True)
 
     incoming = np.random.default_rng(2).normal(size=expected.shape)
     for_x, for_w = model.backprop(x, incoming)
@@ -171,14 +33,96 @@ def test_values_and_gradients(name):
         assert_gradients_agree(for_x, numerical_gradient(lambda x: np.vdot(model(x), incoming), x))
 
 
+@pytest.mark.parametrize("name", dict(MATHEMATICS))
+def test_second_derivatives(name):
+    v, formula = np.random.default_rng(3).normal(size=X.shape[1:]), CASES[name][0]
+
+    def slopes(x, w):
+        y = ops.sum(ops.sin(formula(x, w) + 1)) + ops.sum(x)
+        gradient, slope = ops.grad(y, x), ops.jvp(y, x, v)
+        return gradient, ops.jvp(gradient, x, v), ops.grad(slope, x)
+
+    model = model_of(slopes)
+    expected = (model(X + 1e-6 * v)[0] - model(X - 1e-6 * v)[0]) / 2e-6
+    for found in model(X)[1:]:
+        np.testing.assert_allclose(found, expected, atol=1e-6 * max(1, abs(expected).max()))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_arrays_are_operands(name):
+    if name.split()[0] not in ("Tensor", "grad", "jacobian", "jvp", "constant"):
+        formula, expected = CASES[name]
+        model = model_of(lambda x, w: ops.splat(formula(X[0], W)))
+        if not name.startswith("batch"):
+            np.testing.assert_allclose(model(X[0]), expected[0], 1e-12, 1e-13)
+
+
+def test_a_bad_matrix_spoils_only_its_own_row(backend):
+    good = np.eye(6) + 0.1
+    x = np.stack([good, good * (np.arange(6) != 3), -good])
+
+    def factorized(a, w):
+        return ops.solve(a, np.ones(6)), ops.cholesky(a), ops.stack(ops.slogdet(a))
+
+    solved, lower, determinant = model_of(factorized, (6, 6), backend)(x)
+    assert np.isnan(solved).all(1).tolist() == [False, True, False]
+    assert np.isnan(lower).all((1, 2)).tolist() == [False, True, True]
+    assert np.isfinite(solved[::2]).all() and np.isfinite(lower[0]).all()
+    np.testing.assert_allclose(determinant.T, np.linalg.slogdet(x))
+
+
+def test_order_with_ties_infinities_and_nan(backend):
+    x = np.array([[2, np.nan, -np.inf, 2, np.inf, np.nan, 0, -1, 2, 7], [1] * 10])
+    functions = ops.sort, ops.argsort, ops.argmax, ops.argmin
+    found = model_of(lambda x, w: tuple(f(x) for f in functions), (10,), backend)(x)
+    expected = np.sort(x), np.argsort(x, kind="stable"), x.argmax(1), x.argmin(1)
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def test_norm_and_logsumexp_at_the_extremes(backend):
+    x = np.array([[3e200, 4e200], [3e-200, 4e-200], [0, 0], [-np.inf, -np.inf], [900, -np.inf]])
+    model = model_of(lambda x, w: ops.stack([ops.norm(x), ops.logsumexp(x)]), (2,), backend)
+    np.testing.assert_allclose(model(x).T, [np.hypot(*x.T), np.logaddexp(*x.T)])
+    np.testing.assert_allclose(model.jacobian(x[:3])[:, 0], [[0.6, 0.8], [0.6, 0.8], [0, 0]])
+
+
+def test_invalid_ids(backend):
+    model = model_of(lambda x, w: ops.segment_sum(x, x + 1, 20), (2,), backend)
+    found = model([[3, -2], [0.5, 1], [19, 1]])
+    assert found[0].tolist() == (3 * np.eye(20)[4]).tolist() and np.isnan(found[1:]).all()
+    with pytest.raises(mx.DataError, match="has 20 in row 0, column 1"):
+        model_of(lambda x, w: ops.segment_sum(w[:, 0], x, 20), (2,), backend)([3, 20])
+
+
+def test_noise_differs_between_the_places_of_a_vmap():
+    noisy = mx.compile(lambda x: ops.vmap(lambda v: v + ops.normal(()))(x))
+    assert len(np.unique(noisy(np.zeros((3, 5))))) == 15
+
+
+def test_a_loop_does_not_grow_with_its_steps():
+    def nodes(count):
+        def formula(x, w):
+            def outer(y, _):
+                return ops.odeint(lambda t, y: -y * w[0], y, w[1], substeps=count)[-1], None
+
+            y = ops.sum(ops.scan(outer, x[0], length=count)[0])
+            found.append(len(Program({"slope": ops.grad(y, x)}).nodes()))
+            return x
+
+        found = []
+        model_of(formula)
+        return found[0]
+
+    assert nodes(10) == nodes(1000)
+
+
 @pytest.mark.parametrize(("cases", "x"), [(CASES, X), (SPARSE_CASES, INDICES)])
 def test_all_ops_together_on_each_back_end(cases, x, backend):
-    def together(x, w):
-        return ops.concat([ops.reshape(formula(x, w), (-1,)) for formula, _ in cases.values()])
-
-    model, reference = (model_of(together, x.shape[1:], name) for name in (backend, "numpy"))
+    formula = together([formula for formula, _ in cases.values()])
+    model, reference = (model_of(formula, x.shape[1:], name) for name in (backend, "numpy"))
     expected = np.hstack([values.reshape(len(x), -1) for _, values in cases.values()])
-    np.testing.assert_allclose(model(x), expected, rtol=1e-10)
+    np.testing.assert_allclose(model(x), expected, rtol=1e-10, atol=1e-12)
     incoming = np.random.default_rng(2).normal(size=expected.shape)
     (for_x, for_w), (x_expected, w_expected) = (m.backprop(x, incoming) for m in (model, reference))
     np.testing.assert_allclose(for_x, x_expected, rtol=1e-9)
@@ -274,6 +218,18 @@ def test_atan2_on_the_axes(backend):
         (lambda x, w: ops.conv(x, ops.reshape(w, (2, 2, 2))), "3 is not 2"),
         (lambda x, w: ops.max_pool(x, 5, 1), "larger than its input"),
         (lambda x, w: ops.avg_pool(x[0], 2, 2), "a channel axis and at least one spatial axis"),
+        (lambda x, w: ops.solve(x, x), "square matrix"),
+        (lambda x, w: ops.solve(x[:, :3], w), "3 rows in b"),
+        (lambda x, w: ops.cholesky(ops.eye(129)), "up to 128 rows"),
+        (lambda x, w: ops.sort(ops.broadcast_to(x[0, 0], (5000,))), "up to 4,096"),
+        (lambda x, w: ops.rfft(ops.broadcast_to(x[0, 0], (2 * 1031,))), "prime factor"),
+        (lambda x, w: ops.segment_sum(x, np.array([0, 1]), 2), "an id for each value"),
+        (lambda x, w: ops.segment_sum(x, np.array([0, 1, 2]), 2), "2 is not an index"),
+        (lambda x, w: ops.take_along_axis(x, w), "differ only on axis 1"),
+        (lambda x, w: ops.split(x, 2), "2 equal parts"),
+        (lambda x, w: ops.vmap(ops.maximum)(x, w), "same length"),
+        (lambda x, w: ops.odeint(lambda t, y: y[0], x, w[0]), "but f gives"),
+        (lambda x, w: ops.odeint(lambda t, y: y, x, w[0], substeps=10**9), "calls of f"),
         (lambda x, w: ops.sparse_linear(x, x), "unbatched weight"),
         (lambda x, w: ops.sparse_to_dense(ops.sum(x), 3), "each row's indices"),
     ],
@@ -290,15 +246,17 @@ def test_shapes_are_checked_as_tensors_are_combined(formula, message):
         (lambda x, w: ops.where(x == 0, x, 1), "use ops.equal"),
         (lambda x, w: np.mean(x), "numpy.mean .* use minidx.ops"),
         (lambda x, w: np.where(x > 0, x, 0), "numpy.where .* use minidx.ops"),
-        (lambda x, w: x ** "2", "tensors and numbers"),
+        (lambda x, w: x ** "2", "tensors, arrays and numbers"),
         (lambda x, w: ops.take(x, [0.5]), "whole numbers"),
         (lambda x, w: ops.pad(x, 1, "mean"), "mode must be"),
-        (lambda x, w: x * np.ones(4), "ops.constant"),
+        (lambda x, w: x * [1, 2, 3, 4], "ops.constant"),
         (lambda x, w: x + ops.constant("1"), "a number or an array"),
         (lambda x, w: ops.concat([]), "at least one"),
         (lambda x, w: ops.linear_combination(), "at least one"),
-        (lambda x, w: ops.einsum("ij,kj->i", x, w), "at least two terms"),
-        (lambda x, w: ops.einsum("ij,kj", x, w), "can't read"),
+        (lambda x, w: ops.einsum("ij,kj->il", x, w), "each letter of the result"),
+        (lambda x, w: ops.einsum("ij;kj", x, w), "can't read"),
+        (lambda x, w: ops.scan(lambda s, v: (s, None), x), "needs xs, or a length"),
+        (lambda x, w: ops.irfft(x, 4), "takes a pair"),
         (lambda x, w: ops.max_pool(x, 2, 0), "1 or more"),
         (lambda x, w: ops.one_hot(x, 0), "classes must be"),
         (lambda x, w: ops.normal((2,)), "use scope.uniform or scope.normal"),

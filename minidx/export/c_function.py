@@ -45,7 +45,7 @@ class FunctionBody(Writer):
             [*ir.buffers([nest]), *(r.buffer for n in ir.flattened([nest]) if (r := self._rows[n]))]
             for nest in nests
         ]
-        self._strides: Mapping[Buffer, int] = {}
+        self._strides: Mapping[str, Mapping[Buffer, int]] = {}  # by the counter of each open scan
         self.stack_bytes = 0
         self._declare_temporaries(ir.flattened(nests), uses)
         announced = {""}
@@ -64,19 +64,20 @@ class FunctionBody(Writer):
         elif isinstance(nest, Kernel):
             self._kernel(nest, self._rows[nest])
         else:
-            up, down = f"0; t < {nest.length}; t++", f"{nest.length - 1}; t >= 0; t--"
-            with self.block(f"for (int32_t t = {down if nest.reverse else up})"):
-                self._strides = nest.strides
+            t, outer = "t" * (len(self._strides) + 1), self._strides
+            up, down = f"0; {t} < {nest.length}; {t}++", f"{nest.length - 1}; {t} >= 0; {t}--"
+            with self.block(f"for (int32_t {t} = {down if nest.reverse else up})"):
+                self._strides = {**outer, t: nest.strides}
                 for inner in nest.nests:
                     self._nest(inner)
-                self._strides = {}
+                self._strides = outer
 
     def type_of(self, buffer: Buffer) -> str:
         return type_of(self._arrays[buffer].dtype)
 
     def element(self, access: Access, *, writes: bool = False, **further: int) -> str:
         factors = {_counter(axis): stride for axis, stride in enumerate(access.strides)}
-        further |= {"t": self._strides.get(access.buffer, 0)}
+        further |= {t: strides.get(access.buffer, 0) for t, strides in self._strides.items()}
         return f"{self._arrays[access.buffer].name}[{affine(access.offset, further | factors)}]"
 
     @contextmanager
@@ -106,10 +107,11 @@ class FunctionBody(Writer):
         return Access(Buffer("temporary", nest.shape[last], True), 0, (0,) * last + (1,))
 
     def _declare_temporaries(self, nests: Sequence[Nest], uses: list[list[Buffer]]) -> None:
+        has_integers = any(array.accumulator != FLOAT for array in self._arrays.values())
         quantised = {
             store.target.buffer
             for nest in nests
-            if isinstance(nest, Kernel)
+            if has_integers and isinstance(nest, Kernel)
             for store in nest.stores
             if isinstance(step := nest.body[store.value], ir.Apply) and step.function == "to_index"
         } - {nest.indices.buffer for nest in nests if isinstance(nest, Sparse)}
@@ -166,6 +168,8 @@ class FunctionBody(Writer):
         *leading, count, width = nest.shape
         rank, limit = len(leading), nest.table.buffer.size // nest.pitch
         dense = self.element(nest.dense)
+        if nest.kind == "segment_sum":
+            self._kernel(ir.fill(nest.table.buffer, 0.0), None)
         with self._loops(tuple(leading)):
             if nest.kind == "gather":
                 with self._loops((width,), rank + 1):
@@ -175,6 +179,5 @@ class FunctionBody(Writer):
                 self.line(f"if (feature < 0 || feature >= {limit}) continue;")
                 table = self.element(nest.table, feature=nest.pitch)
                 with self._loops((width,), rank + 1):
-                    self.line(
-                        f"{dense} += {table};" if nest.kind == "gather" else f"{table} = {dense};"
-                    )
+                    target, source = (dense, table) if nest.kind == "gather" else (table, dense)
+                    self.line(f"{target} {'=' if nest.kind == 'put' else '+='} {source};")

@@ -90,7 +90,7 @@ def _is_for_each_feature(node: Tensor, op: opset.Contract) -> bool:
 def _products(net: ExportGraph) -> dict[Tensor, patterns.MatrixProduct]:
     found = {}
     for node in net.nodes():
-        if isinstance(node.op, opset.Gather):
+        if isinstance(node.op, opset.Gather) and not node.inputs[0].batched:
             found[node] = patterns.MatrixProduct(node.inputs[1], node.inputs[0], transposed=True)
         elif isinstance(node.op, opset.Scan):
             raise ConfigError(

@@ -22,7 +22,7 @@ from minidx.shapes.strides import dense_strides
 
 OPSET = 17
 
-_FLOAT_CODE, _INT32_CODE = 1, 6  # TensorProto.FLOAT and TensorProto.INT32
+_FLOAT_CODE, _INT32_CODE, _INT64_CODE = 1, 6, 7  # in TensorProto
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +157,37 @@ def _view(node: Tensor, mapping: opset.IndexMap) -> Value:
     return value
 
 
+def _as_int64(indices: Tensor, *units: int) -> Call:
+    return Call("Cast", reshaped(indices, (*indices.shape, *units)), to=_INT64_CODE)
+
+
+def _gather(node: Tensor) -> Call:
+    """From each row's own matrix. An index of -1 reads the last row, so that is one of zeros."""
+    matrix, indices = node.inputs
+    rows = Call(
+        "Pad", Call("Transpose", matrix, perm=[0, 2, 1]), int64s("pads", (0, 0, 0, 0, 1, 0))
+    )
+    return _sum(Call("GatherND", rows, _as_int64(indices, 1), batch_dims=1), [len(node.shape) - 1])
+
+
+def _scatter(node: Tensor) -> Call:
+    """An index of -1 adds to a spare last row."""
+    (values, indices), (width, columns) = node.inputs, node.shape
+    spread = int64s("shape", (1, *indices.shape, width))
+    places, terms = (
+        reshaped(Call("Expand", x, spread), (size(indices), width))
+        for x in (_as_int64(indices, 1), reshaped(values, (*indices.shape[:-1], 1, width)))
+    )
+    shape = Call(
+        "Concat", Call("Shape", values, end=1), int64s("shape", (columns + 1, width)), axis=0
+    )
+    sums = Call(
+        "ScatterElements", Call("ConstantOfShape", shape), places, terms, axis=1, reduction="add"
+    )
+    kept = Call("Slice", sums, int64s("starts", [0]), int64s("ends", [-1]), int64s("axes", [1]))
+    return Call("Transpose", kept, perm=[0, 2, 1])
+
+
 def _einsum(node: Tensor, op: opset.Contract) -> Call:
     rows, free = string.ascii_letters[0], string.ascii_letters[1:]
     letters = dict(zip(dict.fromkeys(op.left + op.right), free, strict=False))
@@ -268,6 +299,10 @@ class Translator:
                 return Call("Concat", *node.inputs, axis=axis + 1)
             case opset.Indices():
                 return x
+            case opset.Scatter():
+                return _scatter(node)
+            case opset.Gather() if x.batched:
+                return _gather(node)
             case opset.Gather():
                 # In ONNX an index of -1 reads the last row, so that row is zeros.
                 rows = np.pad(self.net.constants.of(x).T, ((0, 1), (0, 0)))

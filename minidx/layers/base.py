@@ -18,8 +18,9 @@ from typing import (
 
 from numpy.typing import DTypeLike
 
+from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.program import feeds
-from minidx.compiler.graph.tensor import Tensor, Value, tame
+from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.config import Config, is_built_in
 from minidx.config.rules import COUNT, MOST_AXES, SHAPE, Rule
 from minidx.errors import ConfigError, ShapeError
@@ -62,10 +63,10 @@ Output: TypeAlias = Tensor | Any
 UNTUPLING = "Join(), Pick(k) or Parallel(...)"
 
 
-def _is_value(value: object) -> bool:
+def _is_value(value: object, may_be_shared: bool) -> bool:
     if isinstance(value, tuple):
-        return len(value) > 1 and all(map(_is_value, value))
-    return isinstance(value, Tensor) and value.batched
+        return len(value) > 1 and all(_is_value(member, may_be_shared) for member in value)
+    return isinstance(value, Tensor) and (value.batched or may_be_shared)
 
 
 def with_leading(axes: NestedShape, shape: NestedShape) -> NestedShape:
@@ -215,7 +216,7 @@ class AnyLayer(Config, Link, abstract=True):
     def _checked_forward(self, x: Value, scope: Scope) -> Value:
         with tame(is_built_in(type(self))):
             output: Value = self.forward(x, scope)
-        if not _is_value(output):
+        if not _is_value(output, not all(member.batched for member in leaves(x))):
             is_shared = any(isinstance(y, Tensor) and not y.batched for y in leaves(output))
             advice = "; wrap a value that all rows share in ops.splat(...)" if is_shared else ""
             raise ConfigError(

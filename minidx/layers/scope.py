@@ -12,16 +12,17 @@ from numpy.typing import ArrayLike
 from minidx import ops
 from minidx.compiler.graph import noise
 from minidx.compiler.graph.opset import Stored
+from minidx.compiler.graph.origins import within
 from minidx.compiler.graph.passes import rounded
 from minidx.compiler.graph.program import feed, stored
 from minidx.compiler.graph.scans import for_each_step
-from minidx.compiler.graph.tensor import Tensor, Value
+from minidx.compiler.graph.tensor import Tensor, Value, as_tensor
 from minidx.compiler.storage import Slot
 from minidx.config.rules import SHAPE
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
 from minidx.shapes import NestedShape, Shape
-from minidx.shapes.nested import leaves, shape_of
+from minidx.shapes.nested import leaves, map_leaves, shape_of
 
 PARAMS = "params"
 STATISTICS = "statistics"
@@ -269,11 +270,13 @@ class Scope:
         Args:
             name: The prefix of the inner layer's names in the state dict, or "" for none.
             layer: The inner layer.
-            x: Its input: a tensor, or a tuple of them.
+            x: Its input: a tensor, or a tuple of them. If all rows share it, as a fixed grid, the
+                layer is computed once.
         """
         path, trace = self._prefix + name, self._trace
         if isinstance(layer, type) or not hasattr(layer, "_trace"):
             raise ConfigError(f"{path!r} is {layer!r}, not a layer")
+        x = map_leaves(as_tensor, x)
         is_again = layer in self._called.setdefault(name, [])
         if not is_again:
             self._called[name].append(layer)
@@ -287,7 +290,8 @@ class Scope:
         )
         visits, moments, declarations = len(trace.visits), len(trace.moments), trace.declarations
         try:
-            output, structure = layer._trace(x, inner)
+            with within(place=f"layer {path}" if path else "the net", owner=layer):
+                output, structure = layer._trace(x, inner)
         except ShapeError as error:
             place = f"layer {path}, {layer!r}," if path else repr(layer)
             error._layer = error._layer or f"{place} fails on shape {shape_of(x)}: "

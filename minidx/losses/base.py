@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, cast, overload
 
 from minidx import ops
-from minidx.compiler.graph.tensor import Value, as_float, tame
+from minidx.compiler.graph.origins import tame, within
+from minidx.compiler.graph.tensor import Value, as_float
 from minidx.config import Config, is_built_in
 from minidx.config.rules import COUNT, VALUE_SHAPE, optional, plain
 from minidx.errors import ConfigError, ShapeError
@@ -167,7 +168,7 @@ class Loss(Config, abstract=True):
     @tame()
     def _by_row(self, output: Value, target: Value, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         """A term for each row whose mean is the batch's loss, and the batch's total weight."""
-        with tame(is_built_in(type(self))):
+        with within(place="the loss", owner=self, is_tame=is_built_in(type(self))):
             row_loss = self._scored(output, target)
         if not isinstance(row_loss, Tensor) or (leaves(output)[0].batched and not row_loss.batched):
             raise ConfigError(f"{self!r} must give a tensor with a value for each row")

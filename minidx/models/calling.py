@@ -8,6 +8,7 @@ from minidx import ops
 from minidx.compiler import tracer as tracing
 from minidx.compiler.graph.noise import Noise
 from minidx.compiler.graph.opset import Feed, RowCount
+from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.substitution import substituted
 from minidx.compiler.graph.tensor import (
     Tensor,
@@ -16,7 +17,6 @@ from minidx.compiler.graph.tensor import (
     mixes_rows,
     rewritten,
     sums_rows,
-    tame,
     topological,
 )
 from minidx.errors import ConfigError, ShapeError

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from minidx import ops
 from minidx.compiler import tracer
 from minidx.compiler.graph.noise import Noise
-from minidx.compiler.graph.tensor import Tensor, Value, as_float, tame
+from minidx.compiler.graph.origins import tame
+from minidx.compiler.graph.tensor import Tensor, Value, as_float
 from minidx.errors import ConfigError, DataError, ShapeError
 from minidx.layers.scope import Variable
 from minidx.losses.base import Loss, Targets

@@ -143,7 +143,7 @@ class TracedNet:
         tables = {
             place.name: transposition(node.inputs[0]) is None
             for node in topological(leaves(self.inference.output))
-            if isinstance(node.op, opset.Gather)
+            if isinstance(node.op, opset.Gather) and not node.inputs[0].batched
             for source in topological([node.inputs[0]])
             if isinstance(place := source.op, opset.Stored)
         }

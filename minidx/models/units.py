@@ -7,9 +7,10 @@ import numpy as np
 from minidx import ops
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.rules import total
-from minidx.compiler.graph.tensor import Tensor, Value, rewritten, tame, topological
+from minidx.compiler.graph.tensor import Tensor, Value, rewritten, topological
 from minidx.compiler.tracer import Units
 from minidx.layers.scope import Moments, Trace
 from minidx.shapes import Array

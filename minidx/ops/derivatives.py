@@ -11,7 +11,7 @@ from minidx.compiler.graph.derivatives import backward, forward
 from minidx.compiler.graph.rules import total
 from minidx.compiler.graph.scans import note_derivative
 from minidx.compiler.graph.substitution import substituted
-from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.tensor import Operand, Tensor
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import G, Gradients, rebuilt, tensors_of
 from minidx.ops.elementwise import equal
@@ -169,10 +169,10 @@ def grad(y: Tensor, x: Tensor | Gradients) -> Tensor | Gradients:
 
 
 @overload
-def jvp(y: Tensor, x: Tensor, v: Tensor) -> Tensor: ...
+def jvp(y: Tensor, x: Tensor, v: Operand) -> Tensor: ...
 @overload
 def jvp(y: Tensor, x: G, v: G) -> Tensor: ...
-def jvp(y: Tensor, x: Tensor | Gradients, v: Tensor | Gradients) -> Tensor:
+def jvp(y: Tensor, x: Tensor | Gradients, v: "Operand | Gradients") -> Tensor:
     """The Jacobian-vector product: the derivative of `y` as `x` moves in the direction `v`.
 
     Args:

@@ -5,25 +5,19 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidx.compiler.graph import opset, tensor as graph
-from minidx.compiler.graph.tensor import Operand, Tensor, apply
-from minidx.errors import ConfigError, ShapeError
+from minidx.compiler.graph import tensor as graph
+from minidx.compiler.graph.origins import tame
+from minidx.compiler.graph.tensor import Operand, Tensor, apply, as_tensor
+from minidx.errors import ConfigError
+from minidx.shapes import Array
 
 
 def constant(values: ArrayLike) -> Tensor:
     """A tensor with a fixed number or array, shared by all rows of the batch."""
-    try:
-        array = np.asarray(values).astype(np.float64, casting="same_kind")
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"a constant is a number or an array of them, not {values!r}") from error
-    if not array.size:
-        raise ShapeError("a constant needs at least one element")
-    if not array.ndim:
-        return graph.constant(float(array))
-    return Tensor(opset.ConstantArray(tuple(array.ravel().tolist())), (), array.shape, False)
+    return graph.array_constant(values)
 
 
-def stop_gradient(x: Tensor) -> Tensor:
+def stop_gradient(x: Operand) -> Tensor:
     """`x` unchanged, but with no gradient flowing through it, like PyTorch's `detach`."""
     return apply("detach", x)
 
@@ -68,50 +62,6 @@ def tanh(x: Operand) -> Tensor:
     return apply("tanh", x)
 
 
-def sinh(x: Operand) -> Tensor:
-    """The hyperbolic sine."""
-    return 0.5 * (expm1(x) - expm1(-x))
-
-
-def cosh(x: Operand) -> Tensor:
-    """The hyperbolic cosine."""
-    return 0.5 * (exp(x) + exp(-x))
-
-
-def atan(x: Operand) -> Tensor:
-    """The inverse tangent, from -π/2 to π/2."""
-    return apply("atan", x)
-
-
-def atan2(y: Operand, x: Operand) -> Tensor:
-    """The angle of the point `(x, y)`, from -π to π. It is 0 at the origin.
-
-    The sign of a zero is ignored, and the result is NaN if both arguments are infinite.
-    """
-    y, x = graph.as_float(y), graph.as_float(x)
-    # The smaller is divided by the larger, so that the gradient is finite on both axes.
-    is_steep = abs(y) > abs(x)
-    larger = where(is_steep, y, x)
-    angle = atan(where(is_steep, -x, y) / where(larger, larger, 1))
-    return angle + where(y < 0, -math.pi, math.pi) * where(is_steep, 0.5, x < 0)
-
-
-@graph.tame()
-def asinh(x: Tensor) -> Tensor:
-    """The inverse hyperbolic sine, finite for every finite `x`."""
-    # Not abs, whose gradient at 0 is 0.
-    side = where(x < 0, -1, 1)
-    is_huge = (size := side * x) > 1e9  # its square may overflow, and the 1 is negligible
-    near = where(is_huge, 0, size)
-    near = log1p(near + near * near / (1 + sqrt(1 + near * near)))
-    return side * where(is_huge, log(where(is_huge, size, 1)) + math.log(2), near)
-
-
-def acosh(x: Operand) -> Tensor:
-    """The inverse hyperbolic cosine, which is NaN below 1."""
-    return 2 * asinh(sqrt(0.5 * (graph.as_float(x) - 1)))
-
-
 def sigmoid(x: Operand) -> Tensor:
     """The logistic sigmoid: `1 / (1 + exp(-x))`."""
     return apply("sigmoid", x)
@@ -127,16 +77,18 @@ def relu(x: Operand) -> Tensor:
     return apply("relu", x)
 
 
-@graph.tame()
-def softplus(x: Tensor) -> Tensor:
+@tame()
+def softplus(x: Operand) -> Tensor:
     """`log(1 + exp(x))`, finite for every finite `x`."""
+    x = as_tensor(x)
     # One test picks both branches, so the gradient at exactly 0 is 0.5, as it should be.
     positive = x > 0
     return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
 
 
-def sign(x: Tensor) -> Tensor:
+def sign(x: Operand) -> Tensor:
     """The sign of `x`: -1, 0 or 1. The gradient is 0."""
+    x = as_tensor(x)
     return where(equal(x, x), (x > 0) - (x < 0), math.nan)
 
 
@@ -152,17 +104,27 @@ def floor(x: Operand) -> Tensor:
     return nearest - (nearest > x)
 
 
+def ceil(x: Operand) -> Tensor:
+    """`x` rounded up to an integer. The gradient is 0."""
+    return -floor(-x)
+
+
+def isnan(x: Operand) -> Tensor:
+    """1 where `x` is NaN, and 0 elsewhere."""
+    return ~equal(x, x)
+
+
 def equal(a: Operand, b: Operand) -> Tensor:
     """1 where `a` equals `b`, and 0 elsewhere. Python's `==` doesn't compare a tensor's values."""
     return apply("equal", a, b)
 
 
-def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+def where(condition: Tensor | Array, a: Operand, b: Operand) -> Tensor:
     """`a` where `condition` is nonzero, and `b` elsewhere.
 
     The branch that is not taken gets no gradient, even if it is infinite or NaN.
     """
-    if not isinstance(condition, Tensor):
+    if not isinstance(condition, Tensor | np.ndarray):
         raise ConfigError(f"the condition is {condition!r}, not a tensor; for `==` use ops.equal")
     return apply("where", condition, a, b)
 
@@ -177,32 +139,34 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return -maximum(-a, -b)
 
 
-@graph.tame()
+@tame()
 def between(x: Tensor, low: Operand, high: Operand) -> Tensor:
     """`clamp`, for bounds that are not NaN."""
     return where(x < low, low, where(x > high, high, x))
 
 
-@graph.tame()
-def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
+@tame()
+def clamp(x: Operand, low: Operand, high: Operand) -> Tensor:
     """`x` clipped to the range from `low` to `high`. The gradient is 1 at the bounds themselves."""
+    x = as_tensor(x)
     clipped = between(x, low, high)
     for bound in (low, high):
-        if isinstance(bound, Tensor) or math.isnan(bound):
+        if isinstance(bound, Tensor) or np.isnan(bound).any():
             clipped = where(equal(bound, bound), clipped, math.nan)
     return clipped
 
 
-def abs_pow(x: Tensor, exponent: float) -> Tensor:
+def abs_pow(x: Operand, exponent: float) -> Tensor:
     """`abs(x) ** exponent`, for a fixed exponent. The gradient at 0 is 0."""
+    x = as_tensor(x)
     if float(exponent).is_integer():
         return abs(x) ** exponent
     return where(x, abs(where(x, x, 1)) ** exponent, 0 if exponent > 0 else math.inf)
 
 
-def linear_combination(*terms: tuple[float, Tensor]) -> Tensor:
+def linear_combination(*terms: tuple[float, Operand]) -> Tensor:
     """The sum of `factor * tensor` over `(factor, tensor)` pairs."""
     if not terms:
         raise ConfigError("linear_combination needs at least one (factor, tensor) pair")
-    first, *rest = (factor * x for factor, x in terms)
+    first, *rest = (factor * as_tensor(x) for factor, x in terms)
     return sum(rest, first)

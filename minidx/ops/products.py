@@ -1,17 +1,18 @@
 """Products of matrices, and of sparse rows with matrices."""
 
+import functools
 import math
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from minidx.compiler.graph import opset, tensor as graph
-from minidx.compiler.graph.tensor import Operand, Tensor
+from minidx.compiler.graph.lookups import gather
+from minidx.compiler.graph.origins import tame
+from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
 from minidx.config.rules import COUNT
-from minidx.errors import ConfigError, ShapeError
+from minidx.errors import ShapeError
 from minidx.ops.elementwise import equal, round, where
 from minidx.ops.reductions import splat, sum
-from minidx.ops.shaping import transpose
 from minidx.shapes import PartialShape, ShapeRuleError
 
 _COPY = opset.Elementwise("copy")
@@ -23,37 +24,16 @@ def pairwise_mul_shape(shape: PartialShape) -> PartialShape:
     return (*shape[:-1], shape[-1] and shape[-1] // 2)
 
 
-def pairwise_mul(x: Tensor) -> Tensor:
+def pairwise_mul(x: Operand) -> Tensor:
     """The first half of the last axis times the second half. The axis must have an even size."""
+    x = as_tensor(x)
     half = pairwise_mul_shape(x.shape)[-1]
     return x[..., :half] * x[..., half:]
 
 
-def einsum(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
-    """Einstein summation of two tensors, such as `einsum("qd,kd->qk", queries, keys)`.
-
-    Args:
-        subscripts: A letter for each axis of the sample, with an explicit `->` and no `...`. Each
-            letter must appear in at least two of the three terms, and at most once in each.
-        a: The first operand.
-        b: The second operand.
-    """
-    found = re.fullmatch(r"([a-zA-Z]*),([a-zA-Z]*)->([a-zA-Z]*)", subscripts.replace(" ", ""))
-    terms = found.groups() if found else ()
-    counts = {"".join(terms).count(letter) for term in terms for letter in term}
-    if not terms or 1 in counts or any(len(set(term)) < len(term) for term in terms):
-        raise ConfigError(
-            f"einsum: can't read {subscripts!r}; write it like 'ij,jk->ik', with each letter in at "
-            "least two terms and at most once in each"
-        )
-    left, right, result = terms
-    if (len(left), len(right)) != (len(a.shape), len(b.shape)):
-        raise ShapeError(f"{subscripts!r} doesn't fit the shapes {a.shape} and {b.shape}")
-    return graph.contract(a, b, left, right, result)
-
-
-def linear(x: Tensor, weight: Tensor) -> Tensor:
+def linear(x: Operand, weight: Operand) -> Tensor:
     """`weight @ x` on the last axis, from shapes `(..., i)` and `(o, i)` to `(..., o)`."""
+    x, weight = as_tensor(x), as_tensor(weight)
     if not x.shape or len(weight.shape) != 2:
         raise ShapeError(f"linear needs shapes (..., i) and (o, i), not {x.shape}, {weight.shape}")
     return linear_along(x, weight, -1)
@@ -65,11 +45,12 @@ def linear_along(x: Tensor, weight: Tensor, axis: int) -> Tensor:
     return graph.contract(x, weight, given, "OI", result)
 
 
-def one_hot(labels: Tensor, classes: int) -> Tensor:
+def one_hot(labels: Operand, classes: int) -> Tensor:
     """The one-hot encoding of `labels`, on a new last axis of size `classes`.
 
     A value that is not an integer from 0 to `classes - 1` gives all zeros.
     """
+    labels = as_tensor(labels)
     COUNT.check("one_hot: classes", classes)
     return equal(graph.reshape(labels, (*labels.shape, 1)), graph.position((classes,)))
 
@@ -81,6 +62,7 @@ def selected_from(x: Tensor) -> Tensor | None:
     return x if isinstance(x.op, opset.Feed) else None
 
 
+@tame()
 def bounded(x: Tensor, low: Operand, high: Operand) -> tuple[Tensor, Tensor | None]:
     """`x` as integers from `low` to `high`, and for each element 0, or NaN if it is not one.
 
@@ -91,13 +73,26 @@ def bounded(x: Tensor, low: Operand, high: Operand) -> tuple[Tensor, Tensor | No
     if source is not None and (source.dtype == "int32" or source._trace is None):
         return splat(x), None
     is_valid = equal(x, round(x)) * (x >= low) * (x <= high)
-    integers = graph.elementwise("to_index", splat(where(is_valid, x, low)), dtype="int32")
+    integers = graph.to_index(splat(where(is_valid, x, low)))
     return integers, where(is_valid, 0, math.nan)
 
 
 def checked_indices(x: Tensor, limit: int, lowest: int = 0) -> Tensor:
     """Mark integers as being in this range. If they are part of an input, that is then checked."""
     return Tensor(opset.Indices(limit, lowest), (x,), x.shape, True, "int32")
+
+
+@tame()
+def in_range(x: Tensor, lowest: int, limit: int) -> tuple[Tensor, Tensor | None]:
+    """`x` as floats from `lowest` to below `limit`, and a scalar that is NaN if any is not one."""
+    if isinstance(x.op, opset.ConstantArray):
+        if odd := [n for n in x.op.values if not (n.is_integer() and lowest <= n < limit)]:
+            raise ShapeError(f"{odd[0]:g} is not an index from {lowest} to {limit - 1}")
+        return x, None
+    integers, faults = bounded(x, lowest, limit - 1)
+    if faults is None:
+        return graph.as_float(checked_indices(integers, limit, lowest)), None
+    return where(faults, lowest, x), sum(faults)
 
 
 def looked_up(
@@ -119,28 +114,28 @@ def _sparse(x: Tensor, limit: int, look_up: Callable[[Tensor], Tensor]) -> Tenso
     return looked_up(x, limit, -1, look_up, listed=True)
 
 
-def sparse_to_dense(indices: Tensor, size: int) -> Tensor:
+def sparse_to_dense(indices: Operand, size: int) -> Tensor:
     """The dense form of a list of indices: the number of times that each index occurs.
 
     Args:
         indices: Integers of shape `(..., nnz)`, padded with -1.
         size: The size of the result's last axis. Indices run from 0 to `size - 1`.
     """
+    indices = as_tensor(indices)
     return _sparse(indices, size, lambda checked: sum(one_hot(checked, size), -2))
 
 
-def sparse_linear(indices: Tensor, weight: Tensor) -> Tensor:
+def sparse_linear(indices: Operand, weight: Operand) -> Tensor:
     """`linear(sparse_to_dense(indices, i), weight)`, without computing the dense form.
 
     Args:
         indices: Integers of shape `(..., nnz)`, padded with -1.
         weight: A matrix of shape `(o, i)` that all rows share, such as a parameter.
     """
+    indices, weight = as_tensor(indices), as_tensor(weight)
     if len(weight.shape) != 2 or weight.batched:
         raise ShapeError(f"sparse_linear needs an unbatched weight (o, i), not {weight}")
-    outputs, limit = weight.shape
-    shape = (*indices.shape[:-1], outputs)
-    return _sparse(indices, limit, lambda x: Tensor(opset.Gather(), (weight, x), shape, True))
+    return _sparse(indices, weight.shape[1], functools.partial(gather, weight))
 
 
 def table_rows(table: Tensor, indices: Tensor) -> Tensor:
@@ -150,6 +145,4 @@ def table_rows(table: Tensor, indices: Tensor) -> Tensor:
         inputs=(graph.reshape(indices.inputs[0], (*indices.shape, 1)),),
         shape=(*indices.shape, 1),
     )
-    return Tensor(
-        opset.Gather(), (transpose(table), listed), (*indices.shape, table.shape[1]), True
-    )
+    return gather(table.T, listed)

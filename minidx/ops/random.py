@@ -2,7 +2,7 @@
 
 from minidx.compiler import tracer
 from minidx.compiler.graph import noise, tensor as graph
-from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
 from minidx.config.rules import FLAG, SHAPE
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.elementwise import equal, log, where
@@ -35,7 +35,7 @@ def normal(shape: Shape = (), *, shared: bool = False) -> Tensor:
     return noise.normal(uniform(shape, shared=shared), uniform(shape, shared=shared))
 
 
-def categorical(logits: Tensor, *, shared: bool = False) -> Tensor:
+def categorical(logits: Operand, *, shared: bool = False) -> Tensor:
     """A random index on the last axis, with the probabilities `softmax(logits)`.
 
     Args:
@@ -43,6 +43,7 @@ def categorical(logits: Tensor, *, shared: bool = False) -> Tensor:
             the index is -1.
         shared: Draw once for all rows, which must then share `logits`.
     """
+    logits = as_tensor(logits)
     if not logits.shape or (shared and logits.batched):
         needs = "logits that all rows share" if logits.shape else "the classes on a last axis"
         raise ShapeError(f"categorical needs {needs}, not {logits}")
@@ -52,4 +53,4 @@ def categorical(logits: Tensor, *, shared: bool = False) -> Tensor:
     scores = logits - max(logits, -1, keepdims=True) + gumbel
     is_best = equal(scores, max(scores, -1, keepdims=True))
     index = max(where(is_best, graph.position(logits.shape[-1:]), -1), -1)
-    return graph.elementwise("to_index", index, dtype="int32")
+    return graph.to_index(index)

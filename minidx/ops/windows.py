@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self, TypeAlias, cast
 
 from minidx.compiler.graph import opset, tensor as graph
-from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
 from minidx.config.rules import COUNT, one_of
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.reductions import max, mean
@@ -119,8 +119,8 @@ def _in_groups(x: Tensor, groups: int) -> Tensor:
 
 
 def conv(
-    x: Tensor,
-    weight: Tensor,
+    x: Operand,
+    weight: Operand,
     stride: Sizes = 1,
     padding: Padding = 0,
     *,
@@ -139,6 +139,7 @@ def conv(
         dilation: The step between the kernel's elements.
         groups: The number of channel groups that are convolved separately.
     """
+    x, weight = as_tensor(x), as_tensor(weight)
     rank, filters = len(x.shape) - 1, _in_groups(weight, groups)
     window = Window.of(rank, weight.shape[2:], stride, padding, dilation)
     windows = window.view(x, 0.0, groups)
@@ -159,22 +160,24 @@ def conv_transpose(x: Tensor, weight: Tensor, window: Window, shape: Shape, grou
     return y[:, *(slice(at, at + n) for at, n in zip(window.before, shape[1:], strict=True))]
 
 
-def max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Tensor:
+def max_pool(x: Operand, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Tensor:
     """Max pooling of `x`, of shape `(channels, *space)`. Padding counts as minus infinity.
 
     `kernel`, `stride` and `padding` are each one number, or one for each spatial axis.
     """
+    x = as_tensor(x)
     return max(
         Window.of(len(x.shape) - 1, kernel, stride, padding).view(x, -math.inf),
         range(1 - len(x.shape), 0),
     )
 
 
-def avg_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Tensor:
+def avg_pool(x: Operand, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Tensor:
     """Average pooling of `x`, of shape `(channels, *space)`. Padding counts as zeros.
 
     `kernel`, `stride` and `padding` are each one number, or one for each spatial axis.
     """
+    x = as_tensor(x)
     return mean(
         Window.of(len(x.shape) - 1, kernel, stride, padding).view(x, 0.0),
         range(1 - len(x.shape), 0),

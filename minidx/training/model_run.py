@@ -17,6 +17,7 @@ from minidx.compiler import tracer as tracing
 from minidx.compiler.arenas import Arena, Place
 from minidx.compiler.graph import noise
 from minidx.compiler.graph.derivatives import gradients
+from minidx.compiler.graph.origins import within
 from minidx.compiler.graph.rules import total
 from minidx.compiler.graph.tensor import Tensor, as_float, is_zeros, topological
 from minidx.errors import ConfigError, DivergenceError, ShapeError
@@ -78,7 +79,8 @@ class ModelRun(Run):
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
         """The states that it shares with the old one stay, and any others start at 0."""
-        rule = Context().run(UpdateRule, optimizer, trainable(self.engine.traced.training))
+        traced = within(place="the optimizer", owner=optimizer)(UpdateRule)
+        rule = Context().run(traced, optimizer, trainable(self.engine.traced.training))
         slots, placement = self.engine.arenas[PARAMS].slots, self.engine.placement
         states = {
             n: self.states.get(n) or Arena(n, slots).allocated(placement) for n in rule.states

@@ -81,6 +81,10 @@ def _contract(node: Tensor, op: opset.Contract, operands: Sequence[Array]) -> Ar
     return product if node.batched else np.asarray(product)[None]
 
 
+def _row_numbers(rows: int, rank: int) -> Array:
+    return np.arange(rows).reshape(-1, *[1] * (rank - 1))
+
+
 def _compute(node: Tensor, operands: Sequence[Array], rows: int) -> Any:
     """The value of any node that reads no memory, up to broadcasting and dtype."""
     rows, rank = rows if node.batched else 1, len(node.shape)
@@ -117,14 +121,15 @@ def _compute(node: Tensor, operands: Sequence[Array], rows: int) -> Any:
         case opset.Indices():
             return operands[0]
         case opset.Gather():
-            (matrix,), indices = operands
-            columns = np.pad(matrix.T, ((0, 1), (0, 0)))  # index -1 finds a row of zeros
-            return sum(columns[indices[..., k]] for k in range(indices.shape[-1]))
+            matrices, indices = operands
+            columns = np.pad(matrices.mT, ((0, 0), (0, 1), (0, 0)))  # index -1 finds zeros
+            own = _row_numbers(len(matrices), indices.ndim - 1)
+            return sum(columns[own, indices[..., k]] for k in range(indices.shape[-1]))
         case opset.Scatter():
             values, indices = operands
-            columns = np.zeros((node.shape[1] + 1, node.shape[0]), values.dtype)
-            np.add.at(columns, indices, values[..., None, :])
-            return columns[:-1].T
+            columns = np.zeros((rows, node.shape[1] + 1, node.shape[0]), values.dtype)
+            np.add.at(columns, (_row_numbers(rows, indices.ndim), indices), values[..., None, :])
+            return columns[:, :-1].mT
         case opset.Put():
             values, indices, (table,) = operands
             is_named, table = indices[..., 0] >= 0, table.copy()

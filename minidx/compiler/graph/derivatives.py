@@ -18,8 +18,10 @@ from minidx.compiler.graph.tensor import (
     broadcast,
     concat,
     copied,
+    differentiating,
     rewritten,
     slab,
+    sum_axes,
     sums_rows,
     topological,
     zeros,
@@ -103,7 +105,10 @@ def backward(
                 _check_one_row(node)
             if isinstance(node.op, opset.View | opset.History):
                 parts[operand][node] = g
-            elif (part := pull_back(node, g, index, needed, risky, per_row=per_row)) is not None:
+                continue
+            with differentiating(node):
+                part = pull_back(node, g, index, needed, risky, per_row=per_row)
+            if part is not None:
                 shares[operand].append(part)
     return found
 
@@ -134,8 +139,11 @@ def forward(
             _check_one_row(node)
         if node in histories:
             found |= _scan_forward(node, histories[node], found, node in risky)
-        elif (t := push_forward(node, [*map(found.get, node.inputs)], node in risky)) is not None:
-            found[node] = t
+            continue
+        with differentiating(node):
+            tangent = push_forward(node, [*map(found.get, node.inputs)], node in risky)
+        if tangent is not None:
+            found[node] = tangent
     return [found.get(y, zeros(y.shape)) for y in outputs]
 
 
@@ -143,16 +151,15 @@ def _close_with_primals(
     loop: ScanBuilder, body: Body, updates: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> list[Tensor]:
     """`loop.close` for a step that reads the primal values in `body`. Cheap ones are recomputed,
-    and the rest are read from the primal scan's histories."""
+    and the rest are read from the primal scan's histories. An inner scan runs again."""
     given = dict(body.shared)
     for node, steps in body.varying.items():
         varying = [x for x in node.inputs if x in body.varying]
         is_view = isinstance(node.op, opset.View | opset.Reshape)
         size = math.prod(node.shape)
         is_part = is_view and any(x.inputs and size < math.prod(x.shape) for x in varying)
-        if is_part or not (
-            is_view or node.dtype == "int32" or (node.op in _CHEAP and len(varying) < 2)
-        ):
+        is_cheap = is_view or node.dtype == "int32" or (node.op in _CHEAP and len(varying) < 2)
+        if is_part or not (is_cheap or isinstance(node.op, opset.History)):
             given[node] = loop.slice(steps)
     new = rewritten([*updates, *outputs], lambda old, node: given.get(old, node))
     return loop.close([new[x] for x in updates], [new[x] for x in outputs])
@@ -193,15 +200,19 @@ def _scan_backward(
     seeds += [(body.read_by(reader), loop.slice(g)) for reader, g in histories.items()]
     wanted = {argument for argument, x in body.operands.items() if x in needed}
     found = backward(seeds, [*body.states, *wanted], per_row=True, guard_all=guard_all)
-    shared = wanted & body.shared.keys()
+    # What an inner scan reads gets a gradient in each step, for each row.
+    inner = {x for node in body.nodes if isinstance(node.op, opset.Scan) for x in node.inputs}
+    shared = (wanted & body.shared.keys()) - inner
     users = [node for node in body.nodes if node in found and not shared.isdisjoint(node.inputs)]
-    ends = [a for a in (*body.states, *body.slices) if a in wanted and a in found]
+    ends = [a for a in body.operands if a in wanted and a not in shared and a in found]
     updates = [found.get(state, zeros(state.shape)) for state in body.states]
     grads = _close_with_primals(loop, body, updates, [found[node] for node in (*ends, *users)])
-    shares = [
-        (body.operands[a], loop.last(g) if a in body.states else g)
-        for a, g in zip(ends, grads, strict=False)
-    ]
+    shares = []
+    for argument, g in zip(ends, grads, strict=False):
+        x = body.operands[argument]
+        if argument in body.shared:
+            g = sum_axes(g, [0], over_batch=not (x.batched or per_row))
+        shares.append((x, loop.last(g) if argument in body.states else g))
     for user, g in zip(users, grads[len(ends) :], strict=True):
         # Differentiate by copies, since the histories depend on the operands too.
         copies = {a: copied(body.shared[a]) for a in user.inputs if a in shared}

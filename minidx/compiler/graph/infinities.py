@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import Tensor, apply, from_data
+from minidx.compiler.graph.tensor import Tensor, apply, differentiating, from_data
 
 _UNBOUNDED = {"exp", "expm1", "log", "log1p", "sqrt", "pow", "div"}
 _STEEP = {"sqrt", "pow"}  # the slope can be infinite where the value is finite
@@ -17,7 +17,7 @@ _COMPARISONS = {"less", "less_equal", "equal"}
 def _function(node: Tensor) -> str | None:
     """The function of an elementwise node, unless it is part of a tame formula."""
     op = node.op
-    return op.function if isinstance(op, opset.Elementwise) and not op.is_tame else None
+    return op.function if isinstance(op, opset.Elementwise) and not op.origin.is_tame else None
 
 
 def _is_unbounded(node: Tensor) -> bool:
@@ -72,7 +72,8 @@ def guarded(product: Tensor, g: Tensor, slope: Tensor, x: Tensor, fixed: Tensor 
     if fixed is not None:
         is_idle += apply("equal", fixed, 0)
     elif _function(x) == "sqrt":  # a plain 0 would look idle to the root's own guard
-        product = apply("where", is_level * apply("equal", x, 0), math.nan, product)
+        with differentiating(x):
+            product = apply("where", is_level * apply("equal", x, 0), math.nan, product)
     # Testing for NaN first keeps the product's own derivatives where it is rightly 0.
     fallback = apply("where", is_idle, 0, product)
     return apply("where", apply("equal", product, product), product, fallback)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.lookups import is_lookup, lifted
 from minidx.compiler.graph.tensor import (
     Tensor,
     broadcast,
@@ -29,11 +30,12 @@ def lift(node: Tensor, operands: Sequence[Tensor], count: int) -> Tensor:
                 reshape(x, (count, *[1] * (rank - len(x.shape)), *x.shape[1:])) if has else x
                 for x, has in pairs
             ]
-        case opset.Reduce(kind, axes):
-            op = opset.Reduce(kind, tuple(axis + 1 for axis in axes))
+        case opset.Reduce(axes=axes):
+            op = replace(op, axes=tuple(axis + 1 for axis in axes))
         case opset.Contract(left, right, result):
             new = next(letter for letter in letters(52) if letter not in left + right)
-            op = opset.Contract(new * has_axis[0] + left, new * has_axis[1] + right, new + result)
+            left, right = new * has_axis[0] + left, new * has_axis[1] + right
+            op = replace(op, left=left, right=right, result=new + result)
         case opset.View() if not any(has_axis):
             return repeated(replace(node, inputs=tuple(operands)), count)
         case opset.View(mapping) | opset.Fold(mapping):
@@ -43,6 +45,8 @@ def lift(node: Tensor, operands: Sequence[Tensor], count: int) -> Tensor:
             op = opset.Pad((0, *starts), fill)
         case opset.Concat(axis):
             return concat([x if has else repeated(x, count) for x, has in pairs], axis + 1)
+        case _ if is_lookup(node) and (has_axis[0] or isinstance(op, opset.Scatter)):
+            return lifted(node, operands, count)
         case _ if not isinstance(op, opset.Reshape | opset.Indices | opset.Gather):
             raise ConfigError(f"{op} can't be vectorized over a new axis")
     return replace(node, op=op, inputs=tuple(operands), shape=(count, *node.shape))

@@ -4,6 +4,7 @@ import hashlib
 import math
 
 from minidx.compiler.graph.opset import FunctionName
+from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.scans import for_each_step
 from minidx.compiler.graph.tensor import (
     Tensor,
@@ -12,7 +13,6 @@ from minidx.compiler.graph.tensor import (
     constant,
     elementwise,
     position,
-    tame,
 )
 from minidx.shapes import Shape
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from minidx.compiler.graph.origins import NOWHERE, Origin
 from minidx.compiler.precision import DType
 from minidx.compiler.storage import Slot
 from minidx.shapes import Shape
@@ -71,18 +72,21 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Elementwise:
-    """Operands broadcast as in NumPy, and an unbatched one is shared by all rows.
+class Arithmetic:
+    """An op that computes new numbers. Its `origin` has no bearing on them."""
 
-    It `is_tame` as part of a formula whose values and slopes are finite wherever its inputs are.
-    """
-
-    function: FunctionName
-    is_tame: bool = field(default=False, compare=False, repr=False)
+    origin: Origin = field(default=NOWHERE, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True)
-class Reduce:
+class Elementwise(Arithmetic):
+    """Operands broadcast as in NumPy, and an unbatched one is shared by all rows."""
+
+    function: FunctionName
+
+
+@dataclass(frozen=True)
+class Reduce(Arithmetic):
     """Reduces over `axes` of a sample. A sum with a batched operand and an unbatched result also
     sums over the batch."""
 
@@ -91,7 +95,7 @@ class Reduce:
 
 
 @dataclass(frozen=True)
-class Contract:
+class Contract(Arithmetic):
     """An einsum of two operands, in which each letter is in at least two of the three terms. With
     batched operands and an unbatched result it also sums over the batch."""
 
@@ -172,13 +176,13 @@ class Indices:
 @dataclass(frozen=True)
 class Gather:
     """From a matrix `(o, i)` and indices `(..., k)`, the sum `(..., o)` of the indexed columns.
-    An index of -1 adds nothing."""
+    An index of -1 adds nothing. The indices are batched, and the matrix may be."""
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """The transpose of `Gather`: a scatter-add of values `(..., o)` into a matrix, over the batch.
-    If `named_only`, columns that no index refers to are left undefined."""
+    """The transpose of `Gather`: a scatter-add of values `(..., o)` into a matrix, which is each
+    row's own or else the batch's. If `named_only`, columns that no index names stay undefined."""
 
     named_only: bool = False
 

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.infinities import finite_factors, guarded
+from minidx.compiler.graph.lookups import gather, scatter
 from minidx.compiler.graph.opset import FunctionName
+from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.tensor import (
     Operand,
     Tensor,
@@ -24,7 +26,6 @@ from minidx.compiler.graph.tensor import (
     slab,
     sum_axes,
     sums_rows,
-    tame,
     transpose,
     transposition,
     view,
@@ -90,12 +91,12 @@ def _times_slope(
     assert isinstance(node.op, opset.Elementwise)
     if (rule := _ELEMENTWISE[node.op.function][index]) is None:
         return None
-    with tame(node.op.is_tame and not is_at_risk):
-        product = rule(g, node, *node.inputs)
     if not is_at_risk or node.op.function in _SELECTING:
-        return product
-    fixed = next((x for x in node.inputs if x not in varying), None)
-    return guarded(product, g, rule(1, node, *node.inputs), node.inputs[index], fixed)
+        return rule(g, node, *node.inputs)
+    with tame(False):
+        product, slope = (rule(factor, node, *node.inputs) for factor in (g, 1))
+        fixed = next((x for x in node.inputs if x not in varying), None)
+        return guarded(product, g, slope, node.inputs[index], fixed)
 
 
 def has_derivative(node: Tensor) -> bool:
@@ -124,12 +125,6 @@ def _counts(indices: Tensor, limit: int) -> Tensor:
     """The multi-hot form of lists of indices: how often each index occurs."""
     is_named = apply("equal", reshape(indices, (*indices.shape, 1)), position((limit,)))
     return sum_axes(is_named, [len(indices.shape) - 1])
-
-
-def gather_by_product(matrix: Tensor, indices: Tensor) -> Tensor:
-    """`Gather` for a matrix that may differ by row."""
-    leading, counts = letters(len(indices.shape) - 1), _counts(indices, matrix.shape[1])
-    return contract(counts, matrix, leading + "I", "OI", leading + "O")
 
 
 def fold(g: Tensor, mapping: opset.IndexMap, shape: tuple[int, ...]) -> Tensor:
@@ -185,13 +180,13 @@ def pull_back(
         case opset.Concat(axis):
             start = sum(before.shape[axis] for before in node.inputs[:index])
             return slab(g, axis, start, start + x.shape[axis])
-        case opset.Gather() if per_row:
+        case opset.Gather() if per_row and not x.batched:
             leading, counts = letters(len(g.shape) - 1), _counts(node.inputs[1], x.shape[1])
             return contract(g, counts, leading + "O", leading + "I", "OI")
         case opset.Gather():
-            return Tensor(opset.Scatter(), (g, node.inputs[1]), x.shape, batched=False)
+            return scatter(g, node.inputs[1], x.shape[1], batched=x.batched)
         case opset.Scatter():
-            return Tensor(opset.Gather(), (g, node.inputs[1]), x.shape, batched=True)
+            return gather(g, node.inputs[1])
     raise _no_rule(node)
 
 
@@ -228,7 +223,9 @@ def push_forward(
         case opset.Concat(axis):
             return concat([given.get(k, zeros(x.shape)) for k, x in enumerate(node.inputs)], axis)
         case opset.Gather():
-            return gather_by_product(t, node.inputs[1])
+            return gather(t, node.inputs[1])
+        case opset.Scatter():
+            return scatter(t, node.inputs[1], node.shape[1], batched=node.batched)
         case opset.Reduce() | opset.Reshape() | opset.View() | opset.Fold():
             return linear(node.op, t)
     raise _no_rule(node)

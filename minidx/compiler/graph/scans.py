@@ -1,12 +1,12 @@
 """Building a `Scan` from an ordinary graph of one step, and inspecting its body."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.lookups import dense, is_lookup
 from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.tensor import (
     Tensor,
@@ -15,7 +15,6 @@ from minidx.compiler.graph.tensor import (
     broadcast,
     from_data,
     rewritten,
-    stack,
     sums_rows,
     topological,
 )
@@ -23,8 +22,8 @@ from minidx.errors import ConfigError
 from minidx.shapes import Shape
 
 
-def _argument(shape: Shape) -> Tensor:
-    return Tensor(opset.Argument(-1), (), shape, True)
+def _argument(shape: Shape, batched: bool = True) -> Tensor:
+    return Tensor(opset.Argument(-1), (), shape, batched)
 
 
 def _for_each_row(x: Tensor) -> Tensor:
@@ -34,12 +33,16 @@ def _for_each_row(x: Tensor) -> Tensor:
 @dataclass
 class ScanBuilder:
     """`state` and `slice` return placeholders from which to compute one step, and `close` builds
-    the scan. Everything else that the step reads is loop-invariant, and stays outside."""
+    the scan. Everything else that the step reads is loop-invariant, and stays outside.
+
+    `vmap` uses only the `slices`, and `keeps_shared` those that all rows share.
+    """
 
     length: int
     reverse: bool = False
+    keeps_shared: bool = False
     _states: dict[Tensor, Tensor] = field(default_factory=dict)
-    _slices: dict[Tensor, Tensor] = field(default_factory=dict)
+    slices: dict[Tensor, Tensor] = field(default_factory=dict)
     # The derivatives that the step takes: what each y reads, and its sources.
     _derivatives: list[tuple[set[Tensor], Collection[Tensor]]] = field(default_factory=list)
 
@@ -48,18 +51,19 @@ class ScanBuilder:
         return state
 
     def slice(self, sequence: Tensor) -> Tensor:
-        self._slices[part := _argument(sequence.shape[1:])] = _for_each_row(sequence)
+        sequence = sequence if self.keeps_shared else _for_each_row(sequence)
+        self.slices[part := _argument(sequence.shape[1:], sequence.batched)] = sequence
         return part
 
     def close(self, updates: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
         """The history of each of `outputs`. `updates` are the states' next values, in order."""
-        self._check_derivatives(updates)
-        varying = {*self._states, *self._slices}
+        self.check_derivatives(updates)
+        varying = {*self._states, *self.slices}
         for node in topological([*updates, *outputs]):
             if not (varying.isdisjoint(node.inputs)):
                 varying.add(node)
-        if inner_scans := {node for node in varying if isinstance(node.op, opset.Scan)}:
-            new = _unrolled([*updates, *outputs], inner_scans)
+        if lookups := set(filter(is_lookup, varying)):  # a loop holds only dense kernels
+            new = rewritten([*updates, *outputs], lambda old, x: dense(x) if old in lookups else x)
             return self.close([new[x] for x in updates], [new[x] for x in outputs])
         roots = [
             x if x in varying else Tensor(opset.Elementwise("copy"), (x,), x.shape, True)
@@ -68,13 +72,11 @@ class ScanBuilder:
         varying.update(roots)
         nodes = topological(roots)
         inner = [node for node in nodes if node in varying and node.inputs]
-        if any(sums_rows(node) or isinstance(node.op, opset.Indices) for node in inner):
-            raise ConfigError(
-                "the step of a scan can't sum over the batch or look up indices; do that outside"
-            )
+        if any(map(sums_rows, inner)):
+            raise ConfigError("the step of a scan can't sum over the batch; do that outside")
         read = dict.fromkeys(x for node in inner for x in node.inputs if x not in varying)
         shared = [x for x in read if not isinstance(x.op, opset.Constant)]
-        slices = [node for node in nodes if node in self._slices]
+        slices = [node for node in nodes if node in self.slices]
         outer = [*self._states, *slices, *shared]
         arguments = {
             x: replace(x, op=opset.Argument(number), inputs=()) for number, x in enumerate(outer)
@@ -88,14 +90,14 @@ class ScanBuilder:
         op = opset.Scan(
             as_data(body), tuple(places[: len(updates)]), len(slices), self.length, self.reverse
         )
-        operands = (*self._states.values(), *(self._slices[x] for x in slices), *shared)
+        operands = (*self._states.values(), *(self.slices[x] for x in slices), *shared)
         scan = Tensor(op, operands, (), True)
         return [history(scan, place) for place in places[len(updates) :]]
 
-    def _check_derivatives(self, updates: Sequence[Tensor]) -> None:
+    def check_derivatives(self, updates: Sequence[Tensor]) -> None:
         """A derivative in a step sees only that step, so an outer source must have no other way
         to `y`. `open_scans` no longer has this scan, and the one around it checks in turn."""
-        origins = {own: [x] for own, x in (self._states | self._slices).items()}
+        origins = {own: [x] for own, x in (self._states | self.slices).items()}
         for state, update in zip(self._states, updates, strict=True):
             origins[state].append(update)
         while self._derivatives:
@@ -137,28 +139,6 @@ def for_each_step(make: Callable[[Shape], Tensor], shape: Shape) -> Tensor:
     return values
 
 
-def _unrolled(outputs: Sequence[Tensor], scans: Collection[Tensor]) -> dict[Tensor, Tensor]:
-    """Rewrite the graph with a copy of each scan's body for each of its steps."""
-
-    @functools.cache
-    def steps_of(scan: Tensor) -> list[list[Tensor]]:
-        body, steps = Body(scan), {}
-        given = dict(body.operands)
-        for t in range(body.op.length)[:: -1 if body.op.reverse else 1]:
-            given |= {argument: x[t] for argument, x in body.slices.items()}
-            new = rewritten(body.nodes, lambda old, node: given.get(old, node))  # noqa: B023
-            given |= zip(body.states, (new[update] for update in body.updates), strict=True)
-            steps[t] = [new[node] for node in body.nodes]
-        return [steps[t] for t in sorted(steps)]
-
-    def stacked(old: Tensor, node: Tensor) -> Tensor:
-        if not isinstance(old.op, opset.History) or old.inputs[0] not in scans:
-            return node
-        return stack([step[old.op.place] for step in steps_of(node.inputs[0])])
-
-    return rewritten(outputs, stacked)
-
-
 def history(scan: Tensor, place: int) -> Tensor:
     op = scan.op
     assert isinstance(op, opset.Scan)
@@ -187,7 +167,7 @@ class Body:
         self.varying = {
             node: history(scan, place)
             for place, node in enumerate(self.nodes)
-            if node.inputs or place < ends[1]
+            if (node.inputs or place < ends[1]) and not isinstance(node.op, opset.Scan)
         }
 
     def read_by(self, reader: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.lookups import dense, is_lookup
 from minidx.compiler.graph.program import stored
 from minidx.compiler.graph.scans import Body, readers
 from minidx.compiler.graph.tensor import (
@@ -13,12 +14,12 @@ from minidx.compiler.graph.tensor import (
     broadcast,
     concat,
     constant,
-    elementwise,
     pad,
     padding_of,
     reshape,
     rewritten,
     sums_rows,
+    to_index,
     topological,
     transpose,
     view,
@@ -77,6 +78,9 @@ class StreamGraph:
                 raise NotCausal(node)
             if node in histories:
                 self._scan(node, histories[node])
+            elif is_lookup(node) and node.inputs[0].batched:
+                self.translate([same := dense(node)])
+                self.steps[node], self.axes[node] = self.steps[same], self.axes[same]
             elif isinstance(node.op, opset.View):
                 self._view(node, node.op.mapping)
             elif isinstance(node.op, opset.Pad):
@@ -199,7 +203,7 @@ class StreamGraph:
             return apply("where", place < length, place, place - length)
 
         def row(count: int) -> Tensor:
-            index = elementwise("to_index", broadcast(ahead(count), (1, 1), True), dtype="int32")
+            index = to_index(broadcast(ahead(count), (1, 1), True))
             return Tensor(opset.Indices(length, 0), (index,), (1, 1), True, dtype="int32")
 
         self.writes[cursor] = ahead(1)

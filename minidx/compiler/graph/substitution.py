@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.lifting import lift, repeated
-from minidx.compiler.graph.rules import gather_by_product
+from minidx.compiler.graph.lookups import is_lookup
+from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.scans import Body, ScanBuilder, readers
 from minidx.compiler.graph.tensor import (
     Tensor,
@@ -16,7 +17,6 @@ from minidx.compiler.graph.tensor import (
     position,
     sum_axes,
     sums_rows,
-    tame,
     topological,
     transpose,
     with_inputs,
@@ -73,14 +73,16 @@ def _rebuilt(old: Tensor, operands: tuple[Tensor, ...], count: int, as_one_row: 
         node = with_inputs(old, operands)
     else:
         node = lift(old, operands, count)
+        if is_lookup(old):
+            return node
     if not as_one_row and [x.batched for x in operands] == [x.batched for x in old.inputs]:
         return node
     is_batched = any(x.batched for x in node.inputs)
     match node.op:
         case opset.Concat(axis):
             return concat(node.inputs, axis)
-        case opset.Gather() if node.inputs[0].batched:
-            return gather_by_product(*node.inputs)
+        case opset.Scatter() if old.batched:
+            return replace(node, inputs=tuple(map(_splat, node.inputs)))
         case opset.Indices():
             return replace(node, inputs=(_splat(*node.inputs),))
     if sums_rows(old):

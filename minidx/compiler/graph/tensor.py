@@ -6,8 +6,6 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
@@ -16,12 +14,13 @@ import numpy as np
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import FunctionName, IndexMap, Op
+from minidx.compiler.graph.origins import NOWHERE, here, within
 from minidx.compiler.precision import DType
 from minidx.errors import ConfigError, ShapeError
-from minidx.shapes import Shape
+from minidx.shapes import Array, Shape
 from minidx.shapes.nested import Nested
 
-Operand: TypeAlias = "Tensor | float"
+Operand: TypeAlias = "Tensor | float | Array"
 _Key: TypeAlias = int | slice | EllipsisType | None
 
 KEPT_TENSOR = (
@@ -39,7 +38,8 @@ class Tensor:
 
     The operators `+ - * / ** @`, `abs`, and indexing with integers, slices, `...` and `None` work
     as in NumPy. The right operand of `@` is a vector or a matrix. `<`, `<=`, `>` and `>=` return
-    1.0 or 0.0 for each element. `==` compares two tensors by identity, so use `ops.equal`.
+    1.0 or 0.0 for each element. `&`, `|` and `~` combine such masks. `==` compares two tensors by
+    identity, so use `ops.equal`. The other operand may be a number or a NumPy array.
 
     Attributes:
         shape: The shape of one sample. It has no batch axis.
@@ -94,7 +94,7 @@ class Tensor:
             raise ConfigError("a tensor can't be changed; compute a new one, as with ops.where")
 
     def __eq__(self, other: object) -> bool:
-        if self is not other and isinstance(other, numbers.Number):
+        if self is not other and isinstance(other, numbers.Number | np.ndarray):
             raise ConfigError(
                 "== can't compare a tensor's values; use ops.equal. To choose with `if`, pass a "
                 "compiled function a bool or a string"
@@ -110,13 +110,13 @@ class Tensor:
     def __add__(self, other: Operand) -> Tensor:
         return apply("add", self, other)
 
-    def __radd__(self, other: float) -> Tensor:
+    def __radd__(self, other: float | Array) -> Tensor:
         return apply("add", other, self)
 
     def __sub__(self, other: Operand) -> Tensor:
         return apply("sub", self, other)
 
-    def __rsub__(self, other: float) -> Tensor:
+    def __rsub__(self, other: float | Array) -> Tensor:
         return apply("sub", other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
@@ -124,13 +124,13 @@ class Tensor:
             return NotImplemented  # NumPy's sign for an operand that multiplies itself: a container
         return as_float(self) if _is_one(other) else apply("mul", self, other)
 
-    def __rmul__(self, other: float) -> Tensor:
+    def __rmul__(self, other: float | Array) -> Tensor:
         return self * other
 
     def __truediv__(self, other: Operand) -> Tensor:
         return as_float(self) if _is_one(other) else apply("div", self, other)
 
-    def __rtruediv__(self, other: float) -> Tensor:
+    def __rtruediv__(self, other: float | Array) -> Tensor:
         return apply("div", other, self)
 
     def __neg__(self) -> Tensor:
@@ -139,7 +139,7 @@ class Tensor:
     def __abs__(self) -> Tensor:
         return apply("abs", self)
 
-    def __rpow__(self, base: float) -> Tensor:
+    def __rpow__(self, base: float | Array) -> Tensor:
         return apply("pow", base, self)
 
     def __pow__(self, exponent: Operand) -> Tensor:
@@ -152,19 +152,40 @@ class Tensor:
         root = self ** (exponent // 2)
         return root * root * self if exponent % 2 else root * root
 
-    def __lt__(self, other: Operand) -> Tensor:
+    # mypy doesn't know that an array defers to a tensor, as `__array_ufunc__` tells it to.
+    def __lt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return apply("less", self, other)
 
-    def __le__(self, other: Operand) -> Tensor:
+    def __le__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return apply("less_equal", self, other)
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return apply("less", other, self)
 
-    def __ge__(self, other: Operand) -> Tensor:
+    def __ge__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return apply("less_equal", other, self)
 
-    def __matmul__(self, other: Tensor) -> Tensor:
+    def __and__(self, other: Operand) -> Tensor:
+        return ~(~self + ~as_float(other))
+
+    def __or__(self, other: Operand) -> Tensor:
+        return ~(~self * ~as_float(other))
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> Tensor:
+        return apply("equal", self, 0)
+
+    @property
+    def T(self) -> Tensor:
+        """The tensor with its axes reversed."""
+        return transpose(self, range(len(self.shape))[::-1])
+
+    def __rmatmul__(self, other: Array) -> Tensor:
+        return as_float(other) @ self
+
+    def __matmul__(self, other: Tensor | Array) -> Tensor:
+        other = as_float(other)
         if not self.shape or len(other.shape) not in (1, 2):
             raise ShapeError(f"can't multiply {self.shape} @ {other.shape}; see ops.einsum")
         leading, column = letters(len(self.shape) - 1), "J" * (len(other.shape) - 1)
@@ -228,32 +249,52 @@ def constant(value: float, *, dtype: DType = "float") -> Tensor:
     return Tensor(opset.Constant(float(value) if dtype == "float" else value), (), (), False, dtype)
 
 
+def array_constant(values: object) -> Tensor:
+    try:
+        array = np.asarray(values).astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"a constant is a number or an array of them, not {values!r}") from error
+    if not array.size:
+        raise ShapeError("a constant needs at least one element")
+    if not array.ndim:
+        return constant(float(array))
+    return Tensor(opset.ConstantArray(tuple(array.ravel().tolist())), (), array.shape, False)
+
+
+def as_tensor(value: Operand) -> Tensor:
+    return value if isinstance(value, Tensor) else as_float(value)
+
+
 def as_float(value: Operand) -> Tensor:
     if isinstance(value, Tensor):
         return elementwise("to_float", value) if value.dtype == "int32" else value
+    if isinstance(value, np.ndarray):
+        return array_constant(value)
     if isinstance(value, bool):
         raise ConfigError(
             "ops take no True or False; == on tensors returns a bool, so use ops.equal instead"
         )
     if not isinstance(value, numbers.Real):
         raise ConfigError(
-            f"ops take tensors and numbers, not {type(value).__name__}; see ops.constant"
+            f"ops take tensors, arrays and numbers, not {type(value).__name__}; see ops.constant"
         )
     return constant(value)
 
 
-_is_tame = ContextVar("is_tame", default=False)
+def name_of(node: Tensor) -> str:
+    """The op, as its user knows it."""
+    match node.op:
+        case opset.Elementwise(name) | opset.Reduce(name):
+            return name
+        case opset.Contract():
+            return "a matrix product"
+    return type(node.op).__name__.lower()
 
 
-@contextmanager
-def tame(is_tame: bool = True) -> Iterator[None]:
-    """States that the block's formula has finite values and slopes wherever its inputs are finite,
-    so that its derivatives can do without the guards of `infinities.py`."""
-    token = _is_tame.set(is_tame)
-    try:
-        yield
-    finally:
-        _is_tame.reset(token)
+def differentiating(node: Tensor) -> within:
+    """New nodes in this block are part of the derivative of `node`."""
+    origin = getattr(node.op, "origin", NOWHERE)
+    return within(**origin._replace(derivative_of=origin.derivative_of or name_of(node))._asdict())
 
 
 def elementwise(function: FunctionName, *operands: Tensor, dtype: DType = "float") -> Tensor:
@@ -264,7 +305,7 @@ def elementwise(function: FunctionName, *operands: Tensor, dtype: DType = "float
         listed = " and ".join(map(str, shapes))
         raise ShapeError(f"{function} can't combine the shapes {listed}") from None
     batched = any(operand.batched for operand in operands)
-    return Tensor(opset.Elementwise(function, _is_tame.get()), operands, shape, batched, dtype)
+    return Tensor(opset.Elementwise(function, origin=here()), operands, shape, batched, dtype)
 
 
 def apply(function: FunctionName, *operands: Operand) -> Tensor:
@@ -307,7 +348,8 @@ def sum_axes(x: Tensor, axes: Sequence[int], *, over_batch: bool = False) -> Ten
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     if not over_batch and all(x.shape[axis] == 1 for axis in axes):
         return reshape(x, shape)
-    return Tensor(opset.Reduce("sum", tuple(axes)), (x,), shape, x.batched and not over_batch)
+    op = opset.Reduce("sum", tuple(axes), origin=here())
+    return Tensor(op, (x,), shape, x.batched and not over_batch)
 
 
 def max_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -331,7 +373,8 @@ def contract(
             )
     shape = tuple(sizes[letter] for letter in result)
     batched = (a.batched or b.batched) and not over_batch
-    return Tensor(opset.Contract(left, right, result), (as_float(a), as_float(b)), shape, batched)
+    op = opset.Contract(left, right, result, origin=here())
+    return Tensor(op, (as_float(a), as_float(b)), shape, batched)
 
 
 def zeros(shape: Shape, batched: bool = False) -> Tensor:
@@ -375,6 +418,10 @@ def slab(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
     """The slice `start:stop` along one axis."""
     is_whole = (start, stop) == (0, x.shape[axis])
     return x if is_whole else x[*[slice(None)] * axis, start:stop]
+
+
+def to_index(x: Tensor) -> Tensor:
+    return elementwise("to_index", x, dtype="int32")
 
 
 def position(shape: Shape, *, batched: bool = False) -> Tensor:

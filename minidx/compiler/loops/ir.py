@@ -131,7 +131,7 @@ class Kernel:
         return [store.target for store in self.stores]
 
 
-SparseKind: TypeAlias = Literal["gather", "scatter", "scatter_named", "put"]
+SparseKind: TypeAlias = Literal["gather", "scatter", "scatter_named", "segment_sum", "put"]
 
 
 @dataclass(frozen=True)
@@ -140,8 +140,9 @@ class Sparse:
 
     Each `index` from `indices` selects the element at `table` plus `index * pitch`, and -1 is
     skipped. "gather" sets `dense` to the sum of the selected elements. "scatter" zeroes the table's
-    buffer and adds `dense` to them. "scatter_named" zeroes only the selected elements first. "put"
-    sets them to `dense`. `table` and `dense` are contiguous along the width.
+    buffer and adds `dense` to them. "scatter_named" zeroes only the selected elements first.
+    "segment_sum" is a scatter into each row's own table. "put" sets the elements to `dense`.
+    `table` and `dense` are contiguous along the width.
     """
 
     kind: SparseKind
@@ -153,15 +154,15 @@ class Sparse:
 
     @property
     def batched(self) -> bool:
-        return self.kind == "gather"
+        return self.kind in ("gather", "segment_sum")
 
     @property
     def reads(self) -> list[Access]:
-        return [self.indices, self.table if self.batched else self.dense]
+        return [self.indices, self.table if self.kind == "gather" else self.dense]
 
     @property
     def writes(self) -> list[Access]:
-        return [self.dense if self.batched else self.table]
+        return [self.dense if self.kind == "gather" else self.table]
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class _Lowering:
         self, program: Program, given: Mapping[Tensor, Access], results: Mapping[str, Access]
     ) -> None:
         self.jobs: list[Job] = []
-        self._memory = dict(given)
+        self._memory, self._is_step = dict(given), bool(given)
         # The step of a scan may compute a value directly into its history.
         self._destinations = {
             x: results[name]
@@ -198,7 +198,8 @@ class _Lowering:
         for (state, initial), update in zip(body.states.items(), body.updates, strict=True):
             self._store(initial, step.add_state(state, update))
         for argument, operand in (body.slices | body.shared).items():
-            place = self._location(operand)
+            # The loop around this one steps through its own arguments, so those are copied.
+            place = None if self._is_step and argument in body.slices else self._location(operand)
             if place is None or not step.add_operand(argument, place):
                 self._store(operand, place := self._temporary(operand))
                 step.add_operand(argument, place)
@@ -221,9 +222,10 @@ class _Lowering:
     def _sparse(self, node: Tensor) -> Access:
         operand, listed = node.inputs
         if isinstance(node.op, opset.Scatter):
-            like = self._layouts.get(node.shape, (0,))
+            like = (0,) if node.batched else self._layouts.get(node.shape, (0,))
             table = self._temporary(node, like if like[0] == 1 else (1, node.shape[0]))
             kind: ir.SparseKind = "scatter_named" if node.op.named_only else "scatter"
+            kind = "segment_sum" if node.batched else kind
             self._add_sparse(kind, listed, self._row_major(operand), table, node.shape[0])
             return table
         dense, width = self._temporary(node), node.shape[-1]

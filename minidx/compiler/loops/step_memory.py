@@ -84,7 +84,12 @@ class StepMemory:
                 return step
             return replace(step, buffer=self._real.get(step.buffer, step.buffer))
 
-        kernels = tuple(rewritten(nest, real) for nest in nests if isinstance(nest, Kernel))
-        assert len(kernels) == len(nests)
+        def placed(nest: Nest) -> Nest:
+            if isinstance(nest, Loop):  # it steps only through buffers of its own
+                return replace(nest, nests=tuple(map(placed, nest.nests)))
+            assert isinstance(nest, Kernel)
+            return rewritten(nest, real)
+
+        kernels = tuple(map(placed, nests))
         strides = {b: self._strides[b] for b in buffers(kernels) if self._strides.get(b)}
         return Loop(self._length, self._body.op.reverse, kernels, strides)

@@ -123,7 +123,7 @@ def _compute(new: NewWriter, nests: Sequence[Nest], few_rows: bool) -> Iterator[
             step = list(_compute(new, nest.nests, few_rows))
             for t in range(nest.length)[:: -1 if nest.reverse else 1]:
                 offsets: dict[Argument, int] = {b: t * n for b, n in nest.strides.items()}
-                yield from (replace(launch, offsets=offsets) for launch in step)
+                yield from (replace(each, offsets={**offsets, **each.offsets}) for each in step)
         elif isinstance(nest, ir.Sparse):
             yield from emit_sparse(new, nest)
         elif any(s.accumulates or s.target.buffer not in folded for s in nest.stores):

@@ -6,6 +6,7 @@ takes little longer than a rare one.
 """
 
 import math
+from contextlib import ExitStack
 
 from minidx.compiler.backends.cuda.axes import Axes
 from minidx.compiler.backends.cuda.sorting import emit_sort
@@ -30,6 +31,21 @@ def _gather(w: KernelWriter, nest: Sparse) -> Launch:
         w.line(f"const int feature = {w.element(nest.indices)};")
         w.line(f"if (feature >= 0) total += {_table_cell(w, nest)};")
     w.line(f"{w.element(nest.dense, writes=True)} = total;")
+    return w.launch(grid)
+
+
+def _segment_sum(w: KernelWriter, nest: Sparse) -> Launch:
+    """A thread has one column of one row's table, so each sum keeps its order."""
+    *lists, width = nest.shape
+    grid = w.each_point(Axes((len(lists),), (width,), rows=True))
+    cell = _table_cell(w, nest, writes=True)
+    with w.loop("feature", 0, nest.table.buffer.size // nest.pitch):
+        w.line(f"{cell} = 0;")
+    with ExitStack() as loops:
+        for axis, size in enumerate(lists):
+            loops.enter_context(w.loop(f"i{axis}", 0, size))
+        w.line(f"const int feature = {w.element(nest.indices)};")
+        w.line(f"if (feature >= 0) {cell} += {w.element(nest.dense)};")
     return w.launch(grid)
 
 
@@ -114,6 +130,5 @@ class _Scatter:
 
 
 def emit_sparse(new: NewWriter, nest: Sparse) -> list[Launch]:
-    if nest.kind in ("gather", "put"):
-        return [(_gather if nest.kind == "gather" else _put)(new(), nest)]
-    return _Scatter(new, nest).launches
+    emit = {"gather": _gather, "segment_sum": _segment_sum, "put": _put}.get(nest.kind)
+    return [emit(new(), nest)] if emit else _Scatter(new, nest).launches

@@ -114,9 +114,11 @@ class _Work:
             return self.persistent + (start + first * (buffer.size * size))
         return self.scratch + plan.unbatched.offsets[buffer]
 
-    def _repeat(self, repeat: Repeat, given: dict[str, Value]) -> None:
+    def _repeat(
+        self, repeat: Repeat, given: dict[str, Value], outer: Mapping[Buffer, Value] | None
+    ) -> None:
         used = dict.fromkeys(access.buffer for access in (*repeat.reads, *repeat.writes))
-        starts = {buffer: self._address(buffer, given["first"]) for buffer in used}
+        starts = dict(outer or {buffer: self._address(buffer, given["first"]) for buffer in used})
         with self.function.loop(repeat.length) as loop:
             t = repeat.length - 1 - loop.counter if repeat.reverse else loop.counter
             here = starts | {b: starts[b] + t * stride for b, stride in repeat.strides.items()}
@@ -132,7 +134,7 @@ class _Work:
         addresses: Mapping[Buffer, Value] | None = None,
     ) -> None:
         if isinstance(step, Repeat):
-            self._repeat(step, given)
+            self._repeat(step, given, addresses)
             return
         machine = self.machine
         if isinstance(step, VectorizedKernel) and step.sweep:

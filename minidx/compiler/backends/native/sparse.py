@@ -1,6 +1,6 @@
 """Emitting gathers and scatters: table rows are added with vectors, and without branches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from minidx.compiler.backends.native.builder import I1, I32, I64, PTR, VOID, Integer, Type, Value
@@ -20,15 +20,25 @@ def _origin(routine: Routine, access: Access) -> Value:
 
 
 @contextmanager
-def _each_list(step: Strips, routine: Routine, rows: Integer) -> Iterator[tuple[Value, Value]]:
-    """Loop over the lists of indices. Yields each list's address, and that of its dense values."""
-    indices, dense = _origin(routine, step.indices), _origin(routine, step.dense)
+def _each_list(
+    step: Strips, routine: Routine, rows: Integer, first: Callable[[Value], None] | None = None
+) -> Iterator[tuple[Value, Value, Value]]:
+    """Loop over the lists of indices. Yields the addresses of each list, of its dense values and of
+    its row's table, which `first` also gets at the start of each row."""
+    accesses, itemsize_of = (step.indices, step.dense, step.table), routine.machine.itemsize_of
+    addresses = [_origin(routine, access) for access in accesses]
     with ExitStack() as loops:
         for axis, size in enumerate((rows, *step.shape[:-2]), 1):
             counter = loops.enter_context(routine.function.loop(size)).counter
-            indices += counter * (step.indices.strides[axis] * 4)
-            dense += counter * (step.dense.strides[axis] * routine.machine.itemsize)
-        yield indices, dense
+            for k, access in enumerate(accesses):
+                addresses[k] += counter * (access.strides[axis] * itemsize_of(access.buffer))
+            if first and axis == 1:
+                first(addresses[2])
+        yield addresses[0], addresses[1], addresses[2]
+
+
+def _whole_tiles(routine: Routine) -> Integer:
+    return 1 if routine.machine.one_row else routine.tiles() * routine.machine.tile
 
 
 def _index(indices: Value, place: Integer) -> Value:
@@ -40,9 +50,8 @@ def _gather(step: Strips, routine: Routine, start: Integer, length: int) -> None
     real, size = Type(machine.element(), machine.width), machine.itemsize
     vectors = range(0, length, machine.width)
     zeros = Value(function, PTR, routine.module.constants(real.element, [0] * step.strip))
-    table = _origin(routine, step.table) + start * size
-    rows = 1 if machine.one_row else routine.tiles() * machine.tile
-    with _each_list(step, routine, rows) as (indices, dense):
+    with _each_list(step, routine, _whole_tiles(routine)) as (indices, dense, table):
+        table += start * size
         with function.loop(step.shape[-2], [function.constant(real, 0)] * len(vectors)) as loop:
             index = _index(indices, loop.counter)
             row = zeros.where(index < 0, table + index * (step.pitch * size))
@@ -61,7 +70,7 @@ def _scatter(step: Strips, routine: Routine, start: Integer, length: int) -> Non
     whole = function.long((step.table_rows + 1) * pitch)
     function.call(VOID, "llvm.memset.p0.i64", panel, zero, whole, volatile)
     panel += pitch  # index -1 (padding) adds to a spare row
-    with _each_list(step, routine, routine.given("rows")) as (indices, dense):
+    with _each_list(step, routine, routine.given("rows")) as (indices, dense, _):
         values = [(dense + (start + at) * size).load(real) for at in vectors]
         ahead = dense + (start + _ROWS_AHEAD * step.dense.strides[1]) * size
         for offset in range(0, length * size, LINE):
@@ -78,18 +87,26 @@ def _scatter(step: Strips, routine: Routine, start: Integer, length: int) -> Non
 
 
 def _into_rows(step: Strips, routine: Routine, start: Integer, length: int) -> None:
-    """Updates the table in place, and touches only the indexed rows."""
+    """Updates the table in place. Of a shared table, it touches only the indexed rows."""
     function, machine = routine.function, routine.machine
     real, size = Type(machine.element(), machine.width), machine.itemsize
-    table = _origin(routine, step.table) + start * size
-    for action in ("set",) if step.kind == "put" else ("clear", "add"):
+    is_own = step.kind == "segment_sum"
+
+    def clear(table: Value) -> None:
+        with function.loop(step.table_rows) as loop:
+            row = table + loop.counter * (step.pitch * size) + start * size
+            for at in range(0, length, machine.width):
+                (row + at * size).store(function.constant(real, 0), length - at)
+
+    rows = _whole_tiles(routine) if is_own else routine.given("rows")
+    for action in {"put": ["set"], "segment_sum": ["add"]}.get(step.kind, ["clear", "add"]):
         with (
-            _each_list(step, routine, routine.given("rows")) as (indices, dense),
+            _each_list(step, routine, rows, clear if is_own else None) as (indices, dense, table),
             function.loop(step.shape[-2]) as loop,
             function.when((index := _index(indices, loop.counter)) >= 0),
         ):
             for at in range(0, length, machine.width):
-                place = table + index * (step.pitch * size) + at * size
+                place = table + index * (step.pitch * size) + (start + at) * size
                 value = function.constant(real, 0)
                 if action != "clear":
                     value = (dense + (start + at) * size).load(real)
