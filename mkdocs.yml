@@ -52,6 +52,7 @@ nav:
       - sequences.md
       - control.md
       - game-evaluators.md
+      - debugging.md
       - recipes.md
   - Concepts:
       - typing.md

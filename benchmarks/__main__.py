@@ -15,6 +15,7 @@ PARTS = (
     "bfloat16",
     "step",
     "compiled",
+    "operators",
     "tuples",
     "sequences",
     "streams",
@@ -67,6 +68,7 @@ def main():
         inference,
         memory,
         mypy_time,
+        operators,
         sequences,
         sklearn_fit,
         startup,
@@ -89,6 +91,8 @@ def main():
         training.from_python()
     if "compiled" in parts:
         compiled.main(arguments.only)
+    if "operators" in parts:
+        operators.main()
     if "tuples" in parts:
         tuples.main()
     if "sequences" in parts:

@@ -160,3 +160,24 @@ def test_error_bars(run):
     assert 85 <= figures("the 90% intervals", out)[0] <= 95
     narrowest, widest = figures("their half-widths", out)
     assert widest > 10 * narrowest
+
+
+def test_ude(run):
+    found, truth = figures("g / L", run("ude.py").out)
+    assert found == pytest.approx(truth, rel=0.005)
+
+
+def test_fourier_operator(run):
+    out = run("fourier_operator.py").out
+    assert max(figures(f"relative error on {n} ", out)[0] for n in (32, 128)) < 0.02
+
+
+def test_flow(run):
+    out = run("flow.py").out
+    found, best = figures("log-density", out)
+    assert best - 0.2 < found < best + 0.03
+    assert figures("samples within", out)[1] > 90
+
+
+def test_graph_net(run):
+    assert figures("distances right", run("graph_net.py").out)[0] > 98

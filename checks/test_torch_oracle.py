@@ -12,10 +12,14 @@ from torch.nn import functional
 
 import minidx as mx
 from minidx.shapes.nested import leaves, map_leaves
-from tests.layer_table import NETS, mse_for, ready_model, rows_for
+from tests.layer_table import NETS as ALL_NETS, mse_for, ready_model, rows_for
 from tests.random_nets import random_tuple_net
 
 STEPS = 20
+# These have tests of their own, in test_torch_sequences.py and tests/layers/test_graphs.py.
+_ELSEWHERE = {"padded sequence", "recurrent state", "TransformerDecoderLayer", "Conv1d, circular"}
+_ELSEWHERE |= {"Conv2d, same with a stride", "GCNConv", "SAGEConv", "GATConv"}
+NETS = {name: net for name, net in ALL_NETS.items() if name not in _ELSEWHERE}
 
 torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
 

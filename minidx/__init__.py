@@ -37,6 +37,7 @@ from minidx.layers.activations import (
     Mish as Mish,
     PReLU as PReLU,
     ReLU as ReLU,
+    ReLU6 as ReLU6,
     SCReLU as SCReLU,
     Sigmoid as Sigmoid,
     SiLU as SiLU,
@@ -50,7 +51,6 @@ from minidx.layers.activations import (
 from minidx.layers.attention import (
     MultiheadAttention as MultiheadAttention,
     PositionalEncoding as PositionalEncoding,
-    TransformerEncoderLayer as TransformerEncoderLayer,
 )
 from minidx.layers.base import AnyLayer as AnyLayer, Layer as Layer, SameShape as SameShape
 from minidx.layers.branching import (
@@ -78,6 +78,7 @@ from minidx.layers.dense import (
     ScalarScale as ScalarScale,
 )
 from minidx.layers.gated import GLU as GLU
+from minidx.layers.graphs import GATConv as GATConv, GCNConv as GCNConv, SAGEConv as SAGEConv
 from minidx.layers.normalization import (
     BatchNorm as BatchNorm,
     Dropout as Dropout,
@@ -100,7 +101,13 @@ from minidx.layers.pooling import (
     MaxPool2d as MaxPool2d,
     MaxPool3d as MaxPool3d,
 )
-from minidx.layers.recurrent import GRU as GRU, LSTM as LSTM, RNN as RNN, Last as Last
+from minidx.layers.recurrent import (
+    GRU as GRU,
+    LSTM as LSTM,
+    RNN as RNN,
+    Last as Last,
+    MeanPool as MeanPool,
+)
 from minidx.layers.scope import Scope as Scope
 from minidx.layers.sequential import Input as Input, Sequential as Sequential
 from minidx.layers.shaping import Flatten as Flatten, Reshape as Reshape, Transpose as Transpose
@@ -110,6 +117,10 @@ from minidx.layers.sparse import (
     PairwiseMul as PairwiseMul,
     Slice as Slice,
     SparseLinear as SparseLinear,
+)
+from minidx.layers.transformer import (
+    TransformerDecoderLayer as TransformerDecoderLayer,
+    TransformerEncoderLayer as TransformerEncoderLayer,
 )
 from minidx.layers.tuples import (
     Add as Add,

@@ -35,6 +35,7 @@ NETS = {
             mx.Sine(),
             mx.Cosine(),
             mx.CReLU(),
+            mx.ReLU6(),
             mx.SCReLU(),
             mx.Softmax(0.5),
             mx.Swish(9),
@@ -116,6 +117,20 @@ NETS = {
     "TransformerEncoderLayer": mx.Input(3, 4) >> mx.TransformerEncoderLayer(4, 2, 5, 0.0),
     "encoder with dropout": mx.Input(2, 3)
     >> mx.TransformerEncoderLayer(3, 3, 4, activation=mx.Swish(4), norm_first=True, causal=True),
+    "padded sequence": mx.Input((4, 3), ())
+    >> mx.PositionalEncoding(3)
+    >> mx.TransformerEncoderLayer(3, 1, 4, 0.0)
+    >> mx.LSTM(3, 2, bidirectional=True)
+    >> mx.Fork(mx.Last(bidirectional=True), mx.MeanPool()),
+    "recurrent state": mx.Input((3, 2), ((2, 3), (2, 3))) >> mx.LSTM(2, 3, 2),
+    "TransformerDecoderLayer": mx.Input((3, 4), ((2, 4), ()))
+    >> mx.TransformerDecoderLayer(4, 2, 3),
+    **{
+        type(layer).__name__: mx.Input((10, 3), (2, 14)) >> layer >> mx.Pick(0)
+        for layer in (mx.GCNConv(3, 2), mx.SAGEConv(3, 9), mx.GATConv(3, 2, 2, dropout=0.2))
+    },
+    "Conv2d, same with a stride": mx.Input(2, 6, 5) >> mx.Conv2d(2, 3, 3, 2, "same"),
+    "Conv1d, circular": mx.Input(2, 6) >> mx.Conv1d(2, 3, 3, 1, ((2, 1),), padding_mode="circular"),
     "PositionalEncoding": mx.Input(3, 5)
     >> mx.PositionalEncoding(5)
     >> mx.PositionalEncoding(5, learned=True),

@@ -25,7 +25,7 @@ def _recurrent(net: ExportGraph, scan: Tensor, body: Body, name: str) -> Value |
     rows = cell.gates * hidden
     shapes = ((rows, features), (rows, hidden), (rows,), (rows,))
     w = CellWeights(*(Tensor(opset.Feed("weight"), (), shape, False) for shape in shapes))
-    (model,) = cell.run(w, feed("x", (op.length, features)), reverse=op.reverse).inputs
+    (model,) = cell.run(w, feed("x", (op.length, features)), reverse=op.reverse)[1].inputs
     if model.op != op:
         return None
     # The sum of the two biases counts as the first.

@@ -118,7 +118,7 @@ class Effects:
         watched: Sequence[tuple[int, Watch]],
         lock: threading.RLock,
     ) -> None:
-        self._backend, self._watched = placement.backend, watched
+        self._backend, self._watched, self._executable = placement.backend, watched, executable
         # An optimizer's state changes only with its parameters. One order avoids deadlock.
         arenas = {
             place.arena for place in tracer.writes if not place.arena.kind.startswith(STATE_PREFIX)
@@ -202,7 +202,7 @@ class Effects:
             bound.run(start, stop, 0)
             if not self._is_valid(bound.reported, count):
                 if count == 1:
-                    raise self._failure(bound.reported)
+                    raise self._failure(bound.reported, memory, slice(start, stop))
                 self._restore()
                 return False
             for window in self._windows:
@@ -241,15 +241,17 @@ class Effects:
             not self._tables or all(t.is_finite() for t in self._tables)
         )
 
-    def _failure(self, reported: Array) -> Exception:
+    def _failure(self, reported: Array, memory: Mapping[str, Array], batch: slice) -> Exception:
         self._backend.fetch()
         faulty = [p for p in self._written if not np.isfinite(p.slot.view(p.arena.values)).all()]
         self._restore()
         self._backend.fetch()
-        for column, watch in self._watched:
-            if error := watch.explain(reported.item(0, column), faulty):
-                return error
-        what = "a container" if faulty[0].arena.source is not None else repr(faulty[0].name)
-        return DivergenceError(
-            f"the call would store NaN or infinity in {what}, so it changed nothing"
-        )
+        errors = (watch.explain(reported.item(0, k), faulty) for k, watch in self._watched)
+        if (error := next(filter(None, errors), None)) is None:
+            what = "a container" if faulty[0].arena.source is not None else repr(faulty[0].name)
+            error = DivergenceError(
+                f"the call would store NaN or infinity in {what}, so it changed nothing."
+            )
+        if not isinstance(error, DivergenceError):
+            return error
+        return DivergenceError(f"{error} {self._executable.locate(memory, batch)}".strip())

@@ -14,6 +14,7 @@ from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.tensor import Tensor, work
 from minidx.compiler.precision import numpy_dtype
 from minidx.config import cached_property
+from minidx.functions.diagnosis import located
 from minidx.functions.rows import Rows
 from minidx.shapes import Array
 
@@ -60,6 +61,10 @@ class Executable:
         reported = np.zeros((steps, self._reported), self._dtype)
         memory = {**arrays, PER_STEP: per_step, REPORTED: reported}
         return Bound(self._code.bind(memory, batch_size), per_step, per_step[0].data, reported)
+
+    def locate(self, memory: Mapping[str, Array], batch: slice) -> str:
+        """Say where a batch's first NaN or infinity arises."""
+        return located(self.program, memory, batch, self._dtype)
 
     def empty_results(self, rows: int) -> dict[str, Array]:
         return {

@@ -15,7 +15,7 @@ from minidx import ops
 from minidx.compiler import backends, tracer as tracing
 from minidx.compiler.graph import tensor as graph
 from minidx.compiler.graph.opset import Stored
-from minidx.compiler.graph.program import ARGUMENT, REPORTED, feed, scalar_place, stored
+from minidx.compiler.graph.program import ARGUMENT, PER_STEP, REPORTED, feed, scalar_place, stored
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.storage import Slot, aligned_zeros
 from minidx.config import cached_property
@@ -187,7 +187,8 @@ class Call:
         if not memory.keys() >= traced.program.results.keys():
             memory |= traced.executable.empty_results(batch_size)
         self.bound = traced.executable.bind(memory, batch_size, steps)
-        self.traced, self.memory = traced, memory | {REPORTED: self.bound.reported}
+        self.traced = traced
+        self.memory = memory | {REPORTED: self.bound.reported, PER_STEP: self.bound.per_step}
         self.inputs = [(own[name], layout) for name, layout in traced.inputs]
         self.results = traced.find(self.memory, lambda a: (a[0, ...] if is_single else a).copy)
         self.run: Callable[..., object] = self.bound.run

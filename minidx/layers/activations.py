@@ -147,6 +147,14 @@ class Cosine(SameShape[NoGrads]):
         return ops.cos(x)
 
 
+class ReLU6(SameShape[NoGrads]):
+    """ReLU that stops at 6, as in MobileNet: `min(max(x, 0), 6)`."""
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        # As in PyTorch, the gradient is 0 at both bounds.
+        return ops.where(x >= 6, 6, ops.relu(x))
+
+
 class CReLU(SameShape[NoGrads]):
     """Clipped ReLU, as in NNUE nets: `clamp(x, 0, 1)`."""
 

@@ -28,7 +28,7 @@ from minidx.gradients import Gradients
 from minidx.layers.annotations import Declared, check_output, declared_by
 from minidx.layers.gradient_types import check_gradient_type
 from minidx.layers.mismatch import clash, given_member, mismatch
-from minidx.layers.padding import warn_of_bidirectional
+from minidx.layers.padding import warn_of_sequence_mistakes
 from minidx.layers.scope import Scope, Structure
 from minidx.layers.sizes import filled, names_in
 from minidx.shapes import AnyShape, NestedShape, Size, is_known, is_tuple, show
@@ -278,7 +278,7 @@ class AnyLayer(Config, Link, abstract=True):
         from minidx.models.model import build, engine_of
 
         model = build(self, seed, dtype, backend, threads, scale)
-        warn_of_bidirectional(engine_of(model).traced.inference.trace)
+        warn_of_sequence_mistakes(engine_of(model).traced.inference.trace)
         return model
 
 

@@ -1,7 +1,7 @@
 """Convolutions. Channels come first."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated, ClassVar, Generic, Literal, TypeAlias, cast
+from typing import Annotated, ClassVar, Generic, TypeAlias, cast
 
 from minidx import ops
 from minidx.config import new_option
@@ -13,9 +13,9 @@ from minidx.layers.base import G, I, Layer, O
 from minidx.layers.initial import BiasGrads, Init
 from minidx.layers.mismatch import channels_first, mismatch
 from minidx.layers.scope import Scope
-from minidx.layers.windowed import Sizes, Widths, Windowed, each_axis
+from minidx.layers.windowed import Sizes, Widths, Windowed
 from minidx.ops import Tensor
-from minidx.ops.windows import Window, conv_transpose, per_axis
+from minidx.ops.windows import Padding, PaddingMode, Window, conv_transpose, per_axis
 from minidx.shapes import AnyShape, PartialShape, Shape, show
 
 ConvGrads: TypeAlias = TupleGrads[
@@ -23,9 +23,14 @@ ConvGrads: TypeAlias = TupleGrads[
 ]
 
 
+def _is_width(value: object) -> bool:
+    pair = value if isinstance(value, tuple) else (value, value)
+    return len(pair) == 2 and all(map(WHOLE.accepts, pair))
+
+
 _PADDING = Rule(
-    f'{each_axis(WHOLE).wants}, or "same" or "causal"',
-    lambda value: value in ("same", "causal") or each_axis(WHOLE).accepts(value),
+    f'{WHOLE.wants}, a tuple with one or a pair (before, after) for each axis, "same" or "causal"',
+    lambda v: v in ("same", "causal") or all(map(_is_width, v if isinstance(v, tuple) else [v])),
 )
 
 
@@ -34,17 +39,24 @@ class _Conv(Windowed, Layer[AnyShape, AnyShape, G], Generic[I, O, G], abstract=T
     out_channels: O
     kernel_size: Sizes
     stride: Sizes = 1
-    padding: Annotated[int | Shape | Literal["same", "causal"], _PADDING] = 0
+    padding: Annotated[Padding, _PADDING] = 0
     _: KW_ONLY
     bias: bool = True
     init: Init = "default"
     dilation: Sizes = new_option(default=1)
     groups: Count = new_option(default=1)
+    padding_mode: PaddingMode = new_option(default="zeros")
 
     _always_tuple: ClassVar[bool] = True
 
     def _window(self) -> Window:
         return Window.of(self._rank, self.kernel_size, self.stride, self.padding, self.dilation)
+
+    @property
+    def _against_padding(self) -> str | None:
+        window = self._window()
+        is_causal = window.before[0] == window.reach[0] - 1 and self.padding_mode == "zeros"
+        return None if is_causal or self._rank > 1 else 'use padding="causal"'
 
     def _check_sizes(self) -> None:
         super()._check_sizes()
@@ -69,7 +81,13 @@ class _Conv(Windowed, Layer[AnyShape, AnyShape, G], Generic[I, O, G], abstract=T
         shape = (self.out_channels, self.in_channels // self.groups, *self._window().kernel)
         weight = initial.weight(scope, shape, self.init)
         return weight, ops.conv(
-            x, weight, self.stride, self.padding, dilation=self.dilation, groups=self.groups
+            x,
+            weight,
+            self.stride,
+            self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
+            padding_mode=self.padding_mode,
         )
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
@@ -92,13 +110,15 @@ class Conv1d(_Conv[I, O, ConvGrads[O, I]]):
         out_channels: The size of the output's first axis.
         kernel_size: The number of elements in the kernel.
         stride: The step between windows.
-        padding: The number of zeros to add at each end. "same" keeps the length, and needs a stride
-            of 1. "causal" pads only the start, so that no output depends on a later input.
+        padding: The number of zeros to add at each end, or `((before, after),)`.
+            "same" gives the length divided by the stride, rounded up, as in Keras. "causal" pads
+            only the start, so that no output depends on a later input.
         bias: Whether to add a learned bias to each output channel.
         init: The weight initialization, as in `Linear`.
         dilation: The step between the kernel's elements.
         groups: The number of channel groups that are convolved separately. It must divide both
             channel counts. `groups=in_channels` is a depthwise convolution.
+        padding_mode: What to pad with: "zeros", "circular", "reflect" or "replicate".
     """
 
     _rank: ClassVar[int] = 1
@@ -117,13 +137,14 @@ class Conv2d(_Conv[I, O, ConvGrads[O, I]]):
         kernel_size: One size for both axes, or `(height, width)`. So are the stride, the padding
             and the dilation.
         stride: The step between windows.
-        padding: The number of zeros to add on each side. "same" keeps the size, and needs a stride
-            of 1.
+        padding: The number of zeros to add on each side, or a pair `(before, after)` for each
+            axis. "same" gives the size divided by the stride, rounded up, as in Keras.
         bias: Whether to add a learned bias to each output channel.
         init: The weight initialization, as in `Linear`.
         dilation: The step between the kernel's elements.
         groups: The number of channel groups that are convolved separately. It must divide both
             channel counts. `groups=in_channels` is a depthwise convolution.
+        padding_mode: What to pad with: "zeros", "circular", "reflect" or "replicate".
     """
 
     _rank: ClassVar[int] = 2
@@ -153,6 +174,8 @@ class _ConvTranspose(_Conv[I, O, TransposedGrads[I, O]], abstract=True):
     def _check_sizes(self) -> None:
         super()._check_sizes()
         window = self._window()
+        if self.padding_mode != "zeros":
+            raise ConfigError('a transposed convolution takes only padding_mode="zeros"')
         if any(map(int.__ge__, self._extra(), map(max, window.stride, window.dilation))):
             raise ConfigError("output_padding must be less than the stride or the dilation")
 

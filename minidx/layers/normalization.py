@@ -89,6 +89,8 @@ class BatchNorm(Layer[AnyShape, AnyShape, AffineGrads[N]]):
     eps: Positive = 1e-5
     momentum: Fraction = 0.1
 
+    _against_padding: ClassVar[str] = "use LayerNorm, which takes no statistics over the steps"
+
     def input_shape(self) -> PartialShape:
         return (self.num_features,)
 

@@ -1,39 +1,97 @@
-"""Warnings for layers that the padding of shorter sequences affects.
+"""Padded sequences, which come as `(steps, length)`, and warnings for padding that is read as data.
 
 Layers are recognized by their attributes, since importing their classes would make a cycle.
 """
 
 import warnings
+from typing import Any, NamedTuple, Self
 
-from minidx.compiler.graph.tensor import Tensor, topological
-from minidx.layers.scope import Trace, describe
+from minidx import ops
+from minidx.compiler.graph.tensor import Tensor, Value, position, topological
+from minidx.layers.scope import Trace, Visit, describe
+from minidx.ops.products import in_range
+from minidx.shapes import NestedShape, is_tuple
 
 
-def _padded(trace: Trace) -> set[Tensor]:
-    """The sequences that go on to a `Last` that is given lengths."""
+def has_length(shape: NestedShape | None) -> bool:
+    return is_tuple(shape) and len(shape) == 2 and shape[1] == ()
+
+
+class Padded(NamedTuple):
+    """`steps` are 0 in the padding. Without a `length`, all are real."""
+
+    steps: Tensor
+    length: Tensor | None = None
+    size: Tensor | None = None  # the length as a float
+
+    @classmethod
+    def of(cls, x: Any) -> Self:
+        if not isinstance(x, tuple):
+            return cls(x)
+        steps, length = x
+        count, fault = in_range(length, 1, steps.shape[0] + 1)
+        found = cls(steps, length, count)
+        steps = steps if fault is None else steps + fault
+        return found._replace(steps=found.masked(steps))
+
+    @property
+    def is_padding(self) -> Tensor:
+        """A mask with an element for each step."""
+        assert self.size is not None
+        return position(self.steps.shape[:1]) >= self.size
+
+    def masked(self, y: Tensor) -> Tensor:
+        if self.size is None:
+            return y
+        return ops.where(self.is_padding[:, *[None] * (len(y.shape) - 1)], 0, y)
+
+    def around(self, y: Tensor) -> Value:
+        """`y` in the form that the steps came in."""
+        return y if self.length is None else (self.masked(y), self.length)
+
+
+def _is_padded(x: Value) -> bool:
+    return isinstance(x, tuple) and isinstance(x[1], Tensor) and not x[1].shape
+
+
+def _before_lengths(trace: Trace) -> set[Tensor]:
+    """The sequences that go on to a layer that is given their lengths."""
     inputs = [v.input for v in trace.visits if getattr(v.layer, "_takes_lengths", False)]
-    steps = [x[0] for x in inputs if isinstance(x, tuple) and isinstance(x[0], Tensor)]
-    return {node for node in topological(steps) if len(node.shape) > 1}
+    steps = [x[0] for x in inputs if isinstance(x, tuple) and _is_padded(x)]
+    nodes = topological(x for x in steps if isinstance(x, Tensor))
+    return {node for node in nodes if len(node.shape) > 1}
 
 
-def warn_of_bidirectional(trace: Trace) -> None:
-    padded = _padded(trace)
-    for visit in trace.visits:
-        if visit.output in padded and getattr(visit.layer, "bidirectional", False):
-            warnings.warn(
-                f"Last() is given lengths, but {describe(visit)}, runs backward through the "
-                "padding, so the output depends on it; use bidirectional=False, or always pad "
-                "with the values used in training",
-                stacklevel=3,
-            )
+def _mistake(visit: Visit, padded: set[Tensor], trace: Trace) -> str | None:
+    remedy = getattr(visit.layer, "_against_padding", None)
+    if remedy and visit.output in padded and isinstance(visit.input, Tensor):
+        return f"the padding reaches the real steps through {describe(visit)}; {remedy}"
+    if type(visit.layer).__name__ == "Last" and not getattr(visit.layer, "bidirectional", True):
+        steps = visit.input[0] if isinstance(visit.input, tuple) else visit.input
+        for earlier in (v for v in trace.visits if getattr(v.layer, "bidirectional", False)):
+            if steps is (
+                earlier.output[0] if isinstance(earlier.output, tuple) else earlier.output
+            ):
+                return (
+                    f"at the last step, the backward direction of {describe(earlier)}, has seen "
+                    "only that step; follow it with Last(bidirectional=True)"
+                )
+    return None
+
+
+def warn_of_sequence_mistakes(trace: Trace) -> None:
+    padded = _before_lengths(trace)
+    # A container comes after its parts, and is what the user wrote.
+    if found := [*filter(None, (_mistake(visit, padded, trace) for visit in trace.visits))]:
+        warnings.warn(found[-1], stacklevel=3)
 
 
 def warn_of_statistics(trace: Trace) -> None:
-    padded = _padded(trace)
+    padded = _before_lengths(trace)
     for moments in trace.moments:
         if moments.source in padded:
             warnings.warn(
-                f"Last() is given lengths, but the statistic {moments.mean.place.name!r} counts "
+                f"the net is given lengths, but the statistic {moments.mean.place.name!r} counts "
                 "the padding as data; scale the data yourself, or call model.update_statistics "
                 "on unpadded data before training",
                 stacklevel=4,

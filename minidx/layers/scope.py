@@ -116,7 +116,8 @@ def origins_of(visits: list[Visit]) -> dict[Tensor, Visit]:
 class Trace:
     """Everything that one pass over a net declared. Without `slots`, all offsets are 0.
 
-    `noise` has a placeholder for each draw of uniform random numbers.
+    `noise` has a placeholder for each draw of uniform random numbers. `taps` are the values that
+    have a name, in order: those that layers gave one, and each layer's output.
     """
 
     slots: Mapping[str, Slot] | None = None
@@ -127,6 +128,7 @@ class Trace:
     visits: list[Visit] = field(default_factory=list)
     statistics: dict[Tensor, Stored] = field(default_factory=dict)
     noise: list[Tensor] = field(default_factory=list)
+    taps: list[tuple[str, Value]] = field(default_factory=list)
     declarations: int = 0
 
     @property
@@ -233,6 +235,13 @@ class Scope:
         if self.training:
             self._trace.updates[place] = value
 
+    def tap(self, name: str, tensor: Tensor) -> Tensor:
+        """Name a tensor for `Model.intermediates`, and return it. This costs nothing otherwise."""
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            raise ConfigError(f"scope.tap takes a name and a tensor, not {name!r} and {tensor!r}")
+        self._trace.taps.append((self._prefix + name, tensor))
+        return tensor
+
     def uniform(self, shape: Shape) -> Tensor:
         """Return uniform random numbers in [0, 1), drawn anew for each row and each step.
 
@@ -303,6 +312,8 @@ class Scope:
             of_targets = next((m for m in trace.moments[moments:] if m.source is None), None)
         name = inner._prefix.removesuffix(".")
         trace.visits.append(Visit(name, layer, x, output, tuple(inner._own), is_leaf, of_targets))
+        if inner._prefix != self._prefix:
+            trace.taps.append((path, output))
         return output
 
     def _order_members(self, names: Sequence[str]) -> None:

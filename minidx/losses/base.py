@@ -36,11 +36,18 @@ _ROWS = _Rows()
 
 @dataclass(frozen=True)
 class Target:
-    """A form that one row's target may have. Labels are integers from 0 to `classes - 1`."""
+    """A form that one row's target may have. Labels are integers from 0 to `classes - 1`, or
+    the one that is `ignored`."""
 
     kind: Literal["numbers", "probabilities", "distribution", "labels"]
     shape: Shape
     classes: int = 0
+    ignored: int | None = None
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest and the highest label."""
+        return min(0, self.ignored or 0), max(self.classes - 1, self.ignored or 0)
 
 
 Targets: TypeAlias = Nested[list[Target]]
@@ -143,6 +150,7 @@ class Loss(Config, abstract=True):
             )
         return fitting[0]
 
+    @tame()
     def _checked(self, output_shape: NestedShape, target: Any) -> tuple[Value, list[Tensor]]:
         """The target in its form, and terms that are NaN in the rows with an invalid label."""
         faults = []
@@ -157,9 +165,13 @@ class Loss(Config, abstract=True):
             form = self._form("the target", (_ROWS, *y.shape), forms, output_shape)
             if not form.classes:
                 return as_float(ops.reshape(y, form.shape))
-            labels, invalid = bounded(ops.reshape(y, form.shape), 0, form.classes - 1)
+            (low, high), y = form.span, ops.reshape(y, form.shape)
+            if high - low >= form.classes:
+                is_valid = ((y >= 0) & (y < form.classes)) | ops.equal(y, form.ignored or 0)
+                faults.append(ops.sum(ops.where(is_valid, 0, math.nan)))
+            labels, invalid = bounded(y, low, high)
             if invalid is None:
-                return checked_indices(labels, form.classes)
+                return checked_indices(labels, high + 1, low)
             faults.append(ops.sum(invalid))
             return labels
 

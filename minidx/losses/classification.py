@@ -1,13 +1,13 @@
 """Losses for targets that are labels or probabilities."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Annotated, ClassVar, TypeAlias
 
 from minidx import ops
 from minidx.compiler.graph.tensor import Value
 from minidx.config import new_option
-from minidx.config.rules import NON_NEGATIVE, Fraction, NonNegative, Rule
+from minidx.config.rules import INTEGER, NON_NEGATIVE, Fraction, NonNegative, Rule, optional
 from minidx.errors import ShapeError
 from minidx.losses.base import Loss, Target
 from minidx.ops import Tensor
@@ -153,12 +153,20 @@ class _OfLogits(_Weighted, abstract=True):
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         log_p = ops.log_softmax(_reversed_axes(output))
         factor, cost = self._term(self._distribution(output, target), log_p)
-        return ops.sum(_weighed(factor * self._weights("weight", output, axis=0), cost), -1)
+        return ops.sum(_weighed(self._weighted(factor, output, target), cost), -1)
+
+    def _ignored(self, target: Tensor) -> Tensor | None:
+        """A mask of the labels that don't count."""
+        return None
+
+    def _weighted(self, shares: Tensor, output: Tensor, target: Tensor) -> Tensor:
+        shares, ignored = shares * self._weights("weight", output, axis=0), self._ignored(target)
+        return shares if ignored is None else ops.where(ignored[..., None], 0, shares)
 
     def _row_weight(self, output: Tensor, target: Tensor) -> Tensor | None:
-        if self.weight is None or target.dtype == "float":
+        if target.dtype == "float" or (self.weight is None and self._ignored(target) is None):
             return None
-        weights = self._distribution(output, target) * self._weights("weight", output, axis=0)
+        weights = self._weighted(self._distribution(output, target), output, target)
         return ops.mean(ops.sum(weights, -1))
 
 
@@ -172,9 +180,21 @@ class CrossEntropy(_OfLogits):
     Args:
         weight: Class weights, with one number for each class.
         label_smoothing: The fraction of each target that is spread evenly over all classes.
+        ignore_index: A label that doesn't count, such as that of padding. The loss is the mean over
+            the other labels.
     """
 
     label_smoothing: Fraction = new_option(default=0.0)
+    ignore_index: Annotated[int | None, optional(INTEGER)] = new_option(default=None)
+
+    def _targets(self, output_shape: Shape) -> list[Target]:
+        forms = super()._targets(output_shape)
+        return [replace(f, ignored=self.ignore_index) if f.classes else f for f in forms]
+
+    def _ignored(self, target: Tensor) -> Tensor | None:
+        if self.ignore_index is None or target.dtype == "float":
+            return None
+        return ops.equal(_reversed_axes(target), self.ignore_index)
 
     def _term(self, share: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
         if self.label_smoothing:

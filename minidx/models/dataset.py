@@ -109,7 +109,11 @@ def with_targets(
     targets = _same_length(name, values, rows)
     form = loss._form(name, targets.shape, choices, output_shape)
     spec = _target_spec(name, form, output_shape, dtype)
-    return rows.with_array(spec, targets.reshape(len(rows), *spec.shape)), form
+    targets = targets.reshape(len(rows), *spec.shape)
+    if form.ignored is not None:  # the range that is checked below has a gap
+        counted = np.where(targets == form.ignored, 0, targets)
+        replace(spec, low=0, high=form.classes - 1).check(counted)
+    return rows.with_array(spec, targets), form
 
 
 def with_array_like(rows: Rows, output: ArraySpec, values: object) -> Rows:
@@ -138,7 +142,8 @@ def _target_spec(
         return ArraySpec.finite(name, form.shape, dtype)
     if form.kind != "labels":
         return ArraySpec(name, form.shape, dtype, "a number from 0 to 1", 0, 1)
-    wants = "a label from 0 to {high}"
+    wants = f"a label from 0 to {form.classes - 1}"
+    wants += "" if form.ignored is None else f" or {form.ignored}"
     if output_shape[:1] == (form.classes,):
         wants += f", since the net has {form.classes} outputs"
-    return ArraySpec(name, form.shape, INDEX, wants, 0, form.classes - 1)
+    return ArraySpec(name, form.shape, INDEX, wants, *form.span)

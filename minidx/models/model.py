@@ -296,6 +296,21 @@ class Model(Generic[In, Out, G]):
             FloatArray, self._engine.function(passes.jacobian, passes.read_jacobian).call(x, wrt)
         )
 
+    def intermediates(
+        self, x: Data, *, training: bool = False, seed: int | None = None
+    ) -> dict[str, FloatArray]:
+        """Return each layer's output, and each tensor that a layer named with `Scope.tap`.
+
+        The keys are the prefixes of the state dict, such as `"1.inner"`, in the order of
+        computation. A shared layer's second call ends in `"#2"`. Values in the step of a scan are
+        left out. The arguments are those of a call of the model.
+        """
+        engine, keys = self._engine, passes.keys_for(self._engine, seed, training)
+        function = engine.function(passes.intermediates, passes.read_forward)
+        _, *values = function.call(x, training, None, keys)
+        net = engine.traced.training if training else engine.traced.inference
+        return dict(zip(net.named, values, strict=True))
+
     def stream(self) -> Stream[Any, Any]:
         """Return a `Stream`, which runs this net block by block on a signal of any length.
 

@@ -66,6 +66,11 @@ def read_forward(engine: Engine, x: object, training: bool, params: Any, keys: K
     )
 
 
+def intermediates(engine: Engine, x: object, training: bool, params: None, keys: Keys) -> Value:
+    net = _net(engine, training)
+    return call(engine, net, x, (net.output, *net.named.values()), noise=_noise(keys))
+
+
 def like_params(engine: Engine, values: Any) -> Gradients:
     """`values` in a container that is laid out as the model's parameters are."""
     if getattr(values, "_layout", None) is not engine.params._layout:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from contextvars import Context
 from dataclasses import dataclass, replace
@@ -62,6 +63,19 @@ class Pass:
     @property
     def layer_outputs(self) -> list[Tensor]:
         return [output for visit in self.trace.visits for output in leaves(visit.output)]
+
+    @cached_property
+    def named(self) -> dict[str, Value]:
+        """The taps, apart from those in the step of a scan. A name's second use ends in "#2"."""
+        in_steps, found, uses = set[Tensor](), {}, Counter[str]()
+        for node in topological(x for _, value in self.trace.taps for x in leaves(value)):
+            if isinstance(node.op, opset.Argument) or not in_steps.isdisjoint(node.inputs):
+                in_steps.add(node)
+        for name, value in self.trace.taps:
+            if in_steps.isdisjoint(leaves(value)):
+                uses[name] += 1
+                found[name if uses[name] == 1 else f"{name}#{uses[name]}"] = value
+        return found
 
     def endings(self, value: Value) -> list[Visit]:
         """The layer that makes `value`, and the containers that end with it."""

@@ -25,7 +25,7 @@ _MOST_MASKED = 8
 
 
 @tame()
-def _rows_at(table: Tensor, places: Tensor) -> Tensor:
+def rows_at(table: Tensor, places: Tensor) -> Tensor:
     """Rows of a matrix, at `places` that are whole numbers in range, or -1 for zeros."""
     places, count = places[..., None], table.shape[0]
     if count <= _MOST_MASKED or not (table.batched or places.batched):
@@ -35,7 +35,7 @@ def _rows_at(table: Tensor, places: Tensor) -> Tensor:
 
 @tame()
 def summed_at(values: Tensor, places: Tensor, count: int) -> Tensor:
-    """The transpose of `_rows_at`: `values` have the axes of `places`, and one more."""
+    """The transpose of `rows_at`: `values` have the axes of `places`, and one more."""
     places = places[..., None]
     if count <= _MOST_MASKED or not (values.batched or places.batched):
         return dense_scatter(values, places, count).T
@@ -52,7 +52,7 @@ def _places(indices: Tensor, size: int) -> Tensor:
 def _computed(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take` for a vector of indices."""
     x = moved_axis(graph.as_float(x), axis, 0)
-    rows = _rows_at(reshape(x, (x.shape[0], -1)), _places(indices, x.shape[0]))
+    rows = rows_at(reshape(x, (x.shape[0], -1)), _places(indices, x.shape[0]))
     return moved_axis(reshape(rows, (-1, *x.shape[1:])), 0, axis)
 
 
@@ -113,7 +113,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
         )
     x, indices = moved_axis(x, axis, -1), moved_axis(indices, axis, -1)
     places = flat_places(_places(indices, x.shape[-1]), x.shape[:-1], x.shape[-1])
-    return moved_axis(_rows_at(reshape(x, (-1, 1)), places)[..., 0], -1, axis)
+    return moved_axis(rows_at(reshape(x, (-1, 1)), places)[..., 0], -1, axis)
 
 
 def segment_sum(values: Operand, ids: Operand, n: int) -> Tensor:
@@ -153,7 +153,7 @@ def interp(x: Operand, xp: Operand, fp: Operand) -> Tensor:
     if len(xp.shape) != 1 or xp.shape != fp.shape or xp.shape[0] < 2:
         raise ShapeError(f"interp needs two vectors of one length, not {xp.shape} and {fp.shape}")
     pieces = graph.stack([xp[:-1], xp[1:] - xp[:-1], fp[:-1], fp[1:] - fp[:-1]], 1)
-    own = _rows_at(pieces, sum(x[..., None] >= xp[:-1], -1) - (x >= xp[0]))
+    own = rows_at(pieces, sum(x[..., None] >= xp[:-1], -1) - (x >= xp[0]))
     start, width, value, rise = (own[..., k] for k in range(4))
     share = where(width, (x - start) / where(width, width, 1), x >= start)
     return value + rise * clamp(share, 0, 1)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from minidx.compiler.graph.tensor import Tensor, zeros
-from minidx.ops.elementwise import sigmoid, tanh
+from minidx.ops.elementwise import sigmoid, tanh, where
 from minidx.ops.products import linear
 from minidx.ops.scanning import scan
+from minidx.shapes.nested import map_leaves
 
 
 class CellWeights(NamedTuple):
@@ -54,11 +55,27 @@ class Cell(NamedTuple):
     gates: int
     states: int
 
-    def run(self, w: CellWeights, xs: Tensor, *, reverse: bool = False) -> Tensor:
-        """Every step's output, from a zero state."""
-        zero = zeros(w.weight_hh.shape[1:])
-        state = zero if self.states == 1 else (zero,) * self.states
-        return scan(lambda state, x: self.step(w, state, x), state, xs, reverse=reverse)[1]
+    def run(
+        self,
+        w: CellWeights,
+        xs: Tensor,
+        state: Any = None,
+        *,
+        reverse: bool = False,
+        is_padding: Tensor | None = None,
+    ) -> tuple[Any, Tensor]:
+        """The last state and every step's output. The state starts at zero, unless it is given."""
+        if state is None:
+            zero = zeros(w.weight_hh.shape[1:])
+            state = zero if self.states == 1 else (zero,) * self.states
+        if is_padding is None:
+            return scan(lambda state, x: self.step(w, state, x), state, xs, reverse=reverse)
+
+        def step(state: Any, x: tuple[Tensor, Tensor]) -> tuple[Any, Tensor]:
+            state, y = self.step(w, state, x[0])
+            return map_leaves(lambda own: where(x[1], 0, own), state), y
+
+        return scan(step, state, (xs, is_padding), reverse=reverse)
 
 
 CELLS = {"RNN": Cell(_rnn, 1, 1), "GRU": Cell(_gru, 3, 1), "LSTM": Cell(_lstm, 4, 2)}

@@ -1,14 +1,16 @@
 """Convolution and pooling, and the geometry of their windows."""
 
+import builtins
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast, get_args
 
 from minidx.compiler.graph import opset, tensor as graph
 from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
 from minidx.config.rules import COUNT, one_of
 from minidx.errors import ConfigError, ShapeError
+from minidx.ops.indexing import pad
 from minidx.ops.reductions import max, mean
 from minidx.ops.shaping import reshape
 from minidx.shapes import PartialShape, Shape, ShapeRuleError
@@ -17,7 +19,10 @@ Sizes: TypeAlias = int | Shape
 """One size for all axes after the channels, or one for each."""
 
 
-Padding: TypeAlias = Sizes | Literal["same", "causal"]
+Padding: TypeAlias = int | tuple[int | tuple[int, int], ...] | Literal["same", "causal"]
+PaddingMode: TypeAlias = Literal["zeros", "circular", "reflect", "replicate"]
+
+_NUMPY_MODES: dict[str, Any] = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
 
 
 def per_axis(rank: int, name: str, sizes: Sizes, least: int = 1) -> Shape:
@@ -53,14 +58,22 @@ class Window(NamedTuple):
             each("kernel_size", kernel), each("stride", stride), (), (), each("dilation", dilation)
         )
         if not isinstance(padding, str):
-            widths = each("padding", padding, 0)
-            return bare._replace(before=widths, after=widths)
+            widths: Sequence[Any] = padding if isinstance(padding, Sequence) else (padding,) * rank
+            ends = [width if isinstance(width, Sequence) else (width, width) for width in widths]
+            before, after = (each("padding", tuple(end[k] for end in ends), 0) for k in (0, 1))
+            return bare._replace(before=before, after=after)
         one_of("same", "causal").check("padding", padding)
-        if padding == "same" and set(bare.stride) != {1}:
-            raise ConfigError('padding="same" needs a stride of 1')
         before = tuple((n - 1) // (2 if padding == "same" else 1) for n in bare.reach)
         after = tuple(n - 1 - width for n, width in zip(bare.reach, before, strict=True))
         return bare._replace(before=before, after=after)
+
+    def trimmed(self, space: Shape) -> Self:
+        """Padding "same" without what a stride never reads, split as Keras splits it."""
+        axes = zip(space, self.reach, self.stride, strict=True)
+        totals = [builtins.max(0, reach - 1 - (n - 1) % stride) for n, reach, stride in axes]
+        return self._replace(
+            before=tuple(n // 2 for n in totals), after=tuple(n - n // 2 for n in totals)
+        )
 
     @property
     def reach(self) -> Shape:
@@ -126,6 +139,7 @@ def conv(
     *,
     dilation: Sizes = 1,
     groups: int = 1,
+    padding_mode: PaddingMode = "zeros",
 ) -> Tensor:
     """Convolution over any number of spatial axes, as in PyTorch, without a bias.
 
@@ -134,14 +148,22 @@ def conv(
         weight: The filters, of shape `(out_channels, in_channels / groups, *kernel)`.
         stride: The step between windows: one number, or one for each spatial axis. So are the
             padding and the dilation.
-        padding: The number of zeros to add on each side. "same" keeps the size, and needs a stride
-            of 1. "causal" pads only the start of each axis.
+        padding: The number of zeros to add on each side, or a pair `(before, after)` for each
+            axis. "same" gives the size divided by the stride, rounded up. "causal" pads only the
+            start of each axis.
         dilation: The step between the kernel's elements.
         groups: The number of channel groups that are convolved separately.
+        padding_mode: What to pad with: "zeros", "circular", "reflect" or "replicate".
     """
     x, weight = as_tensor(x), as_tensor(weight)
     rank, filters = len(x.shape) - 1, _in_groups(weight, groups)
     window = Window.of(rank, weight.shape[2:], stride, padding, dilation)
+    window = window.trimmed(x.shape[1:]) if padding == "same" else window
+    if padding_mode != "zeros":
+        one_of(*get_args(PaddingMode)).check("padding_mode", padding_mode)
+        widths = [(0, 0), *zip(window.before, window.after, strict=True)]
+        x = pad(x, widths, _NUMPY_MODES[padding_mode])
+        window = window._replace(before=(0,) * rank, after=(0,) * rank)
     windows = window.view(x, 0.0, groups)
     group, space, kernel = _letters(rank, groups)
     terms = (group + "I" + space + kernel, group + "OI" + kernel, group + "O" + space)

@@ -74,6 +74,14 @@ class Summand:
             self.engine.traced.tree(gradient)._flat += own * (self.weight / (total or 1))
         return self.weight * loss / (total or 1)
 
+    def locate(self) -> str:
+        """Say where the loss's first NaN or infinity arises."""
+        call = self._loss
+        pieces = self.data.pieces(self._piece)
+        return next(
+            filter(None, (call.traced.executable.locate(call.memory, p) for p in pieces)), ""
+        )
+
     def linearised(self, variables: Sequence[Variable]) -> Iterator[tuple[float, Array, Array]]:
         """For each piece of the rows: a factor, the residuals and their Jacobian. The loss is the
         sum of the factor times the squared residuals. The next piece overwrites both arrays."""

@@ -160,10 +160,9 @@ def solve(
 
         descent = Descent(problem, int(steps), after_step)
         if not math.isfinite(descent.loss):
-            raise DivergenceError(
-                f"the loss is {descent.loss} before the first step; scale the inputs and targets, "
-                "and look for a log or root of 0 or less"
-            )
+            places = ((k, summand.locate()) for k, summand in enumerate(problem.summands))
+            where = next((f" in term {k}. {place}" for k, place in places if place), "")
+            raise DivergenceError(f"before the first step, the loss is {descent.loss}{where}")
         try:
             if steps and isinstance(solver, Solver):
                 solver._solve(descent)

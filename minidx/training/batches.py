@@ -10,6 +10,7 @@ import numpy as np
 from minidx.compiler.graph.program import ORDER
 from minidx.functions import arrays
 from minidx.functions.arguments import Arguments
+from minidx.functions.diagnosis import ROWS
 from minidx.functions.effects import WINDOW
 from minidx.functions.function import Function
 from minidx.functions.traced import Call, Traced
@@ -88,7 +89,9 @@ class Batches:
         batches = max(1, min(batches, arrays.PIECE_BYTES // (size * rows.row_bytes)))
         span = slice(start, min(start + batches * size, len(self.order)))
         memory = rows.ready(self.order[span]) | {n: a[span] for n, a in self.results.items()}
-        return Call(traced, memory, size, batches).given(self._shared), 0, span.stop - start
+        call = Call(traced, memory, size, batches).given(self._shared)
+        call.memory[ROWS] = self.order[span]
+        return call, 0, span.stop - start
 
     def take(self, start: int, most: int, done: Callable[[int, Array], None]) -> Array:
         """Run from one to `most` batches. Gives a view of each one's loss and denominator.

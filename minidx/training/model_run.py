@@ -22,6 +22,7 @@ from minidx.compiler.graph.rules import total
 from minidx.compiler.graph.tensor import Tensor, as_float, is_zeros, topological
 from minidx.errors import ConfigError, DivergenceError, ShapeError
 from minidx.functions.arguments import Arguments
+from minidx.functions.arrays import extremes
 from minidx.gradients import Gradients, tensors_of
 from minidx.layers.scope import PARAMS
 from minidx.losses import Loss
@@ -44,6 +45,8 @@ from minidx.training.upgrade import VERSION
 _BEST = f"{TRAINER}/best/"
 # Rounding can put a loss that is zero just below it.
 _CLEARLY_NEGATIVE = -1e-6
+# The learning rate is blamed only if the largest weight has grown by this factor.
+_GROWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +78,7 @@ class ModelRun(Run):
         super().__init__(seed)
         self.engine, self.loss, self.backend = engine, loss, engine.placement.backend
         self.states: dict[str, Arena] = {}
+        self._first_size = min(self._largest_weight(), _GROWN**3)  # it may resume a diverging run
         self.set_optimizer(optimizer)
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
@@ -182,18 +186,20 @@ class ModelRun(Run):
             what = "made the optimizer's state overflow"
         else:
             return None
-        data = "scale the inputs and targets, and look for a log or root of 0 or less"
-        advice = "The model keeps its last finite weights. "
-        if not np.isfinite(self.engine.params.to_vector()).all():
-            advice = "The model's weights were not finite before it"
-        elif not steps and not math.isfinite(loss):
-            advice += f"No update had been made, so the learning rate is not the cause: {data}"
-        else:
+        advice, size = "The model keeps its last finite weights.", self._largest_weight()
+        if not math.isfinite(size):
+            advice = "The model's weights were not finite before it."
+        elif size > _GROWN * max(self._first_size, 1):
             shown = "" if (rate := self.rate(steps)) is None else f", {rate:.3g},"
             advice += (
-                f"The learning rate{shown} may be too high: lower it or set grad_clip; else {data}"
+                f" They have grown to {size:.3g}, so the learning rate{shown} may be too high: "
+                "lower it, or set clip_norm."
             )
-        return DivergenceError(f"training diverged: step {steps} {what}. {advice}.")
+        return DivergenceError(f"training diverged: step {steps} {what}. {advice}")
+
+    def _largest_weight(self) -> float:
+        flat = self.engine.params._flat
+        return float(np.abs(extremes(flat)).max()) if flat.size else 0.0
 
     def rate(self, step: int) -> float | None:
         return self.rule.rate(step, self.progress.rate_scale)

@@ -20,7 +20,7 @@ def step(model, x=X):
 
 
 def test_building_warns_of_a_bidirectional_layer():
-    with pytest.warns(UserWarning, match=r"layer 0\.0\.0, GRU.*backward through the") as caught:
+    with pytest.warns(UserWarning, match=r"real steps through layer 0\.0\.0, GRU") as caught:
         padded(mx.GRU(2, 1, bidirectional=True), mx.Tanh()).build()
     assert [warning.filename for warning in caught] == [__file__]
 
@@ -40,5 +40,5 @@ def test_statistics_that_were_set_beforehand_get_no_warning():
 
 def test_layers_that_see_no_padding_get_no_warning():
     step((padded(mx.GRU(2, 2)) >> mx.Standardize(2)).build(backend="numpy"))
-    whole = mx.Input(4, 2) >> mx.Standardize(2) >> mx.GRU(2, 1, bidirectional=True) >> mx.Last()
-    step(whole.build(backend="numpy"), X[0])
+    whole = mx.Input(4, 2) >> mx.Standardize(2) >> mx.GRU(2, 1, bidirectional=True)
+    step((whole >> mx.Last(bidirectional=True)).build(backend="numpy"), X[0])

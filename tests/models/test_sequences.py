@@ -76,7 +76,7 @@ def test_indexing_at_every_step_costs_a_linear_backward_pass():
     [
         (lambda h, x: h + x, None, r"must return \(state, y\)"),
         (lambda h, x: (h[:1], x), None, r"has shape \(2,\), but step turns it into \(1,\)"),
-        (lambda h, x: (h, x), 0.0, "the state must be a tensor"),
+        (lambda h, x: (h, x), [0.0], "the state must be a tensor"),
         (lambda h, x: (h - ops.batch_mean(x), x), None, "can't sum over the batch"),
     ],
 )

@@ -7,7 +7,7 @@ import re
 import minidx as mx
 
 SAME = "ReLU Sigmoid Tanh SiLU GELU ELU Softplus Sine Cosine CReLU SCReLU Softmax ScalarScale"
-SAME += " Identity SELU Mish SoftClip"
+SAME += " Identity SELU Mish SoftClip ReLU6"
 SIZED = "Bias Diag Swish RMSNorm DyT LayerNorm Standardize Unstandardize"
 SIZE = re.compile(r"(?<![\w.])\d+(?![\w.])")
 
@@ -73,7 +73,7 @@ class NetWriter:
                 f"{cell}({last}, {new}, {pick([1, 2])}, bidirectional={both})",
                 f"MultiheadAttention({last}, {heads}, causal={both})",
                 f"TransformerEncoderLayer({last}, {heads}, {new})",
-                pick([f"PositionalEncoding({last})", "Last()", "Average()"]),
+                pick([f"PositionalEncoding({last})", "Last()", "Average()", "MeanPool()"]),
                 f"PiecewiseLinear({last}, width={new % 3 + 1})",
                 f"Conv1d({shape[0]}, {new}, 3, padding={pick(['same', 'causal'])!r}, dilation=2)",
             ]
@@ -145,6 +145,16 @@ class NetWriter:
             start = [f"mx.Input({shape}, {shape})", "mx.Add()"]
         elif way == 1:
             start, shape = [f"mx.Input(({2 * shape[0]},), ())", "mx.Select(2)"], shape[:1]
+        elif way == 2 and len(shape) == 2:
+            conv = self.rng.choice(["GCNConv", "SAGEConv", "GATConv"])
+            start = [
+                f"mx.Input({shape}, (2, 7))",
+                f"mx.{conv}({shape[1]}, {shape[1]})",
+                "mx.Pick(0)",
+            ]
+        elif way == 3 and len(shape) == 2:
+            decoder = f"mx.TransformerDecoderLayer({shape[1]}, 1, 3)"
+            start = [f"mx.Input({shape}, (5, {shape[1]}))", decoder]
         members = [*start, *self.layers(shape, count, depth)]
         if self.rng.random() < 0.2:
             members.append("mx.Fork(mx.Flatten(), mx.Fork(mx.Tanh(), mx.ScalarScale()))")

@@ -131,7 +131,7 @@ def test_divergence_names_the_step_and_keeps_the_weights_before_it(backend):
             stepped.step(X[row : row + 2], targets[row : row + 2])
     with pytest.raises(mx.DivergenceError, match="learning rate, 3, may be too high") as by_fit:
         fitted.fit(X, targets, epochs=100, batch_size=2, shuffle=False)
-    assert str(by_fit.value) == str(by_step.value)
+    assert str(by_fit.value).split("for row")[0] == str(by_step.value).split("for row")[0]
     assert f"step {stepped.steps} " in str(by_fit.value)
     assert stepped.steps > 5
     assert bits(fitted) == bits(stepped)
@@ -139,7 +139,8 @@ def test_divergence_names_the_step_and_keeps_the_weights_before_it(backend):
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [(1e30, "the learning rate is not the cause"), (1e11, "state overflow")]
+    ("size", "message"),
+    [(1e30, "finite weights. The first infinity arose"), (1e11, "state overflow")],
 )
 def test_divergence_from_huge_data(size, message):
     trainer = mx.Trainer(mx.Linear(4, 1).build(backend="numpy"), mx.MSE(), mx.Adam())

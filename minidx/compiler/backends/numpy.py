@@ -203,6 +203,18 @@ def tabulate(columns: Sequence[Tensor], clock: Mapping[str, Array | float]) -> l
     return [values[column] for column in columns]
 
 
+def reader(
+    arrays: Mapping[str, Array], batch: slice, step: int
+) -> Callable[[opset.Feed | Stored], Array]:
+    def read(op: opset.Feed | Stored) -> Array:
+        if isinstance(op, opset.Feed):
+            return np.asarray(arrays[op.name][arrays[ORDER][batch] if ORDER in arrays else batch])
+        arena = arrays[op.arena]
+        return op.slot.view(arena[step] if op.arena in (PER_STEP, REPORTED) else arena)
+
+    return read
+
+
 class _Interpreter:
     def __init__(self, program: Program, dtype: np.dtype[Any]) -> None:
         self._program, self._dtype = program, dtype
@@ -219,12 +231,7 @@ class _Interpreter:
             self._run_batch(arrays, rows, step + (first - start) // size)
 
     def _run_batch(self, arrays: dict[str, Array], batch: slice, step: int) -> None:
-        def read(op: opset.Feed | Stored) -> Array:
-            if isinstance(op, opset.Feed):
-                return arrays[op.name][arrays[ORDER][batch] if ORDER in arrays else batch]
-            arena = arrays[op.arena]
-            return op.slot.view(arena[step] if op.arena in (PER_STEP, REPORTED) else arena)
-
+        read = reader(arrays, batch, step)
         values = evaluate(self._nodes, read, batch.stop - batch.start, self._dtype)
         for name, node in self._program.results.items():
             arrays[name][batch] = values[node]
