@@ -41,7 +41,9 @@ WEIGHTS = np.arange(1.0, ROWS + 1)
 
 NETS = {
     "gru": mx.Input(STEPS, 2) >> mx.GRU(2, 3) >> mx.Linear(3, 1),
-    "bidirectional": mx.Input(3, 2) >> mx.RNN(2, 2, bidirectional=True) >> mx.Last(bidirectional=True),
+    "bidirectional": mx.Input(3, 2)
+    >> mx.RNN(2, 2, bidirectional=True)
+    >> mx.Last(bidirectional=True),
     "attention": mx.Input(3, 2) >> mx.MultiheadAttention(2, 1, dropout=0.2, causal=True),
     "causal_conv": mx.Sequential(
         mx.Input(2, STEPS), mx.Conv1d(2, 4, 3, padding="causal", dilation=2, groups=2), mx.Tanh()

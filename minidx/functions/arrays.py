@@ -197,25 +197,30 @@ def user_arrays(name: str, structure: Nested[object], value: object) -> dict[str
 def as_batch(spec: ArraySpec, values: object) -> tuple[Array, bool]:
     """The input with a leading axis for the rows, and whether it came as one sample."""
     array = as_numbers(spec.name, values)
-    if array.shape == spec.shape:
-        return array[None], True
-    if array.shape[1:] == spec.shape and array.ndim:
-        return array, False
-    if not array.size and array.ndim == 1:
+    if array.shape == (0,) and spec.shape:
         raise DataError(f"{spec.name} is empty")
-    batch = ", ".join(map(str, ("rows", *spec.shape)))
-    raise ShapeError(
-        f"{spec.name} has shape {array.shape}, but the net takes one sample of shape "
-        f"{spec.shape} or a batch of shape ({batch}){_rearranging(spec, array.shape[1:])}"
+    return (
+        (array[None], True) if is_one_sample(spec.name, spec.shape, array.shape) else (array, False)
     )
 
 
-def _rearranging(spec: ArraySpec, row: Shape) -> str:
+def is_one_sample(name: str, sample: Shape, shape: Shape) -> bool:
+    """Otherwise `shape` must be that of a batch."""
+    if shape == sample or (shape and shape[1:] == sample):
+        return len(shape) == len(sample)
+    batch = ", ".join(map(str, ("rows", *sample)))
+    raise ShapeError(
+        f"{name} has shape {shape}, but the net takes one sample of shape {sample} or a batch of "
+        f"shape ({batch}){_rearranging(name, sample, shape[1:])}"
+    )
+
+
+def _rearranging(name: str, sample: Shape, row: Shape) -> str:
     """A hint for a batch that only needs to be reshaped or transposed."""
-    if len(row) > 2 and (row[-1], *row[:-1]) == spec.shape:
-        return f"; channels come first, so pass np.moveaxis({spec.name}, -1, 1)"
-    if math.prod(row) == math.prod(spec.shape) and sorted(row) != sorted(spec.shape):
-        return f"; try {spec.name}.reshape{(-1, *spec.shape)}"
+    if len(row) > 2 and (row[-1], *row[:-1]) == sample:
+        return f"; channels come first, so pass np.moveaxis({name}, -1, 1)"
+    if math.prod(row) == math.prod(sample) and sorted(row) != sorted(sample):
+        return f"; try {name}.reshape{(-1, *sample)}"
     return ""
 
 

@@ -12,8 +12,9 @@ from typing import Any, Literal, NamedTuple
 from minidx.config import Config, cached_by_class, field_types, is_built_in
 from minidx.errors import ShapeError
 from minidx.layers import sizes
-from minidx.layers.sizes import Polynomial, filled, matched
+from minidx.layers.sizes import filled, matched
 from minidx.shapes import NestedShape, is_tuple, show, tuple_of
+from minidx.shapes.polynomials import Polynomial
 
 _OPERATORS: dict[object, Callable[[Polynomial, Polynomial], Polynomial]] = {
     sizes.Plus: operator.add,
@@ -80,7 +81,13 @@ def check_output(layer: Config, rule: Declared, given: NestedShape, traced: Nest
     """Raise if the traced shape differs from the declared one."""
     matched(rule.takes, given, values := dict(vars(layer)))
     if not ends_in(traced, declared := filled(rule.gives, values)):
-        raise ShapeError(
-            f"{layer!r} is declared to give shape {show(declared)} for {given}, but its forward "
-            f"gives {traced}; correct its base class, using mx.Plus and mx.Times for sizes"
-        )
+        advice = "; correct its base class, using mx.Plus and mx.Times for sizes"
+        raise wrong_output(layer, declared, given, traced, advice=advice)
+
+
+def wrong_output(layer: object, *shapes: NestedShape | None, advice: str = "") -> ShapeError:
+    declared, given, found = map(show, shapes)
+    return ShapeError(
+        f"{layer!r} is declared to give shape {declared} for {given}, but its forward "
+        f"gives {found}{advice}"
+    )

@@ -25,7 +25,7 @@ from minidx.config import Config, is_built_in
 from minidx.config.rules import COUNT, MOST_AXES, SHAPE, Rule
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import Gradients
-from minidx.layers.annotations import Declared, check_output, declared_by
+from minidx.layers.annotations import Declared, check_output, declared_by, wrong_output
 from minidx.layers.gradient_types import check_gradient_type
 from minidx.layers.mismatch import clash, given_member, mismatch
 from minidx.layers.padding import warn_of_sequence_mistakes
@@ -111,7 +111,7 @@ class AnyLayer(Config, Link, abstract=True):
         if "output_shape" in vars(cls) and "_takes_tuples" not in vars(cls):
             cls._takes_tuples = not is_built_in(cls)
 
-    def forward(self, x: Any, scope: Scope) -> Output:
+    def forward(self, x: Any, scope: Scope, /) -> Output:
         """Compute the layer's output with `minidx.ops`. Every layer must define this method.
 
         It runs when the net is traced, not once for each batch, so `x` holds no numbers.
@@ -226,14 +226,12 @@ class AnyLayer(Config, Link, abstract=True):
         return output
 
     def _trace(self, x: Value, scope: Scope) -> tuple[Value, Structure]:
-        if isinstance(x, tuple):
-            self._shape_after(shape_of(x))  # raise ShapeError before forward crashes on a tuple
+        # A rule explains a misfit better than ops do, and `forward` may crash on a tuple.
+        if isinstance(x, tuple) or (is_built_in(type(self)) and not self._parts()):
+            self._shape_after(shape_of(x))
         output = self._checked_forward(x, scope)
         if shape_of(output) != (declared := self.output_shape(shape_of(x))):
-            raise ShapeError(
-                f"{self!r} is declared to give shape {declared} for {shape_of(x)}, "
-                f"but its forward gives {shape_of(output)}"
-            )
+            raise wrong_output(self, declared, shape_of(x), shape_of(output))
         members = scope._members
         structure = members[0] if len(members) == 1 and not self._always_tuple else (*members,)
         if not scope._is_repeat:

@@ -43,7 +43,7 @@ class Linear(Layer[tuple[I], tuple[O], LinearGrads[O, I]], Generic[I, O]):
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         weight = initial.weight(scope, (self.out_features, self.in_features), self.init)
-        return ops.linear(x, weight) + initial.bias_for(scope, weight, self.init)
+        return ops.linear(x, weight) + initial.bias_for(scope, weight, self.init, self.out_features)
 
 
 class Dense(Layer[tuple[I], tuple[O], ArrayGrads[tuple[O, I]]], Generic[I, O]):

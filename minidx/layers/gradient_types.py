@@ -19,6 +19,10 @@ from minidx.layers.annotations import Declared, ends_in, pattern_of
 from minidx.layers.scope import Structure
 from minidx.layers.sizes import filled
 
+WRONG_TYPE = (
+    "the gradient type in the base of {} is not that of the parameters which its forward declares"
+)
+
 
 def marker_of(structure: Structure) -> type[ClassMarker] | None:
     return None if isinstance(structure, tuple) else MARKERS.get(structure.grad_class)
@@ -69,7 +73,6 @@ def check_gradient_type(layer: Config, rule: Declared, structure: Structure) -> 
             if is_size_variable(hint)
         }
         warnings.warn(
-            f"the gradient type in the base of {type(layer).__name__} is not that of the "
-            f"parameters which its forward declares; write {_annotation(structure, names)}",
+            f"{WRONG_TYPE.format(type(layer).__name__)}; write {_annotation(structure, names)}",
             stacklevel=2,
         )

@@ -9,6 +9,7 @@ from minidx.layers.scope import Initial, Scope
 from minidx.shapes import Shape, Size
 
 N = TypeVar("N", bound=Size)
+S = TypeVar("S", bound=Shape)
 
 BiasGrads: TypeAlias = ClassWrapper[ArrayGrads[tuple[N]], ClassBias]
 
@@ -20,7 +21,7 @@ def uniform(bound: float) -> Initial:
     return lambda rng, shape: rng.uniform(-bound, bound, shape)
 
 
-def weight(scope: Scope, shape: Shape, init: Init) -> Tensor:
+def weight(scope: Scope, shape: S, init: Init) -> Tensor[S]:
     """Declare a matrix or filter of shape `(outputs, inputs, *kernel)`."""
     fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
     squared_bound = {"default": 1 / fan_in, "glorot": 6 / (fan_in + fan_out), "he": 6 / fan_in}
@@ -28,14 +29,14 @@ def weight(scope: Scope, shape: Shape, init: Init) -> Tensor:
     return scope.parameter("weight", shape, initial)
 
 
-def bias_for(scope: Scope, matrix: Tensor, init: Init, size: int | None = None) -> Tensor:
+def bias_for(scope: Scope, matrix: Tensor, init: Init, size: N) -> Tensor[tuple[N]]:
     initial = uniform(1 / math.sqrt(math.prod(matrix.shape[1:]))) if init == "default" else 0.0
-    return scope.parameter("bias", (size or matrix.shape[0],), initial, GradClass.BIAS)
+    return scope.parameter("bias", (size,), initial, GradClass.BIAS)
 
 
-def zero_bias(scope: Scope, size: int) -> Tensor:
+def zero_bias(scope: Scope, size: N) -> Tensor[tuple[N]]:
     return scope.parameter("bias", (size,), 0.0, GradClass.BIAS)
 
 
-def gain(scope: Scope, size: int) -> Tensor:
+def gain(scope: Scope, size: N) -> Tensor[tuple[N]]:
     return scope.parameter("weight", (size,), 1.0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias, overload
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,9 +18,10 @@ from minidx.compiler.graph.program import feed, stored
 from minidx.compiler.graph.scans import for_each_step
 from minidx.compiler.graph.tensor import Tensor, Value, as_tensor
 from minidx.compiler.storage import Slot
-from minidx.config.rules import SHAPE
+from minidx.config.rules import SHAPE, plain
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
+from minidx.layers.mismatch import MismatchError
 from minidx.shapes import NestedShape, Shape
 from minidx.shapes.nested import leaves, map_leaves, shape_of
 
@@ -303,7 +304,10 @@ class Scope:
                 output, structure = layer._trace(x, inner)
         except ShapeError as error:
             place = f"layer {path}, {layer!r}," if path else repr(layer)
-            error._layer = error._layer or f"{place} fails on shape {shape_of(x)}: "
+            where = f"{place} fails on shape {shape_of(x)}: "
+            if isinstance(error, MismatchError):  # it names the layer itself
+                where = f"layer {path}: " if path else ""
+            error._layer = error._layer or where
             raise
         if not is_again or trace.declarations == declarations:
             self._members.append(structure)
@@ -342,7 +346,7 @@ class Scope:
             raise ConfigError("a safetensors file keeps the name '__metadata__' for itself")
         name, slots = self._prefix + name, self._trace.slots
         SHAPE.check(f"the shape of {name!r}", shape)
-        shape, natural = tuple(map(int, shape)), class_by_rank(len(shape))
+        shape, natural = cast(Shape, plain(tuple(shape))), class_by_rank(len(shape))
         grad_class = grad_class or (natural if arena == PARAMS else GradClass.OTHER)
         if arena == PARAMS and grad_class not in (natural, GradClass.BIAS, GradClass.ACTIVATION):
             raise ConfigError(f"{name!r} has rank {len(shape)}, so it can't be {grad_class!r}")

@@ -44,7 +44,9 @@ class SparseLinear(Layer[tuple[K], tuple[O], LinearGrads[O, I]], Generic[I, O, K
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         weight = initial.weight(scope, (self.out_features, self.in_features), self.init)
-        return ops.sparse_linear(x, weight) + initial.bias_for(scope, weight, self.init)
+        return ops.sparse_linear(x, weight) + initial.bias_for(
+            scope, weight, self.init, self.out_features
+        )
 
 
 class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O]):

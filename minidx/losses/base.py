@@ -81,7 +81,7 @@ class Loss(Config, abstract=True):
         if "forward" in vars(cls) and "_takes_tuples" not in vars(cls):
             cls._takes_tuples = not is_built_in(cls)
 
-    def forward(self, output: Any, target: Any) -> Tensor:
+    def forward(self, output: Any, target: Any, /) -> Tensor:
         """Compute the loss of one row with `minidx.ops`. Every loss must define this method.
 
         Args:

@@ -20,13 +20,13 @@ from minidx.compiler.graph.tensor import (
     topological,
 )
 from minidx.errors import ConfigError, ShapeError
-from minidx.functions.arrays import ArraySpec, as_numbers, user_arrays
+from minidx.functions.arrays import as_numbers, user_arrays
 from minidx.gradients import Gradients, tensors_of
 from minidx.models.engine import Engine
 from minidx.models.traced import INPUT, Pass
 from minidx.ops.products import bounded, selected_from
-from minidx.shapes import NestedShape
-from minidx.shapes.nested import leaves, nested_as, shape_of
+from minidx.shapes import NestedShape, differ
+from minidx.shapes.nested import array_shapes, leaves, nested_as, shape_of
 
 
 def as_tensors(name: str, shape: NestedShape, value: object) -> Value:
@@ -36,18 +36,19 @@ def as_tensors(name: str, shape: NestedShape, value: object) -> Value:
     return nested_as(shape, tensors)
 
 
-def _stacked(specs: Sequence[ArraySpec], inputs: Sequence[Tensor]) -> int:
+def stacked_samples(takes: NestedShape, x: Value) -> int:
     """How many samples each row has on a first axis, or 0 if it has no such axis."""
-    for spec, x in zip(specs, inputs, strict=True):
-        if spec.shape not in (x.shape, x.shape[1:]):
+    counts: list[int] = []
+    for (name, shape), own in zip(array_shapes(INPUT, takes).items(), leaves(x), strict=True):
+        if shape not in (own.shape, own.shape[1:]):
             raise ShapeError(
-                f"{spec.name} has shape {x.shape} in each row, but the net takes one sample of "
-                f"shape {spec.shape}, or several on a first axis"
+                f"{name} has shape {own.shape} in each row, but the net takes one sample of "
+                f"shape {shape}, or several on a first axis"
             )
-    counts = {x.shape[0] for spec, x in zip(specs, inputs, strict=True) if x.shape != spec.shape}
-    if len(counts) > 1:
-        raise ShapeError(f"the members of x hold different numbers of samples: {sorted(counts)}")
-    return max(counts, default=0)
+        counts += own.shape[: len(own.shape) - len(shape)]
+    if differ(counts):
+        raise ShapeError(f"the members of x hold different numbers of samples: {counts}")
+    return counts[0] if counts else 0
 
 
 def call(
@@ -70,8 +71,8 @@ def call(
         engine.check_statistics()
         unset = engine.unset_statistic
         tracer.assumptions[unset] = lambda: not unset()
-    inputs = leaves(as_tensors(INPUT, engine.traced.input_shape, x))
-    count, faults = _stacked(engine.signature.inputs, inputs), []
+    value = as_tensors(INPUT, takes := engine.traced.input_shape, x)
+    inputs, count, faults = leaves(value), stacked_samples(takes, value), []
     if (
         engine.columns
         and (source := selected_from(inputs[0])) is not None

@@ -22,7 +22,7 @@ from minidx.losses.base import Loss, Target, Targets
 from minidx.models.engine import Engine
 from minidx.models.objective import SAMPLE_WEIGHT, TARGET, Objective
 from minidx.models.traced import INPUT
-from minidx.shapes import Array, NestedShape
+from minidx.shapes import Array, NestedShape, Shape
 from minidx.shapes.nested import Nested, leaves, map_leaves
 
 LIGHT, HEAVY = 1e-18, 1e18
@@ -119,19 +119,25 @@ def with_targets(
 def with_array_like(rows: Rows, output: ArraySpec, values: object) -> Rows:
     array = as_numbers(output.name, values)
     wanted = output.shape if rows.is_single else (len(rows), *output.shape)
-    if array.shape != wanted and (*array.shape, 1) != wanted:
-        raise ShapeError(f"{output.name} has shape {array.shape}, but the output has {wanted}")
+    check_like_output(output.name, array.shape, wanted)
     return rows.with_array(output, array.reshape(len(rows), *output.shape))
+
+
+def check_like_output(name: str, shape: Shape, wanted: Shape) -> None:
+    if wanted not in (shape, (*shape, 1)):
+        raise ShapeError(f"{name} has shape {shape}, but the output has {wanted}")
+
+
+def check_length(name: str, shape: Shape, rows: int) -> None:
+    if shape[:1] != (rows,):
+        found = f"{shape[0]} rows" if shape else "one number"
+        raise DataError(f"x has {rows} rows but {name} has {found}; they must be equally long")
 
 
 def _same_length(name: str, values: object, inputs: Rows) -> Array:
     array = as_numbers(name, values)
     array = array[None] if inputs.is_single else array
-    if array.shape[:1] != (len(inputs),):
-        found = f"{len(array)} rows" if array.ndim else "one number"
-        raise DataError(
-            f"x has {len(inputs)} rows but {name} has {found}; they must be equally long"
-        )
+    check_length(name, array.shape, len(inputs))
     return array
 
 

@@ -40,6 +40,7 @@ Net: TypeAlias = Callable[[Any], Any]
 
 Tensors: TypeAlias = Tensor | tuple["Tensors", ...]
 
+_Source: TypeAlias = Literal["input", "params"]
 _Sample: TypeAlias = tuple[Array, Callable[[], object], Callable[[], Any]]
 
 _tracing = tracer.active.get
@@ -155,15 +156,29 @@ class Model(Generic[In, Out, G]):
         call = Call(traced, {INPUT: x}, 1, is_single=True)
         return x[0, ...], partial(call.run, 0, 1, 0), call.results
 
-    def loss_and_grads(
+    @overload
+    def loss_and_grads(  # type: ignore[overload-overlap]
         self,
         x: Data,
         y: Data,
         loss: Loss,
         *,
-        sample_weight: ArrayLike | None = None,
-        seed: int | None = None,
-    ) -> tuple[float, G]:
+        sample_weight: ArrayLike | None = ...,
+        seed: int | None = ...,
+    ) -> tuple[float, G]: ...
+    @overload
+    def loss_and_grads(
+        self,
+        x: Tensors,
+        y: Tensors,
+        loss: Loss,
+        *,
+        sample_weight: Tensor | None = ...,
+        seed: int | None = ...,
+    ) -> tuple[Tensor, G]: ...
+    def loss_and_grads(
+        self, x: Any, y: Any, loss: Loss, *, sample_weight: Any = None, seed: int | None = None
+    ) -> tuple[Any, G]:
         """Compute the mean loss of a batch and its gradients, in training mode.
 
         The model is not changed. Pass the gradients to `Trainer.apply` to update it.
@@ -186,14 +201,17 @@ class Model(Generic[In, Out, G]):
         value, _, grads = self._loss_and_grads.call(x, y, sample_weight, loss, keys)
         return value, grads
 
+    @overload
+    def backprop(  # type: ignore[overload-overlap]
+        self, x: Data, output_grads: Data, *, training: bool = ..., seed: int | None = ...
+    ) -> tuple[FloatArray, G]: ...
+    @overload
     def backprop(
-        self,
-        x: Data,
-        output_grads: Data,
-        *,
-        training: bool = False,
-        seed: int | None = None,
-    ) -> tuple[FloatArray, G]:
+        self, x: Tensors, output_grads: Tensors, *, training: bool = ..., seed: int | None = ...
+    ) -> tuple[Tensor, G]: ...
+    def backprop(
+        self, x: Any, output_grads: Any, *, training: bool = False, seed: int | None = None
+    ) -> tuple[Any, G]:
         """Backpropagate a gradient from the output to the input and the parameters.
 
         This is the vector-Jacobian product: the gradient of `sum(model(x) * output_grads)`. Use it
@@ -278,7 +296,11 @@ class Model(Generic[In, Out, G]):
         engine = replace(engine, traced=traced, columns=columns, attachments={})
         return Model(engine, (methodcaller("derive", f, input), self))
 
-    def jacobian(self, x: Data, wrt: Literal["input", "params"] = "input") -> FloatArray:
+    @overload
+    def jacobian(self, x: Data, wrt: _Source = ...) -> FloatArray: ...  # type: ignore[overload-overlap]
+    @overload
+    def jacobian(self, x: Tensors, wrt: _Source = ...) -> Tensor: ...
+    def jacobian(self, x: Any, wrt: _Source = "input") -> Any:
         """Compute the Jacobian of the output for each sample, in inference mode.
 
         Args:
@@ -292,9 +314,7 @@ class Model(Generic[In, Out, G]):
             inputs give a tuple over the inputs inside that.
         """
         one_of("input", "params").check("wrt", wrt)
-        return cast(
-            FloatArray, self._engine.function(passes.jacobian, passes.read_jacobian).call(x, wrt)
-        )
+        return self._engine.function(passes.jacobian, passes.read_jacobian).call(x, wrt)
 
     def intermediates(
         self, x: Data, *, training: bool = False, seed: int | None = None

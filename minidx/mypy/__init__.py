@@ -19,6 +19,7 @@ from mypy.plugin import (
     FunctionContext,
     FunctionSigContext,
     MethodContext,
+    MethodSigContext,
     Plugin,
     ReportConfigContext,
 )
@@ -27,18 +28,20 @@ from mypy.types import FunctionLike, Type
 import minidx
 from minidx.errors import MinidxError
 from minidx.models.stream import Stream
-from minidx.mypy import arithmetic, data, derived, models, nets
+from minidx.mypy import arithmetic, data, derived, models, nets, tensors
 from minidx.mypy.reading import ANY_LAYER, INPUT, full_name
 from minidx.mypy.symbols import PLUS, TIMES, has_arithmetic
-from minidx.mypy.unknowns import Undecided
+from minidx.shapes.unknowns import Undecided
+from minidx.training.compiled import CompiledFunction
 
-_Call = TypeVar("_Call", FunctionContext, MethodContext)
+_Call = TypeVar("_Call", FunctionContext, MethodContext, AttributeContext)
 
 _FLAG = "MINIDX_PLUGIN"
 """Hides the overloads of `>>`, which are slow on long chains and reject what they can't prove."""
 
 _MODEL, _TRAINER = full_name(minidx.Model), full_name(minidx.Trainer)
 _SHAPES = (f"{_MODEL}.input_shape", f"{_MODEL}.output_shape")
+_ON_TENSORS = ("minidx.ops.", f"{full_name(minidx.Tensor)}.", f"{full_name(minidx.Scope)}.")
 _LOADERS = {full_name(minidx.load), full_name(minidx.from_json)}
 _METHODS: dict[str, Callable[[MethodContext], Type]] = {
     f"{_TRAINER}.load": models.load_hook,
@@ -48,6 +51,8 @@ _METHODS: dict[str, Callable[[MethodContext], Type]] = {
     f"{_MODEL}.jacobian": derived.jacobian_hook,
     f"{_MODEL}.stream": derived.stream_hook,
     f"{full_name(Stream)}.__call__": derived.stream_call_hook,
+    f"{full_name(CompiledFunction)}.__call__": tensors.compiled_call_hook,
+    f"{full_name(CompiledFunction)}.fit": tensors.compiled_call_hook,
 }
 
 
@@ -61,12 +66,14 @@ def _or_default(hook: Callable[[_Call], Type]) -> Callable[[_Call], Type]:
     def guarded(ctx: _Call) -> Type:
         try:
             return hook(ctx)
-        except (Undecided, MinidxError):
-            return ctx.default_return_type
-        except Exception:
-            if os.environ.get("MINIDX_PLUGIN_RAISES"):
+        except Exception as error:
+            if os.environ.get("MINIDX_PLUGIN_RAISES") and not isinstance(
+                error, Undecided | MinidxError
+            ):
                 raise
-            return ctx.default_return_type
+        return (
+            ctx.default_attr_type if isinstance(ctx, AttributeContext) else ctx.default_return_type
+        )
 
     return guarded
 
@@ -92,13 +99,18 @@ class _ShapePlugin(Plugin):
         symbol = self.lookup_fully_qualified(fullname) if "." in fullname else None
         return symbol.node if symbol and isinstance(symbol.node, TypeInfo) else None
 
-    def _has_arithmetic(self, fullname: str) -> bool:
+    def _function(self, fullname: str) -> Type | None:
         symbol = self.lookup_fully_qualified(fullname) if "." in fullname else None
-        if not symbol or not isinstance(node := symbol.node, FuncDef):
-            return False
-        if node.type not in self._arithmetic:
-            self._arithmetic[node.type] = has_arithmetic(node.type)
-        return self._arithmetic[node.type]
+        return symbol.node.type if symbol and isinstance(symbol.node, FuncDef) else None
+
+    def _has_arithmetic(self, fullname: str) -> bool:
+        if (signature := self._function(fullname)) not in self._arithmetic:
+            self._arithmetic[signature] = has_arithmetic(signature)
+        return self._arithmetic[signature]
+
+    def _may_state_shapes(self, fullname: str) -> bool:
+        """A nested function has no full name to look up."""
+        return "." not in fullname or tensors.states_shapes(self._function(fullname))
 
     def _is_layer_class(self, fullname: str) -> bool:
         return fullname == INPUT or bool((c := self._class(fullname)) and c.has_base(ANY_LAYER))
@@ -113,9 +125,16 @@ class _ShapePlugin(Plugin):
     def get_function_signature_hook(
         self, fullname: str
     ) -> Callable[[FunctionSigContext], FunctionLike] | None:
+        if self._may_state_shapes(fullname):
+            return tensors.signature_hook
         if self._has_arithmetic(fullname):
             return arithmetic.loosen_signature
         return nets.constructor_signature if self._is_layer_class(fullname) else None
+
+    def get_method_signature_hook(
+        self, fullname: str
+    ) -> Callable[[MethodSigContext], FunctionLike] | None:
+        return tensors.signature_hook if self._may_state_shapes(fullname) else None
 
     def get_type_analyze_hook(self, fullname: str) -> Callable[[AnalyzeTypeContext], Type] | None:
         return (
@@ -125,6 +144,8 @@ class _ShapePlugin(Plugin):
         )
 
     def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
+        if fullname.startswith(_ON_TENSORS) or self._may_state_shapes(fullname):
+            return _or_default(tensors.body_hook)
         if fullname in _LOADERS:
             return _or_default(models.load_hook)
         if fullname == full_name(minidx.ensemble):
@@ -136,6 +157,8 @@ class _ShapePlugin(Plugin):
         return _or_default(nets.constructor_hook) if self._is_layer_class(fullname) else None
 
     def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
+        if fullname.startswith(_ON_TENSORS) or self._may_state_shapes(fullname):
+            return _or_default(tensors.body_hook)
         if fullname in _METHODS:
             return _or_default(_METHODS[fullname])
         if fullname.rpartition(".")[0] in (_MODEL, _TRAINER):
@@ -147,7 +170,7 @@ class _ShapePlugin(Plugin):
     def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
         if fullname in _SHAPES:
             return functools.partial(models.shape_hook, _SHAPES.index(fullname))
-        return None
+        return _or_default(tensors.attribute_hook) if fullname.startswith(_ON_TENSORS) else None
 
 
 def plugin(version: str) -> type[Plugin]:

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import ast
+from typing import Any
 
 from mypy import nodes
 from mypy.checker import TypeChecker
 from mypy.nodes import CallExpr, Expression, MemberExpr, RefExpr, Var
-from mypy.types import Type
+from mypy.types import TupleType, Type, get_proper_type, is_named_instance
 
+from minidx.compiler.graph.tensor import zeros
+from minidx.errors import ShapeError
+from minidx.models.model import Model
 from minidx.mypy.notes import note_on
-from minidx.mypy.reading import arguments_as, instance_of, shape_of
+from minidx.mypy.reading import ANY, arguments_as, full_name, instance_of, shape_of
 from minidx.mypy.sketches import agreed
 from minidx.mypy.syntax import bindings, fold, name_of
 from minidx.shapes import PartialShape
+from minidx.shapes.symbols import with_symbols
+from minidx.shapes.unknowns import Undecided, explore, only_sizes
 
 NDARRAY = "numpy.ndarray"
+_UNKNOWN_KEY = object()
 
 # NumPy's types have no sizes, so they are read from the call: the keyword and position of `shape`.
 _SHAPE_ARGUMENT = {
@@ -27,21 +34,68 @@ _SHAPE_ARGUMENT = {
 
 def shapes_of_array(expr: Expression, typ: Type, api: TypeChecker) -> tuple[PartialShape, ...]:
     """The shapes that an array may have. Empty if nothing is known."""
-    if note := note_on(typ, expr, api):
+    if is_named_instance(typ, NDARRAY) and (note := note_on(typ, expr, api)):
         return tuple(ast.literal_eval(note))
     shape = (
-        _literal_shape(expr, api) or _constructed_shape(expr, api) or _annotated_shape(expr, typ)
+        _literal_shape(expr, api)
+        or _constructed_shape(expr, api)
+        or _annotated_shape(expr, typ, api)
+        or _sliced_shape(expr, api)
     )
     return (shape,) if shape else ()
 
 
-def _annotated_shape(expr: Expression, typ: Type) -> PartialShape | None:
+def _sliced_shape(expr: Expression, api: TypeChecker) -> PartialShape | None:
+    """The shape of an array of known shape, indexed by constants."""
+    *_, expr = bindings(api).origins(expr)
+    if not isinstance(expr, nodes.IndexExpr) or isinstance(
+        expr.base, nodes.ListExpr | nodes.TupleExpr
+    ):
+        return None
+    known = getattr(getattr(expr.base, "node", None), "type", None)
+    shapes = shapes_of_array(expr.base, known or api.lookup_type_or_none(expr.base) or ANY, api)
+    parts = expr.index.items if isinstance(expr.index, nodes.TupleExpr) else [expr.index]
+    if len(shapes) != 1 or (key := tuple(_key(part, api) for part in parts)).count(_UNKNOWN_KEY):
+        return None
+    shape = with_symbols(shapes[0])
+    try:
+        with only_sizes():
+            found = explore(lambda: zeros(shape)[key].shape)
+    except (ShapeError, Undecided):
+        return None
+    return agreed(tuple(n if type(n) is int else None for n in each) for each in found)
+
+
+def _key(part: Expression, api: TypeChecker) -> Any:
+    if isinstance(part, nodes.SliceExpr):
+        ends = [end and fold(end, api) for end in (part.begin_index, part.end_index, part.stride)]
+        return slice(*ends) if all(isinstance(n, int | None) for n in ends) else _UNKNOWN_KEY
+    if isinstance(part, nodes.EllipsisExpr):
+        return ...
+    return index if type(index := fold(part, api)) is int or index is None else _UNKNOWN_KEY
+
+
+def _is_output(expr: Expression, api: TypeChecker) -> bool:
+    """Whether `expr` is a member of a model's output, whose type the plugin has written."""
+    *_, expr = bindings(api).origins(expr)
+    if isinstance(expr, nodes.IndexExpr):
+        base = getattr(getattr(expr.base, "node", None), "type", None)
+        is_tuple = isinstance(
+            get_proper_type(base or api.lookup_type_or_none(expr.base)), TupleType
+        )
+        return is_tuple and _is_output(expr.base, api)
+    call = bindings(api).unpacked_from(expr) or expr
+    model = isinstance(call, CallExpr) and getattr(getattr(call.callee, "node", None), "type", None)
+    return bool(model and is_named_instance(model, full_name(Model)))
+
+
+def _annotated_shape(expr: Expression, typ: Type, api: TypeChecker) -> PartialShape | None:
     """Only a user's annotation counts, since NumPy's stubs give `x.T` the shape of `x`."""
     source = expr.callee if isinstance(expr, CallExpr) else expr
     node = source.node if isinstance(source, RefExpr) else None
     if isinstance(node, Var) and node.type and not node.is_inferred:
         typ = node.type
-    elif not isinstance(node, nodes.FuncDef) or _is_numpy(source):
+    elif not _is_output(expr, api) and (not isinstance(node, nodes.FuncDef) or _is_numpy(source)):
         return None
     declared = arguments_as(NDARRAY, instance_of(typ))
     return shape_of(declared[0]) if declared else None

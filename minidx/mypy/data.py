@@ -18,30 +18,37 @@ from mypy.types import TupleType, Type, get_proper_type, is_named_instance
 from minidx.compiler.graph.tensor import Tensor
 from minidx.config import REGISTRY
 from minidx.errors import DataError, ShapeError
-from minidx.functions.arrays import ArraySpec, as_batch, user_arrays
-from minidx.functions.rows import Rows
+from minidx.functions.arrays import is_one_sample, user_arrays
 from minidx.losses import Loss
 from minidx.losses.base import Target
-from minidx.models.dataset import with_array_like, with_targets
+from minidx.models.dataset import check_length, check_like_output
 from minidx.models.model import Model
 from minidx.models.objective import TARGET
 from minidx.models.passes import OUTPUT_GRADS
 from minidx.models.traced import INPUT
-from minidx.mypy import writing
+from minidx.mypy import tensors, writing
 from minidx.mypy.arrays import NDARRAY, shapes_of_array
 from minidx.mypy.calls import SHAPE, Argument, Call, argument, receiver
 from minidx.mypy.models import Known
 from minidx.mypy.notes import note_on, with_note
-from minidx.mypy.reading import ANY, arguments_as, axes, full_name, instance_of, is_ours, shape_of
+from minidx.mypy.reading import (
+    ANY,
+    arguments_as,
+    axes,
+    definer,
+    full_name,
+    instance_of,
+    is_ours,
+    shape_of,
+)
 from minidx.mypy.sketches import has_unknown
+from minidx.mypy.stand_ins import StatedLoss
 from minidx.mypy.syntax import bindings, fold
-from minidx.shapes import Array, NestedShape, PartialShape, Shape, is_known, is_tuple
+from minidx.shapes import NestedShape, PartialShape, Shape, is_known, is_tuple
 from minidx.shapes.nested import Nested, T, array_shapes, nested_as
+from minidx.shapes.symbols import with_symbols
+from minidx.shapes.unknowns import explore
 
-_FLOAT = np.dtype(np.float32)
-_UNKNOWN_SIZE = 104_729
-"""A placeholder for an unknown size in the run-time checks. Messages show it as "?"."""
-_MAX_SCANNED = 1 << 27
 _ANY_ROWS: list[PartialShape] = [(), (None,)]
 
 
@@ -58,17 +65,26 @@ def _loss_call(expr: nodes.Expression, api: TypeChecker) -> object:
     return ... if has_unknown(tuple(values)) else [info.name, args, keywords]
 
 
-def _loss(ctx: Call) -> str | None:
-    given = argument(ctx, "loss")
-    found = given and _loss_call(given[0], cast(TypeChecker, ctx.api))
-    return repr(found) if isinstance(found, list) else None
+def _loss(ctx: Call, gives: NestedShape | None) -> str | None:
+    """Describe the call's loss. A user's own is run on the net's output, which checks it."""
+    if (given := argument(ctx, "loss")) is None:
+        return None
+    api, loss = cast(TypeChecker, ctx.api), instance_of(given[1])
+    if isinstance(found := _loss_call(given[0], api), list):
+        return repr(found)
+    ours = [c.fullname for c in loss.type.mro if c.fullname.startswith("minidx.")] if loss else []
+    if not loss or ours[:1] != [tensors.LOSS] or loss.type.fullname in ours or not is_known(gives):
+        return None
+    shape = tensors.check_loss(loss, gives, given[0], api)
+    has_labels = definer(loss, "target_classes") != tensors.LOSS
+    return None if shape is None or has_labels else repr(["", [loss.type.name, shape], {}])
 
 
 def _build_loss(described: Any) -> Any:
     if not isinstance(described, list):
         return described
     name, args, keywords = described
-    return REGISTRY[name](*map(_build_loss, args), **keywords)
+    return (REGISTRY[name] if name else StatedLoss)(*map(_build_loss, args), **keywords)
 
 
 def trainer_hook(ctx: FunctionContext) -> Type:
@@ -76,21 +92,9 @@ def trainer_hook(ctx: FunctionContext) -> Type:
     made = instance_of(ctx.default_return_type)
     if made is None:
         return ctx.default_return_type
-    return writing.result(made, _loss(ctx), ctx.context, cast(TypeChecker, ctx.api))
-
-
-def _dummy_array(shape: PartialShape) -> Array:
-    return np.broadcast_to(_FLOAT.type(0), [size or _UNKNOWN_SIZE for size in shape])
-
-
-def _filled(shape: PartialShape, like: PartialShape) -> PartialShape:
-    """`shape` with its unknown sizes taken from the last axes of `like`."""
-    others = ((None,) * len(shape) + like)[len(like) :]
-    return tuple(size or other for size, other in zip(shape, others, strict=True))
-
-
-def _spec(sample: PartialShape, name: str = INPUT) -> ArraySpec:
-    return ArraySpec.finite(name, _dummy_array(sample).shape, _FLOAT)
+    return writing.result(
+        made, _loss(ctx, shape_of(made.args[1])), ctx.context, cast(TypeChecker, ctx.api)
+    )
 
 
 @dataclass(frozen=True)
@@ -121,10 +125,7 @@ class _Data:
         if takes is None or not shapes:
             return _ANY_ROWS
         checks = (
-            partial(
-                as_batch, _spec(_filled(takes, shape), name), _dummy_array(_filled(shape, takes))
-            )
-            for shape in shapes
+            partial(is_one_sample, name, with_symbols(takes), with_symbols(s)) for s in shapes
         )
         if self._fails(checks, x[0]):
             return []
@@ -135,7 +136,7 @@ class _Data:
         list is empty unless the value is a tuple literal."""
         expr, typ = value
         types = axes(typ)
-        found = _dummy_array(()) if is_named_instance(typ, NDARRAY) else types
+        found = np.zeros(()) if is_named_instance(typ, NDARRAY) else types
         check = partial(user_arrays, name, (0,) * count, found)
         if found is not None and self._fails([check], expr):
             return None
@@ -146,7 +147,9 @@ class _Data:
     def _check_targets(self, y: Argument, rows: list[PartialShape], gives: Shape) -> None:
         ctx, api = self.ctx, cast(TypeChecker, self.ctx.api)
         is_trainer = not is_named_instance(ctx.type, full_name(Model))
-        described = note_on(ctx.type, receiver(ctx.context), api) if is_trainer else _loss(ctx)
+        described = (
+            note_on(ctx.type, receiver(ctx.context), api) if is_trainer else _loss(ctx, gives)
+        )
         if not described:
             return
         loss = cast(Loss, _build_loss(ast.literal_eval(described)))
@@ -155,33 +158,33 @@ class _Data:
         except ShapeError:
             return  # the trainer's own line is at fault
 
-        def check(count: PartialShape, forms: list[Target], name: str, shape: PartialShape) -> None:
-            first = _filled(shape[:1], count or forms[0].shape[:1])
-            x = Rows.of([_spec((1,))], [_dummy_array((*_filled(count, first), 1))])
-            with_targets(x, name, _dummy_array((*first, *shape[1:])), forms, loss, gives, _FLOAT)
+        def check(count: Shape, forms: list[Target], name: str, shape: Shape) -> None:
+            shape = shape if count else (1, *shape)
+            if not has_unknown((*count, *shape[:1])):
+                check_length(name, shape, *count or (1,))
+            loss._form(name, shape, forms, gives)
 
-        for name, forms, member in self._arrays_in(y, allowed, TARGET):
-            shapes = shapes_of_array(*member, api)
-            if not any(None in s[1:] or _dummy_array(s).size > _MAX_SCANNED for s in shapes):
-                pairs = ((count, shape) for count in reversed(rows) for shape in shapes)
-                if self._fails((partial(check, c, forms, name, s) for c, s in pairs), member[0]):
-                    return
+        self._check_each(self._arrays_in(y, allowed, TARGET), rows, check)
 
     def check_output_grads(self, given: Argument, rows: list[PartialShape]) -> None:
-        def check(count: PartialShape, name: str, gives: Shape, shape: PartialShape) -> None:
-            shape = (
-                _filled(shape, (*count, *gives)) if len(shape) == len((*count, *gives)) else shape
-            )
-            x = Rows.of([_spec((1,))], [_dummy_array((*_filled(count, shape[:1]), 1))])
-            with_array_like(x, _spec(gives, name), _dummy_array(shape))
+        def check(count: Shape, gives: list[int], name: str, shape: Shape) -> None:
+            check_like_output(name, shape, (*count, *gives))
 
-        if not is_known(self.gives):
-            return
-        outputs = nested_as(self.gives, map(list, array_shapes("", self.gives).values()))
-        for name, gives, member in self._arrays_in(given, outputs, OUTPUT_GRADS):
+        if is_known(self.gives):
+            outputs = nested_as(self.gives, map(list, array_shapes("", self.gives).values()))
+            self._check_each(self._arrays_in(given, outputs, OUTPUT_GRADS), rows, check)
+
+    def _check_each(
+        self,
+        arrays: Iterable[tuple[str, T, Argument]],
+        rows: list[PartialShape],
+        check: Callable[[Shape, T, str, Shape], None],
+    ) -> None:
+        """Report the first array that fits none of the batch shapes in `rows`."""
+        for name, like, member in arrays:
             shapes = shapes_of_array(*member, cast(TypeChecker, self.ctx.api))
-            pairs = ((count, s) for count in reversed(rows) for s in shapes if None not in s[1:])
-            if self._fails((partial(check, c, name, tuple(gives), s) for c, s in pairs), member[0]):
+            pairs = ((with_symbols(n), with_symbols(s)) for n in reversed(rows) for s in shapes)
+            if self._fails((partial(check, n, like, name, s) for n, s in pairs), member[0]):
                 return
 
     def _arrays_in(
@@ -199,9 +202,9 @@ class _Data:
         errors = []
         for check in checks:
             try:
-                check()
+                explore(check)
             except (ShapeError, DataError) as error:
-                errors.append(str(error).replace(str(_UNKNOWN_SIZE), "?"))
+                errors.append(str(error))
             else:
                 return False
         if errors:
@@ -215,8 +218,8 @@ def data_hook(ctx: MethodContext) -> Type:
     x, y, validation = (argument(ctx, name) for name in ("x", "y", "validation"))
     is_call = ctx.callee_arg_names[:2] == ["x", "training"]
     is_backprop = "output_grads" in ctx.callee_arg_names
-    if is_named_instance(ctx.default_return_type, full_name(Tensor)):
-        return ctx.default_return_type  # the overload for compiled functions
+    if full_name(Tensor) in str(ctx.default_return_type)[:100]:
+        return tensors.body_hook(ctx)  # the overload for compiled functions
     # Without `y`, `fit` treats any iterable other than an array as chunks of data.
     if not (owner and x and (y or is_call or is_backprop or is_named_instance(x[1], NDARRAY))):
         return ctx.default_return_type

@@ -20,6 +20,7 @@ from minidx.mypy.arrays import shapes_of_array
 from minidx.mypy.calls import SHAPE, argument
 from minidx.mypy.models import Known
 from minidx.mypy.reading import ANY, arguments_as, full_name, instance_of, shape_of
+from minidx.mypy.signatures import TENSOR
 from minidx.mypy.sketches import agreed, from_text, has_unknown
 from minidx.mypy.syntax import bindings, fold
 from minidx.shapes import NestedShape, is_tuple
@@ -48,7 +49,7 @@ def _jacobian_shape(outputs: NestedShape | None, inputs: NestedShape | None) -> 
 
 def jacobian_hook(ctx: MethodContext) -> Type:
     api, model, x = cast(TypeChecker, ctx.api), instance_of(ctx.type), argument(ctx, "x")
-    if model is None or x is None:
+    if model is None or x is None or TENSOR in str(ctx.default_return_type):
         return ctx.default_return_type
     takes, gives = map(shape_of, model.args[:2])
     wrt = fold(given[0], api) if (given := argument(ctx, "wrt")) else "input"

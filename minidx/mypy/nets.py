@@ -22,7 +22,7 @@ from mypy.types import (
     get_proper_type,
 )
 
-from minidx.errors import ShapeError
+from minidx.errors import MinidxError, ShapeError
 from minidx.layers import base
 from minidx.layers.branching import Parallel
 from minidx.layers.mismatch import MismatchError
@@ -128,9 +128,10 @@ def constructor_hook(ctx: FunctionContext) -> Type:
     if call.is_complete or info.fullname == SEQUENTIAL:
         try:
             sketched = sketch(info.name, *call.args, **call.keywords)
-        except ShapeError as error:
+        except MinidxError as error:
             where = offending_argument(ctx.context, _position(error), call.members)
-            api.fail(str(error), where, code=SHAPE)
+            if isinstance(error, ShapeError) or not _has_error(ctx.context, api):
+                api.fail(str(error), where, code=SHAPE)
             if not info.has_type_var_tuple_type:
                 return erased(info)  # any of its sizes may be the wrong one
     if info.type_vars:
@@ -143,7 +144,15 @@ def constructor_hook(ctx: FunctionContext) -> Type:
     return writing.result(made, sketched.text if sketched else None, ctx.context, api)
 
 
-def _position(error: ShapeError) -> tuple[int | str, ...]:
+def _has_error(call: nodes.Context, api: TypeChecker) -> bool:
+    """Whether mypy has just rejected an argument by its type."""
+    if any(watcher.has_new_errors() for watcher in api.errors._watchers[-1:]):
+        return True
+    reported = api.errors.error_info_map.get(api.errors.file, [])[-1:]
+    return any(call.line <= found.line <= (call.end_line or call.line) for found in reported)
+
+
+def _position(error: MinidxError) -> tuple[int | str, ...]:
     return error.mismatch.layer.position if isinstance(error, MismatchError) else ()
 
 

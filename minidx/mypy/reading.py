@@ -28,12 +28,13 @@ from mypy.typevars import fill_typevars
 
 from minidx.config import REGISTRY
 from minidx.layers import base, sequential
-from minidx.layers.sizes import Polynomial
 from minidx.mypy.notes import note_on
 from minidx.mypy.sketches import Sketch, call_text, from_text, sketch
-from minidx.mypy.symbols import Symbol, polynomial_of, symbolic
+from minidx.mypy.symbols import polynomial_of
 from minidx.mypy.syntax import literal, name_of
 from minidx.shapes import NestedShape, tuple_of
+from minidx.shapes.polynomials import Polynomial
+from minidx.shapes.symbols import Symbol, symbolic
 
 
 def full_name(thing: Callable[..., object]) -> str:
@@ -70,6 +71,11 @@ def arguments_as(base_name: str, typ: Instance | None) -> tuple[Type, ...]:
     """The type arguments of `typ` seen as its base class; none if it has no such base."""
     info = typ and next((i for i in typ.type.mro if i.fullname == base_name), None)
     return map_instance_to_supertype(typ, info).args if typ and info else ()
+
+
+def definer(typ: Instance | None, method: str) -> str:
+    """The full name of the class that `typ` has a method from."""
+    return info.fullname if typ and (info := typ.type.get_containing_type_info(method)) else ""
 
 
 def axes(typ: Type) -> list[Type] | None:
@@ -146,6 +152,11 @@ def roles(info: nodes.TypeInfo) -> Roles:
     return found
 
 
+def has_plain_init(info: nodes.TypeInfo) -> bool:
+    """Whether the constructor's arguments are the fields."""
+    return all(init.plugin_generated for c in info.mro[:-1] if (init := c.names.get("__init__")))
+
+
 def _value(typ: Type) -> object:
     return size if isinstance(size := size_of(typ), Symbol) else literal(typ)
 
@@ -160,22 +171,18 @@ def sketch_of_type(
     if typ is None or not typ.type.has_base(ANY_LAYER):
         return sketch("Declared", f"`{name}`" if name else "?")
     info, fields = typ.type, fields_of(typ)
-    has_plain_init = all(
-        init.plugin_generated for cls in info.mro[:-1] if (init := cls.names.get("__init__"))
-    )
-    if is_ours(info) and has_plain_init:
+    if is_ours(info) and has_plain_init(info):
         values = {
             f.name: sketch_of_type(instance_of(f.type)) if is_layer(f.type) else _value(f.type)
             for f in fields
         }
         return sketch(info.name, **values)
     text = f"`{name}`" if name else f"{info.name}(...)"
-    if has_plain_init and not info.fullname.startswith("minidx."):
+    if has_plain_init(info) and not info.fullname.startswith("minidx."):
         known = {f.name: _value(f.type) for f in fields if f.is_required} | dict(given or {})
         required = [known.pop(f.name) for f in fields if f.is_required]
         text = call_text(info.name, required, known, repr).replace("...", "?")
-    rule = info.get_containing_type_info("output_shape")
-    rule_owner = rule.fullname if rule else ANY_LAYER
+    rule_owner = definer(typ, "output_shape")
     if rule_owner == full_name(base.SameShape):
         return sketch("Keeping", text)
     if not (declared := arguments_as(LAYER, typ)):
@@ -189,7 +196,12 @@ def sketch_of_type(
     held = roles(info).sizes
     names = {v.name: held.get(v.name, f"~{v.name}") for v in info.defn.type_vars}
     arguments = zip(info.defn.type_vars, typ.args, strict=False)
-    sizes = tuple((held[v.name], size_of(arg)) for v, arg in arguments if v.name in held)
+    symbols = {name: v for name, v in (given or {}).items() if isinstance(v, Symbol | int)}
+    sizes = tuple(
+        (held[v.name], size_of(arg) or symbols.get(held[v.name]))
+        for v, arg in arguments
+        if v.name in held
+    )
 
     def pattern(size: Type) -> Polynomial | None:
         return (found := polynomial_of(size)) and found.renamed(names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -14,11 +15,11 @@ from minidx.errors import ShapeError
 from minidx.layers.base import AnyLayer
 from minidx.layers.mismatch import MismatchError
 from minidx.layers.sequential import Input, Sequential
-from minidx.layers.sizes import Polynomial
 from minidx.mypy.stand_ins import ANY_TUPLE, Declared, Keeping, Uncertain, possible
-from minidx.mypy.symbols import Symbol
-from minidx.mypy.unknowns import Undecided, Unknown, choose, explore
 from minidx.shapes import NestedShape, is_tuple, tuple_of
+from minidx.shapes.polynomials import Polynomial
+from minidx.shapes.symbols import Symbol
+from minidx.shapes.unknowns import Undecided, Unknown, choose, explore
 
 C = TypeVar("C", bound=Config)
 
@@ -41,6 +42,12 @@ class Sketch:
 
     def __repr__(self) -> str:
         return self.text
+
+    def __rshift__(self, other: object) -> Sketch:
+        if isinstance(other, Sketch):
+            with suppress(ShapeError):  # which the hook on `>>` reports
+                return followed_by(self, other)
+        raise Undecided
 
     @property
     def is_certain(self) -> bool:
@@ -111,7 +118,7 @@ def call_text(
 def sketch(name: str, /, *args: object, **keywords: object) -> Sketch:
     """The built-in layer or stand-in `name`, from constants, `...` and other sketches.
 
-    Raises the run-time `ShapeError`, or `Undecided` if the call is wrong in some other way.
+    Raises the run-time error, or `Undecided` if the call may be wrong in some other way.
     """
     if name == "Sequential":
         members = cast(Sequence[Sketch], args)
@@ -128,7 +135,7 @@ def _sketch(
     if name == "Input":
         if ... in args and is_tuple(args):
             raise Undecided  # a whole member is unknown
-        explore(lambda: Input(*_unknown_as(1, args)))
+        Input(*_unknown_as(1, args))
         dims = _unknown_as(None, args)
         return Sketch(f"Sequential({text})", _unchecked(Sequential, Input._of(dims)), (dims,))
     cls: Any = _STAND_INS.get(name) or REGISTRY[name]
@@ -138,6 +145,8 @@ def _sketch(
     except TypeError as error:  # mypy reports the call itself
         raise Undecided from error
     is_uncertain = has_unknown((args, keywords))
+    if _is_certain(text):
+        layer.__post_init__()  # so that its `ConfigError` is reported too
     try:
         explore(layer._check if is_uncertain else layer.__post_init__)
     except ShapeError as error:

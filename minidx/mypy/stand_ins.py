@@ -1,13 +1,14 @@
-"""Layers that stand in for those which can't be built while type checking."""
+"""Layers and losses that stand in for those which can't be built while type checking."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from minidx.layers.base import AnyLayer, Layer, with_leading
 from minidx.layers.sizes import filled, matched, names_in
-from minidx.mypy.symbols import Symbol
-from minidx.mypy.unknowns import Undecided, choose, explore
+from minidx.losses import Loss
 from minidx.shapes import AnyShape, NestedShape, PartialShape, is_tuple
+from minidx.shapes.symbols import without_unknowns
+from minidx.shapes.unknowns import Undecided, choose, explore
 
 _StandIn: TypeAlias = Layer[AnyShape, AnyShape, Any]
 
@@ -28,18 +29,10 @@ ANY_TUPLE = _AnyTuple([(None,)])
 ANY_SHAPE: tuple[NestedShape, ...] = (*((None,) * rank for rank in range(1, 5)), ANY_TUPLE)
 
 
-def _without_unknowns(shape: NestedShape | None) -> NestedShape | None:
-    if shape is None or shape is ANY_TUPLE:
-        return shape
-    if is_tuple(shape):
-        return tuple(map(_without_unknowns, shape))
-    return tuple(size if isinstance(size, int | Symbol) else None for size in shape)
-
-
 def possible(rule: Callable[[], NestedShape | None]) -> tuple[NestedShape | None, ...]:
     """Every shape that `rule` can give, with `None` for the sizes that depend on an unknown."""
     try:
-        return explore(lambda: _without_unknowns(rule()))
+        return tuple(dict.fromkeys(explore(lambda: without_unknowns((rule(),))[0])))
     except Undecided:
         return ANY_SHAPE
 
@@ -118,6 +111,19 @@ class Keeping(_StandIn, abstract=True):
 
     def __repr__(self) -> str:
         return self.text
+
+
+class StatedLoss(Loss, abstract=True):
+    """A user's loss, known only by its name and the shape of its target."""
+
+    name: str
+    shape: NestedShape
+
+    def target_shape(self, output_shape: NestedShape) -> NestedShape:
+        return self.shape
+
+    def __repr__(self) -> str:
+        return f"`{self.name}`"
 
 
 def _has_unknown_member(shape: NestedShape | None) -> bool:

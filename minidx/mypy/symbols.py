@@ -1,11 +1,10 @@
-"""Symbolic sizes, such as `n`, `4 * n` and `Plus[N, M]`."""
+"""Sizes as mypy's types, such as `N`, `Literal[4]` and `Plus[N, M]`."""
 
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from mypy import nodes
 from mypy.checker import TypeChecker
@@ -24,79 +23,11 @@ from mypy.types import (
 )
 
 from minidx.layers import sizes
-from minidx.layers.sizes import Polynomial
-from minidx.mypy.unknowns import Unknown
+from minidx.shapes.polynomials import Polynomial
 
 PLUS, TIMES = (f"{sizes.__name__}.{name}" for name in ("Plus", "Times"))
 Named: TypeAlias = Callable[[str, list[Type]], Instance]
 """Makes an instance from the full name of its class, and its arguments."""
-
-
-class Symbol(Unknown):
-    """A polynomial in type variables, which are at least 1, and in `int` parameters, which may be
-    0. A parameter's name includes its line, as in `n@12`."""
-
-    def __init__(self, polynomial: Polynomial) -> None:
-        self.polynomial = polynomial
-
-    def _with(self, other: object, combine: Callable[[Polynomial, Polynomial], Polynomial]) -> Any:
-        if isinstance(other, Symbol | int):
-            given = other.polynomial if isinstance(other, Symbol) else Polynomial.of(other)
-            return symbolic(combine(self.polynomial, given))
-        return Unknown()
-
-    def __add__(self, other: object = None) -> Any:
-        return self._with(other, Polynomial.__add__)
-
-    def __mul__(self, other: object = None) -> Any:
-        return self._with(other, Polynomial.__mul__)
-
-    def __neg__(self, other: object = None) -> Any:
-        return self * -1
-
-    def __sub__(self, other: Any = None) -> Any:
-        return self + -other
-
-    def __rsub__(self, other: object = None) -> Any:
-        return -self + other
-
-    def __radd__(self, other: object = None) -> Any:
-        return self + other
-
-    def __rmul__(self, other: object = None) -> Any:
-        return self * other
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Symbol | int):
-            return isinstance(other, Unknown) and self._either()
-        if isinstance(difference := self - other, int):
-            return not difference
-        # A size is never 0, so neither is a variable that it is a multiple of.
-        factors = set.intersection(*(set(names) for names, _ in self.polynomial.terms))
-        terms = difference.polynomial.terms
-        has_one_sign = len({factor > 0 for _, factor in terms}) == 1
-        is_apart = any(all("@" not in n or n in factors for n in names) for names, _ in terms)
-        return not (has_one_sign and is_apart) and self._either()
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __bool__(self, other: object = None) -> bool:
-        return all(factor > 0 for _, factor in self.polynomial.terms) or self._either()
-
-    def __hash__(self) -> int:
-        return hash(self.polynomial)
-
-    def __repr__(self) -> str:
-        terms = (
-            " * ".join(([str(factor)] if factor != 1 or not names else []) + list(names))
-            for names, factor in self.polynomial.terms
-        )
-        return "`" + re.sub(r"@\d+", "", " + ".join(terms)).replace("+ -", "- ") + "`"
-
-
-def symbolic(polynomial: Polynomial) -> Symbol | int:
-    return Symbol(polynomial) if polynomial.variables else int(polynomial.at({}))
 
 
 def is_size_variable(typ: Type) -> bool:

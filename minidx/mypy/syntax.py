@@ -23,12 +23,13 @@ from mypy.types import (
     is_named_instance,
 )
 
-from minidx.layers.sizes import Polynomial
-from minidx.mypy.symbols import Symbol, polynomial_of
+from minidx.mypy.symbols import polynomial_of
+from minidx.shapes.polynomials import Polynomial
+from minidx.shapes.symbols import Symbol
 
 _BODIES = ("defs", "body", "bodies", "else_body", "handlers", "finally_body", "func", "impl")
 _KEYWORDS = {"builtins.True": True, "builtins.False": False, "builtins.None": None}
-_ARITHMETIC: dict[str, Callable[[Any, Any], object]] = {
+ARITHMETIC: dict[str, Callable[[Any, Any], object]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -123,6 +124,11 @@ class Bindings:
             return values[0]
         return None
 
+    def unpacked_from(self, expr: Expression) -> object:
+        """The one expression that the variable `expr` is ever bound to, or to a member of."""
+        values = self._values.get(expr.node, []) if isinstance(expr, NameExpr) else []
+        return values[0] if len(values) == 1 else None
+
     def origins(self, expr: Expression) -> Iterator[Expression]:
         """`expr`, then each expression that it is an alias of."""
         seen = [expr]
@@ -184,10 +190,10 @@ def fold(expr: Expression, api: TypeChecker, *, symbols: bool = False) -> object
                 return tuple(map(value, expr.items))
             case nodes.UnaryExpr(op="-"):
                 return _applied(operator.neg, value(expr.expr))
-            case nodes.OpExpr() if expr.op in _ARITHMETIC:
+            case nodes.OpExpr() if expr.op in ARITHMETIC:
                 left, right = value(expr.left), value(expr.right)
                 is_huge = expr.op in ("**", "<<") and isinstance(right, int) and right > 63
-                return ... if is_huge else _applied(_ARITHMETIC[expr.op], left, right)
+                return ... if is_huge else _applied(ARITHMETIC[expr.op], left, right)
             case nodes.CallExpr(callee=RefExpr(fullname=name)) if name in _FUNCTIONS:
                 if set(expr.arg_kinds) == {nodes.ARG_POS}:
                     return _applied(_FUNCTIONS[name], *map(value, expr.args))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from contextlib import suppress
 
 from mypy import nodes
 from mypy.checker import TypeChecker
@@ -22,7 +23,7 @@ from mypy.types import (
 from mypy.typevars import fill_typevars
 
 from minidx import gradients
-from minidx.compiler.graph.program import feed
+from minidx.compiler.graph.program import feeds
 from minidx.errors import ShapeError
 from minidx.layers.gradient_types import marker_of
 from minidx.layers.scope import Scope, Structure
@@ -42,7 +43,6 @@ from minidx.mypy.sketches import Sketch
 from minidx.mypy.symbols import (
     Simplifier,
     SizeTranslator,
-    Symbol,
     has_arithmetic,
     signatures_around,
     type_of,
@@ -50,9 +50,8 @@ from minidx.mypy.symbols import (
 )
 from minidx.mypy.syntax import bindings
 from minidx.shapes import NestedShape, is_tuple
-
-_PLACEHOLDERS = (1021, 65_521)
-"""Placeholder sizes for tracing an axis of unknown size. They are read back as unknown."""
+from minidx.shapes.symbols import Symbol, with_symbols
+from minidx.shapes.unknowns import Undecided, explore, only_sizes
 
 
 def instance(name: str, args: list[Type], api: TypeChecker) -> Instance:
@@ -73,18 +72,18 @@ def erased(info: nodes.TypeInfo) -> Instance:
     return typ
 
 
+def exact_size_type(size: object, api: TypeChecker) -> Type | None:
+    if not isinstance(size, Symbol):
+        return LiteralType(size, instance("builtins.int", [], api)) if type(size) is int else None
+    return type_of(size.polynomial, variables_in_scope(api), functools.partial(instance, api=api))
+
+
 def size_type(size: object, api: TypeChecker) -> Type | None:
     """The type of a size. `Plus` and `Times` are used only inside a function whose annotations use
     them, since elsewhere they would not match an annotation that says `int`."""
-    if type(size) is int:
-        return LiteralType(size, instance("builtins.int", [], api))
-    if not isinstance(size, Symbol):
-        return None
-    found = type_of(size.polynomial, variables_in_scope(api), functools.partial(instance, api=api))
-    is_wanted = isinstance(get_proper_type(found), TypeVarType) or any(
-        map(has_arithmetic, signatures_around(api))
-    )
-    return found if is_wanted else None
+    found = exact_size_type(size, api)
+    is_plain = not isinstance(get_proper_type(found), Instance)
+    return found if is_plain or any(map(has_arithmetic, signatures_around(api))) else None
 
 
 def simplified(typ: Type, api: TypeChecker) -> Type:
@@ -113,8 +112,9 @@ def grads_type(member: Member, api: TypeChecker) -> Type:
     if not (declared := member.declared):
         return ANY
     is_leaf = member.sketch.is_certain and not member.sketch.layer._parts()
-    if is_leaf and member.type and _leaves_grads_open(member.type.type):
-        return _structure_type(_structure(member.sketch), api)
+    is_open = is_leaf and member.type and _leaves_grads_open(member.type.type)
+    if is_open and (structure := _structure(member.sketch)) is not None:
+        return _structure_type(structure, api)
     return declared[2]
 
 
@@ -125,23 +125,18 @@ def _leaves_grads_open(info: nodes.TypeInfo) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _structure(leaf: Sketch, placeholders: tuple[int, ...] = _PLACEHOLDERS) -> Structure:
-    shape = tuple(size or placeholders[0] for size in leaf.layer.input_shape() or ())
-    try:
-        return leaf.layer._trace(feed("x", shape), Scope(training=False))[1]
-    except ShapeError:
-        if len(placeholders) == 1:
-            raise
-    return _structure(leaf, placeholders[1:])
+def _structure(leaf: Sketch) -> Structure | None:
+    shape = with_symbols(leaf.layer.input_shape() or ())
+    with only_sizes(), suppress(Undecided, ShapeError):
+        return explore(lambda: leaf.layer._trace(feeds("x", shape), Scope(training=False)))[0][1]
+    return None
 
 
 def _structure_type(structure: Structure, api: TypeChecker) -> Type:
     if isinstance(structure, tuple):
         members = [_structure_type(member, api) for member in structure]
         return TupleType(members, instance(full_name(gradients.TupleGrads), members, api))
-    shape = shape_type(
-        tuple(None if n in _PLACEHOLDERS else n for n in structure.tensor.shape), api
-    )
+    shape = shape_type(structure.tensor.shape, api)
     array = instance(full_name(gradients.ArrayGrads), [shape], api)
     if marker := marker_of(structure):
         args: list[Type] = [array, instance(full_name(marker), [], api)]

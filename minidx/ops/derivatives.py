@@ -16,7 +16,7 @@ from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import G, Gradients, rebuilt, tensors_of
 from minidx.ops.elementwise import equal
 from minidx.ops.shaping import broadcast_to
-from minidx.shapes import Shape
+from minidx.shapes import Shape, only_shapes
 
 # Up to this many directions are unrolled into separate graphs, so unused ones cost nothing.
 _MOST_UNROLLED = 4
@@ -29,7 +29,7 @@ def _check(name: str, y: object, x: object) -> None:
         raise ConfigError(f"ops.{name} takes two tensors, not {found}; pass {advice}")
     if x.dtype == "int32":
         raise ConfigError(f"ops.{name}: x holds indices, which have no derivative")
-    if x not in (nodes := _ancestors(y)):
+    if not only_shapes.get() and x not in (nodes := _ancestors(y)):
         advice = "keep x in a variable, and use that in both places"
         if isinstance(x.op, opset.View | opset.Reshape) and x.inputs[0] in nodes:
             advice = f"write ops.{name}(y, p)[0] in place of ops.{name}(y, p[0])"
@@ -109,6 +109,8 @@ def jacobian(y: Tensor, x: Tensor) -> Tensor:
 
 def unchecked_jacobian(y: Tensor, x: Tensor) -> Tensor:
     """`jacobian`, with zeros for an `x` that `y` doesn't use."""
+    if only_shapes.get():
+        return graph.zeros(y.shape + x.shape)
     # Forward mode takes a pass for each input, and reverse mode one for each output. Forward mode
     # gets the close cases, since nested derivatives share more of its work.
     inputs, outputs = math.prod(x.shape), math.prod(y.shape)
@@ -190,4 +192,6 @@ def jvp(y: Tensor, x: Tensor | Gradients, v: "Operand | Gradients") -> Tensor:
     else:
         pairs = zip(_sources("jvp", y, x), tensors_of(v, like=x), strict=True)
         tangents = {source: tangent for own, tangent in pairs for source in own}
+    if only_shapes.get():
+        return y
     return _of(y, graph.copied(_like(y, forward([y], tangents, per_row=y.batched)[0])))

@@ -1,7 +1,7 @@
 """Selecting elements by index, and padding."""
 
 import itertools
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,13 +10,13 @@ from minidx.compiler.graph import tensor as graph
 from minidx.compiler.graph.lookups import as_indices, dense_gather, dense_scatter, gather, scatter
 from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
-from minidx.config.rules import COUNT, one_of
+from minidx.config.rules import COUNT, WHOLE, one_of, plain
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.elementwise import clamp, constant, equal, round, where
 from minidx.ops.products import in_range
 from minidx.ops.reductions import sum
 from minidx.ops.shaping import checked_axes, flat_or_along, moved_axis, reshape
-from minidx.shapes import Shape
+from minidx.shapes import Shape, only_shapes
 
 # Each run of consecutive indices is a kernel to compile. Beyond this many, they are looked up.
 _MOST_RUNS = 64
@@ -60,6 +60,8 @@ def _fixed(x: Tensor, indices: list[int], axis: int) -> Tensor:
     size = x.shape[axis]
     if outside := [index for index in indices if not -size <= index < size]:
         raise ShapeError(f"take: axis {axis} of shape {x.shape} has no index {outside[0]}")
+    if only_shapes.get():
+        return _computed(x, constant(indices), axis)
     groups = itertools.groupby(enumerate(i % size for i in indices), lambda pair: pair[1] - pair[0])
     runs = [[index for _, index in group] for _, group in groups]
     if len(runs) > _MOST_RUNS:
@@ -177,17 +179,17 @@ def pad(
     x = as_tensor(x)
     one_of("constant", "edge", "reflect", "symmetric", "wrap").check("pad: mode", mode)
     try:
-        widths = np.broadcast_to(pad_width, (len(x.shape), 2)).astype(int, casting="same_kind")
-        before, after = map(tuple, widths.T.tolist())
-        if min(before + after, default=0) < 0:
+        widths = np.broadcast_to(np.array(pad_width, object), (len(x.shape), 2))
+        before, after = cast(tuple[Shape, Shape], plain(widths.T))
+        if not all(map(WHOLE.accepts, before + after)):
             raise ValueError(pad_width)
     except (TypeError, ValueError):
         raise ShapeError(
             f"pad_width must be a whole number of 0 or more, a pair of them, or a pair for each "
             f"axis of shape {x.shape}, not {pad_width!r}"
         ) from None
-    if mode == "constant":
+    if mode == "constant" or only_shapes.get():
         return graph.pad(graph.as_float(x), before, after, float(constant_values))
     for axis, size in enumerate(x.shape):
-        x = take(x, np.pad(np.arange(size), widths[axis], mode), axis)
+        x = take(x, np.pad(np.arange(size), (before[axis], after[axis]), mode), axis)
     return x

@@ -12,7 +12,7 @@ from minidx.ops.ordering import argmax
 from minidx.ops.reductions import prod, sum
 from minidx.ops.scanning import scan
 from minidx.ops.shaping import broadcast_to, concat, diagonal, moved_axis, stack
-from minidx.shapes import Shape
+from minidx.shapes import broadcast_shapes, only_shapes
 
 # A gradient keeps the matrix of every step, so its memory is cubic.
 _MOST_SIZE = 128
@@ -33,7 +33,7 @@ def _for_each_column(
     step: Callable[[_Tensors, Tensor], tuple[_Tensors, _Tensors]], state: _Tensors, size: int
 ) -> tuple[_Tensors, _Tensors]:
     """A scan, which gives each row its own result. A matrix that all rows share is unrolled."""
-    if size > _MOST_UNROLLED and state[0].batched:
+    if only_shapes.get() or (size > _MOST_UNROLLED and state[0].batched):
         return scan(step, state, as_float(graph.position((size,))))
     found = []
     for k in range(size):
@@ -73,15 +73,6 @@ def _eliminated(matrix: Tensor) -> _Tensors:
     return matrix, *steps
 
 
-def _common(name: str, *shapes: Shape) -> Shape:
-    try:
-        return graph.apply("add", *map(graph.zeros, shapes)).shape
-    except ShapeError:
-        raise ShapeError(
-            f"{name} can't combine the leading axes {shapes[0]} and {shapes[1]}"
-        ) from None
-
-
 @tame()
 def solve(a: Operand, b: Operand) -> Tensor:
     """The `x` for which `a @ x` is `b`, by elimination with pivoting. It is NaN if `a` is singular.
@@ -94,7 +85,8 @@ def solve(a: Operand, b: Operand) -> Tensor:
     size, sides = _size("solve", a), b[:, None] if len(b.shape) == 1 else b
     if sides.shape[-2:-1] != (size,):
         raise ShapeError(f"solve needs {size} rows in b, as in a, not shape {b.shape}")
-    leading = _common("solve", a.shape[:-2], sides.shape[:-2])
+    if (leading := broadcast_shapes(a.shape[:-2], sides.shape[:-2])) is None:
+        raise ShapeError(f"solve can't combine the leading axes of {a.shape} and {b.shape}")
     joined = concat([broadcast_to(x, (*leading, *x.shape[-2:])) for x in (a, sides)])
     matrix, is_pivot, pivots, _ = _eliminated(joined)
     x = sum(where(moved_axis(is_pivot, 0, -2)[..., None], matrix[..., None, :, size:], 0), -2)

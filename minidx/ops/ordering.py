@@ -8,6 +8,7 @@ from minidx.ops.elementwise import equal, isnan, stop_gradient, where
 from minidx.ops.indexing import flat_places, summed_at
 from minidx.ops.reductions import max, min, sum
 from minidx.ops.shaping import broadcast_to, checked_axes, flat_or_along, moved_axis, reshape
+from minidx.shapes import only_shapes
 
 # Each pair of elements is compared, which has no branches and fills vectors.
 _MOST_SORTED = 4096
@@ -35,6 +36,8 @@ def _in_order(x: Operand, axis: int, *, of_indices: bool) -> Tensor:
     x = moved_axis(x, axis, -1)
     if (size := x.shape[-1]) > _MOST_SORTED:
         raise ShapeError(f"sorting takes an axis of up to {_MOST_SORTED:,} elements, not {size:,}")
+    if only_shapes.get():
+        return moved_axis(x, -1, axis)
     own, other, places = x[..., None], x[..., None, :], graph.position((size,))
     # An element's rank is the number of those that go before it. Of equals, the earlier goes first.
     if_earlier = where(isnan(own), 1, other <= own)

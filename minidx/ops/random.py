@@ -7,7 +7,7 @@ from minidx.config.rules import FLAG, SHAPE
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.elementwise import equal, log, where
 from minidx.ops.reductions import max
-from minidx.shapes import Shape
+from minidx.shapes import Shape, only_shapes
 
 
 def uniform(shape: Shape = (), *, shared: bool = False) -> Tensor:
@@ -22,6 +22,8 @@ def uniform(shape: Shape = (), *, shared: bool = False) -> Tensor:
     """
     SHAPE.check("shape", shape)
     FLAG.check("shared", shared)
+    if only_shapes.get():
+        return graph.zeros(tuple(shape))
     if (active := tracer.active.get()) is None or active.noise is None:
         raise ConfigError(
             "ops draw random numbers only inside a function under @minidx.compile; in a layer, "

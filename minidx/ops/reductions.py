@@ -11,6 +11,7 @@ from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
 from minidx.errors import ShapeError
 from minidx.ops.elementwise import exp, log, maximum, sqrt, stop_gradient, where
 from minidx.ops.shaping import Axes, checked_axes, flat_or_along
+from minidx.shapes import only_shapes
 
 
 def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -49,6 +50,8 @@ def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def prod(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The product along one or more axes of the sample; by default, all of them."""
     axes = checked_axes(x := as_tensor(x), axis)
+    if only_shapes.get():
+        return sum(x, axis, keepdims=keepdims)
     for along in axes:
         while half := (size := x.shape[along]) // 2:
             cuts = (0, half), (half, 2 * half), (size - 1, size)
@@ -104,6 +107,8 @@ def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     """The running sums along `axis`. By default `x` is flattened first."""
     x, axis = flat_or_along(x, axis)
     x, size, none = graph.as_float(x), x.shape[axis], (0,) * len(x.shape)
+    if only_shapes.get():
+        return x
     for reach in (1 << k for k in range((size - 1).bit_length())):
         before = tuple(reach * (a == axis) for a in range(len(x.shape)))
         x = x + graph.pad(graph.slab(x, axis, 0, size - reach), before, none)

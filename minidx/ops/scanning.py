@@ -15,7 +15,7 @@ from minidx.config.rules import COUNT, optional
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.elementwise import where
 from minidx.ops.shaping import broadcast_to, reshape
-from minidx.shapes import Array
+from minidx.shapes import Array, differ, only_shapes
 from minidx.shapes.nested import leaves, map_leaves, nested_as, shape_of
 
 State = TypeVar("State", bound=Value)
@@ -36,8 +36,8 @@ def _checked(what: str, value: object) -> Value:
 
 
 def _length(name: str, xs: Value | None, length: int | None = None) -> int:
-    lengths = {x.shape[:1] for x in leaves(() if xs is None else xs)}
-    if len(lengths := lengths if length is None else lengths | {(length,)}) > 1 or () in lengths:
+    lengths = [x.shape[:1] for x in leaves(() if xs is None else xs)]
+    if differ(lengths := lengths if length is None else [*lengths, (length,)]) or () in lengths:
         raise ShapeError(
             f"{name}: each array of xs needs a first axis of the same length"
             f"{'' if length is None else f', {length}'}, but xs has shape "
@@ -45,7 +45,7 @@ def _length(name: str, xs: Value | None, length: int | None = None) -> int:
         )
     if not lengths:
         raise ConfigError(f"{name} needs xs, or a length")
-    return lengths.pop()[0]
+    return lengths[0][0]
 
 
 @contextmanager
@@ -135,9 +135,10 @@ def vmap(f: Callable[..., Outputs]) -> Callable[..., Outputs]:
         with _tracing(loop):
             y = _checked("vmap: the result", f(*map_leaves(loop.slice, arguments)))
         loop.check_derivatives([])
-        return cast(
-            Outputs, nested_as(shape_of(y), substituted(leaves(y), loop.slices, loop.length))
-        )
+        if only_shapes.get():
+            return cast(Outputs, nested_as(shape_of(y), loop.close([], leaves(y))))
+        found = substituted(leaves(y), loop.slices, loop.length)
+        return cast(Outputs, nested_as(shape_of(y), found))
 
     return mapped
 

@@ -12,7 +12,7 @@ from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
 from minidx.config.rules import COUNT, INTEGER
 from minidx.errors import ConfigError, ShapeError
-from minidx.shapes import Shape
+from minidx.shapes import Shape, differ, only_shapes
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -30,7 +30,7 @@ def broadcast_to(x: Operand, shape: Shape) -> Tensor:
     x = as_tensor(x)
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     fits = len(x.shape) <= len(shape) and all(have in (1, want) for have, want in pairs)
-    if not fits or min(shape, default=1) < 1:
+    if not fits or any(n < 1 for n in shape):
         raise ShapeError(f"can't broadcast shape {x.shape} to {shape}")
     return graph.broadcast(x, tuple(shape), x.batched)
 
@@ -41,7 +41,7 @@ def reshape(x: Operand, shape: Shape) -> Tensor:
     size = math.prod(x.shape)
     if list(shape).count(-1) == 1 and (rest := -math.prod(shape)) > 0 and size % rest == 0:
         shape = tuple(size // rest if n == -1 else n for n in shape)
-    if math.prod(shape) != size or min(shape, default=1) < 1:
+    if math.prod(shape) != size or any(n < 1 for n in shape):
         raise ShapeError(f"can't reshape {x.shape} to {shape}")
     return graph.reshape(x, tuple(shape))
 
@@ -61,7 +61,7 @@ def concat(tensors: Sequence[Operand], axis: int = -1) -> Tensor:
         raise ConfigError("concat needs at least one tensor")
     parts = [*map(graph.as_float, tensors)]
     (axis,) = checked_axes(parts[0], axis)
-    if len({(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+    if differ((len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts):
         raise ShapeError(f"can't join shapes {[x.shape for x in parts]} on axis {axis}")
     return graph.concat(parts, axis)
 
@@ -69,10 +69,10 @@ def concat(tensors: Sequence[Operand], axis: int = -1) -> Tensor:
 def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     """Tensors of the same shape, stacked along a new `axis`. A number is repeated to that shape."""
     parts = [*map(graph.as_float, tensors)]
-    shapes = {x.shape for x in tensors if isinstance(x, Tensor | np.ndarray)}
-    if len(shapes) > 1 or not parts:
-        raise ShapeError(f"stack needs one or more tensors of one shape, not {sorted(shapes)}")
-    parts = [broadcast_to(x, max(shapes, default=())) for x in parts]
+    shapes = [x.shape for x in tensors if isinstance(x, Tensor | np.ndarray)]
+    if differ(shapes) or not parts:
+        raise ShapeError(f"stack needs one or more tensors of one shape, not {shapes}")
+    parts = [broadcast_to(x, shapes[0] if shapes else ()) for x in parts]
     return graph.stack(parts, *checked_axes(parts[0][None], axis))
 
 
@@ -107,6 +107,8 @@ def roll(x: Operand, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     shifts = shift if isinstance(shift, Sequence) else [shift] * len(axes)
     if len(shifts) != len(axes) or not all(map(INTEGER.accepts, shifts)):
         raise ShapeError(f"roll needs a whole number for each axis in {axis}, not {shift}")
+    if only_shapes.get():
+        return x
     for along, count in zip(axes, shifts, strict=True):
         if cut := -count % x.shape[along]:
             x = graph.concat(split(x, [cut], along)[::-1], along)
@@ -120,7 +122,7 @@ def split(x: Operand, parts: int | Sequence[int], axis: int = 0) -> list[Tensor]
     if not isinstance(parts, Sequence):
         if not COUNT.accepts(parts) or size % parts:
             raise ShapeError(f"can't split axis {axis} of shape {x.shape} into {parts} equal parts")
-        parts = range(size // parts, size, size // parts)
+        parts = [size // parts * k for k in range(1, parts)]
     return [graph.slab(x, axis, *span) for span in itertools.pairwise([0, *parts, size])]
 
 
@@ -134,6 +136,8 @@ def eye(n: int, m: int | None = None) -> Tensor:
 def diagonal(x: Tensor) -> Tensor:
     """Of the last two axes."""
     *leading, rows, columns = x.shape
+    if only_shapes.get():
+        return x[..., 0, : min(rows, columns)]
     return reshape(x, (*leading, -1))[..., : columns * min(rows, columns) : columns + 1]
 
 

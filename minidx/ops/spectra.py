@@ -9,7 +9,7 @@ from minidx.errors import ConfigError, ShapeError
 from minidx.ops.elementwise import constant
 from minidx.ops.products import linear_along
 from minidx.ops.shaping import checked_axes, moved_axis, reshape
-from minidx.shapes import Array
+from minidx.shapes import Array, only_shapes
 
 # A transform up to this long is one product with a matrix. Longer ones split into such products.
 _MOST_DIRECT, _RADIX = 64, 16
@@ -41,6 +41,8 @@ def _product(real: Tensor, imag: Tensor | None, matrix: Array, axis: int) -> _Co
 def _fft(real: Tensor, imag: Tensor | None, count: int) -> _Complex:
     """The first `count` frequencies along the last axis, by Cooley and Tukey's splitting."""
     *leading, n = real.shape
+    if only_shapes.get():
+        return (graph.zeros((*leading, count)),) * 2
     divisors = [d for d in range(2, min(n, _MOST_PRIME + 1)) if n % d == 0]
     if n > _MOST_LENGTH or (n > _MOST_PRIME and not divisors):
         raise ShapeError(
@@ -92,6 +94,8 @@ def irfft(spectrum: tuple[Operand, Operand], n: int, axis: int = -1) -> Tensor:
     if real.shape != imag.shape:
         raise ShapeError(f"irfft needs parts of one shape, not {real.shape} and {imag.shape}")
     (axis,) = checked_axes(real, axis)
+    if only_shapes.get():
+        return graph.zeros((*real.shape[:axis], n, *real.shape[axis + 1 :]))
     count = min(real.shape[axis], n // 2 + 1)
     # Each frequency but 0 and n / 2 also stands for its mirror image.
     weights = np.where(2 * np.arange(count) % n, 2, 1) / n

@@ -1,6 +1,8 @@
 """Shapes of one sample, for the type checker and at run time."""
 
+import itertools
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, TypeGuard
 
 import numpy as np
@@ -27,6 +29,27 @@ In a partly known shape, `None` may also stand for a member's whole shape.
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 FloatArray: TypeAlias = np.ndarray[AnyShape, np.dtype[np.floating[Any]]]
+
+
+only_shapes = ContextVar("only_shapes", default=False)
+"""Set while ops run only for their shapes, whose sizes may be symbols. An op that loops over a size
+then makes its checks, and gives any tensor of its result's shape."""
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    found = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(found) - len(shape)):
+            if found[axis] == 1:
+                found[axis] = size
+            elif size != found[axis] and size != 1:
+                return None
+    return tuple(found)
+
+
+def differ(items: Iterable[object]) -> bool:
+    """Unlike a set, this asks a symbol whether it is equal."""
+    return any(a != b for a, b in itertools.pairwise(items))
 
 
 class ShapeRuleError(ShapeError):

@@ -52,7 +52,10 @@ def assert_marked_lines_are_rejected(program, errors):
     unmarked = {place: found[place] for place in found.keys() - set(marks(program))}
     assert not unmarked, unmarked
     rejected = sorted((line, code) for line, code, _ in errors[program.name])
-    assert rejected == marks(program), (program.name, rejected, marks(program))
+    assert rejected == marks(program), (
+        program.name,
+        set(marks(program)) - set(rejected) or rejected,
+    )
 
 
 def run_time_verdicts(program):

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from tests.mypy import harness
+from tests.mypy import harness, random_bodies
 from tests.mypy.harness import ALL_PROGRAMS, PLAIN, ROOT, run_mypy
 
 EXAMPLE = ROOT / "examples" / "typed.py"
@@ -47,12 +47,13 @@ def test_the_manual_passes_and_shows_the_real_message(folder):
     page = (ROOT / "docs" / "typing.md").read_text("utf-8")
     manual, net = folder / "manual.py", folder / "net.py"
     manual.write_text("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    source, shown = re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0].split("\n\n")
-    net.write_text(f"{source}\n".replace("net =", "import minidx as mx; net ="))
-    errors = run_mypy(folder, manual, net)
-    ((line, code, message),) = errors.pop(net.name)
-    assert f"net.py:{line}: error: {message}  [{code}]".split() == shown.split()
-    assert not errors
+    for block in re.findall(r"```text\n(.*?)```", page, re.DOTALL):
+        source, shown = block.split("\n\n")
+        net.write_text(f"import minidx as mx; from manual import N, T\n{source}\n")
+        errors = run_mypy(folder, manual, net)
+        ((line, code, message),) = errors.pop(net.name)
+        assert f"net.py:{line - 1}: error: {message}  [{code}]".split() == shown.split()
+        assert not errors
 
 
 def test_nets_and_constants_come_through_the_cache(folder):
@@ -83,6 +84,14 @@ def test_nets_and_constants_come_through_the_cache(folder):
     assert rejected_lines() == [7]
     parts.write_text(textwrap.dedent(library.format(pool="kernel_size=4")))
     assert rejected_lines() == [6]
+
+
+def test_random_bodies_get_the_verdict_of_tracing(folder):
+    program = folder / "bodies_at_random.py"
+    program.write_text(random_bodies.program(300))
+    harness.assert_marked_lines_are_rejected(program, run_mypy(folder, program))
+    traced = [raised is not None for _, raised in harness.run_time_verdicts(program)]
+    assert traced == [False, True] * 150
 
 
 def test_a_long_chain(folder):

@@ -17,9 +17,10 @@ from minidx.compiler.graph.tensor import (
     rewritten,
     sums_rows,
     topological,
+    zeros,
 )
 from minidx.errors import ConfigError
-from minidx.shapes import Shape
+from minidx.shapes import Shape, only_shapes
 
 
 def _argument(shape: Shape, batched: bool = True) -> Tensor:
@@ -57,6 +58,8 @@ class ScanBuilder:
 
     def close(self, updates: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
         """The history of each of `outputs`. `updates` are the states' next values, in order."""
+        if only_shapes.get():
+            return [zeros((self.length, *y.shape)) for y in outputs]
         self.check_derivatives(updates)
         varying = {*self._states, *self.slices}
         for node in topological([*updates, *outputs]):

@@ -8,20 +8,25 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import FunctionName, IndexMap, Op
 from minidx.compiler.graph.origins import NOWHERE, here, within
 from minidx.compiler.precision import DType
 from minidx.errors import ConfigError, ShapeError
-from minidx.shapes import Array, Shape
+from minidx.shapes import AnyShape, Array, Shape, broadcast_shapes, only_shapes
 from minidx.shapes.nested import Nested
 
 Operand: TypeAlias = "Tensor | float | Array"
 _Key: TypeAlias = int | slice | EllipsisType | None
+
+# In an alias, `Any` doesn't make mypy take a call of overloads for ambiguous.
+_Unstated: TypeAlias = Any
+S_co = TypeVar("S_co", bound=AnyShape, default=_Unstated, covariant=True)
 
 KEPT_TENSOR = (
     "a tensor was kept from another trace, and has no value here; return it from that compiled "
@@ -30,7 +35,7 @@ KEPT_TENSOR = (
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
-class Tensor:
+class Tensor(Generic[S_co]):
     """A symbolic array, which layers, losses, optimizers and compiled functions compute with.
 
     A tensor holds no numbers. Each operation on it adds a node to the graph that is compiled
@@ -40,6 +45,8 @@ class Tensor:
     as in NumPy. The right operand of `@` is a vector or a matrix. `<`, `<=`, `>` and `>=` return
     1.0 or 0.0 for each element. `&`, `|` and `~` combine such masks. `==` compares two tensors by
     identity, so use `ops.equal`. The other operand may be a number or a NumPy array.
+
+    In an annotation, `Tensor[tuple[T, N]]` states the shape, which the mypy plugin checks.
 
     Attributes:
         shape: The shape of one sample. It has no batch axis.
@@ -63,7 +70,8 @@ class Tensor:
 
     def __post_init__(self) -> None:
         # NumPy integers would overflow, and the code generators need Python ints.
-        object.__setattr__(self, "shape", tuple(map(operator.index, self.shape)))
+        if not only_shapes.get():
+            object.__setattr__(self, "shape", tuple(map(operator.index, self.shape)))
         for operand in self.inputs:
             if operand._trace is not None and operand._trace is not self._trace:
                 if self._trace is not None:
@@ -204,35 +212,54 @@ class Tensor:
             if part is None:
                 new_axes.append(len(shape))
                 continue
-            positions = range(self.shape[axis := len(starts)])
-            if isinstance(part, slice) and (chosen := positions[part]):
-                starts.append(chosen.start)
-                steps.append((axis, chosen.step))
-                shape.append(len(chosen))
-            elif isinstance(part, int | np.integer) and -len(positions) <= part < len(positions):
-                starts.append(positions[part])
-            else:
+            size = self.shape[axis := len(starts)]
+            start, step, count = _span(part, size) if isinstance(part, slice) else (part, 0, 1)
+            if count < 1 or not (step or -size <= start < size):
                 raise ShapeError(f"{part} selects nothing on axis {axis} of shape {self.shape}")
+            starts.append(_whole(start + size if start < 0 else start))
+            if step:
+                steps.append((axis, step))
+                shape.append(count)
         selected = view(self, IndexMap(tuple(starts), tuple(steps)), tuple(shape))
         for axis in reversed(new_axes):
             shape.insert(axis, 1)
         return reshape(selected, tuple(shape))
 
 
-def _expand_key(key: _Key | tuple[_Key, ...], shape: Shape) -> list[_Key]:
-    parts = list(key) if isinstance(key, tuple) else [key]
+def _whole(n: int) -> int:
+    return n if only_shapes.get() else operator.index(n)
+
+
+def _span(part: slice, size: int) -> tuple[int, int, int]:
+    """The first index, the step and the count, as `range(size)[part]` has them."""
+    if not (step := 1 if part.step is None else _whole(part.step)):
+        raise ShapeError("a slice's step can't be 0")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def end(index: int | None, default: int) -> int:
+        if index is None:
+            return default
+        return max(index + size, low) if (index := _whole(index)) < 0 else min(index, high)
+
+    if step > 0:
+        return (start := end(part.start, low)), step, (end(part.stop, high) - start - 1) // step + 1
+    return (start := end(part.start, high)), step, (start - end(part.stop, low) - 1) // -step + 1
+
+
+def _expand_key(key: _Key | tuple[_Key, ...], shape: Shape) -> list[Any]:
+    parts: list[Any] = list(key) if isinstance(key, tuple) else [key]
     for part in parts:
-        if not isinstance(part, _Key | np.integer):
+        if not isinstance(part, _Key | numbers.Integral):
             raise ShapeError(
                 f"a tensor's index must be an integer, a slice, ... or None, not "
                 f"{type(part).__name__}; use ops.take to select by a list or a tensor"
             )
-    if ... not in parts:
+    if not any(part is ... for part in parts):
         parts.append(...)
     missing = len(shape) - sum(part is not None for part in parts) + 1
     if missing < 0:
         raise ShapeError(f"too many indices for shape {shape}; don't index the batch axis")
-    gap = parts.index(...)
+    gap = [part is ... for part in parts].index(True)
     return [*parts[:gap], *[slice(None)] * missing, *parts[gap + 1 :]]
 
 
@@ -299,11 +326,8 @@ def differentiating(node: Tensor) -> within:
 
 def elementwise(function: FunctionName, *operands: Tensor, dtype: DType = "float") -> Tensor:
     shapes = [operand.shape for operand in operands]
-    try:
-        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise ShapeError(f"{function} can't combine the shapes {listed}") from None
+    if (shape := shapes[0] if len(set(shapes)) == 1 else broadcast_shapes(*shapes)) is None:
+        raise ShapeError(f"{function} can't combine the shapes {' and '.join(map(str, shapes))}")
     batched = any(operand.batched for operand in operands)
     return Tensor(opset.Elementwise(function, origin=here()), operands, shape, batched, dtype)
 
@@ -325,7 +349,7 @@ def copied(x: Tensor) -> Tensor:
 
 
 def view(x: Tensor, mapping: IndexMap, shape: Shape) -> Tensor:
-    steps = tuple((int(axis), operator.index(step)) for axis, step in mapping.steps)
+    steps = tuple((int(axis), _whole(step)) for axis, step in mapping.steps)
     return Tensor(opset.View(IndexMap(mapping.starts, steps)), (x,), shape, x.batched, x.dtype)
 
 

@@ -144,3 +144,18 @@ def targets_are_checked_whatever_the_input() -> None:
 
 def unequal_lengths() -> None:
     MODEL.loss_and_grads(np.zeros((5, 3)), np.zeros((4, 2)), mx.MSE())  # shape
+
+
+def a_slice_of_a_table() -> None:
+    table = np.zeros((10, 5))
+    model = mx.Linear(4, 1).build(backend="numpy")
+    model(table[:, 1:])
+    model(table[0, :-1])
+    model(table[:, :3])  # shape
+
+
+def a_member_of_width_one() -> None:
+    heads = (mx.Linear(3, 4) >> mx.Fork(mx.Linear(4, 1), mx.Linear(4, 2))).build(backend="numpy")
+    value, _ = heads(np.zeros((5, 3)))
+    mx.Linear(1, 2).build(backend="numpy")(value)
+    mx.Linear(2, 2).build(backend="numpy")(value)  # shape

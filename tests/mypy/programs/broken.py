@@ -24,10 +24,14 @@ def _calls(anything: Any) -> None:
     print(mx.Linear(missing, 3) >> mx.Linear(3, 1))  # noqa: F821  # error: name-defined
     print(mx.Linear(2, 3).build()())  # error: call-overload
     print(mx.Linear(2, 3).build()(np.zeros()))  # error: call-overload
-    print(mx.Sequential(), mx.Concat(), mx.Input(), mx.Sequential(mx.Input(2)).build())
+    print(mx.Sequential(), mx.Sequential(mx.Input(2)).build())
+    print(mx.Input())  # shape
+    print(mx.Concat())  # shape
     print(mx.Sequential(mx.ReLU(), mx.Input(2)), mx.Sequential(mx.Input(2), mx.Input(3)))
-    print(mx.Linear(0, -1) >> mx.Slice(3, 1) >> mx.Softmax(-1), mx.MaxPool2d((1, 2, 3)))
-    print(mx.Linear(1 // 0, 9**9**9**9) >> mx.Reshape(HUGE, HUGE) >> mx.Conv1d(1, 1, 1, 0))
+    print(mx.Linear(0, -1) >> mx.ReLU())  # shape
+    print(mx.MaxPool2d((1, 2, 3)))  # shape
+    print(mx.Conv1d(1, 1, 1, 0))  # shape
+    print(mx.Linear(1 // 0, 9**9**9**9) >> mx.Reshape(HUGE, HUGE))
     print(anything >> mx.ReLU(), mx.ReLU() >> anything, mx.Concat(anything, *anything))
     print(mx.Linear(anything, anything) >> mx.Frozen(anything), mx.Conv2d(**anything))
 

@@ -291,3 +291,11 @@ def a_parameter_takes_anything() -> None:
 def a_branch_needs_its_own_input() -> None:
     print(mx.Residual(mx.Input(60, 8) >> mx.LayerNorm(8) >> mx.GRU(8, 8)))
     print(mx.Residual(mx.LayerNorm(8) >> mx.GRU(8, 8)))  # shape
+
+
+def heads_that_do_not_divide() -> None:
+    print(mx.Input(9, 10) >> mx.MultiheadAttention(10, 3))  # shape
+
+
+def an_argument_out_of_range() -> None:
+    print(mx.Linear(2, 3) >> mx.Dropout(1.5))  # shape

@@ -6,12 +6,14 @@ symbolic execution. An error is reported only if every path fails.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from minidx.errors import ConfigError, ShapeError
+from minidx.errors import ConfigError, DataError, MinidxError, ShapeError
+from minidx.shapes import only_shapes
 
 T = TypeVar("T")
 
@@ -29,6 +31,7 @@ class _Run:
     script: list[int]
     pending: list[list[int]]
     made: list[int] = field(default_factory=list)
+    answers: dict[object, bool] = field(default_factory=dict)
 
 
 _current: ContextVar[_Run | None] = ContextVar("run", default=None)
@@ -46,16 +49,33 @@ def choose(options: Sequence[T]) -> T:
     return options[run.made[-1]]
 
 
+def decide(question: object) -> bool:
+    """Either answer, but the same one throughout a run."""
+    answers = run.answers if (run := _current.get()) else {}
+    if question not in answers:
+        answers[question] = choose((False, True))
+    return answers[question]
+
+
+@contextmanager
+def only_sizes() -> Iterator[None]:
+    token = only_shapes.set(True)
+    try:
+        yield
+    finally:
+        only_shapes.reset(token)
+
+
 def explore(rule: Callable[[], T]) -> tuple[T, ...]:
-    """Every result that `rule` can give. If there is none, its first `ShapeError` is raised."""
+    """Every result that `rule` can give. If there is none, its first error is raised."""
     results: list[T] = []
-    errors: list[ShapeError] = []
+    errors: list[MinidxError] = []
     pending: list[list[int]] = [[]]
     for _ in range(MOST_RUNS):
         token = _current.set(_Run(pending.pop(), pending))
         try:
             results.append(rule())
-        except ShapeError as error:
+        except (ShapeError, DataError) as error:
             errors.append(error)
         except ConfigError:
             pass  # no layer has such arguments
@@ -65,7 +85,7 @@ def explore(rule: Callable[[], T]) -> tuple[T, ...]:
             _current.reset(token)
         if not pending:
             if results:
-                return tuple(dict.fromkeys(results))
+                return tuple(results)
             raise errors[0] if errors else Undecided
     raise Undecided
 
