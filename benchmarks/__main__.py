@@ -22,6 +22,7 @@ PARTS = (
     "evaluators",
     "sweep",
     "infer",
+    "onnx",
     "start",
     "memory",
     "sklearn",
@@ -44,6 +45,7 @@ def main():
     parser.add_argument("--only", nargs="+", help="the workloads to train; by default all")
     parser.add_argument("--chart", help="an SVG file to draw the training table in")
     parser.add_argument("--tables", metavar="FOLDER", help="run the tables in this folder instead")
+    parser.add_argument("--models", metavar="FOLDER", help="ONNX files for the part onnx to run")
     parser.add_argument("--avx2", action="store_true", help="hold minidx and the peers to AVX2")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
@@ -68,6 +70,7 @@ def main():
         inference,
         memory,
         mypy_time,
+        onnx_files,
         operators,
         sequences,
         sklearn_fit,
@@ -106,6 +109,10 @@ def main():
         sweep.main(arguments.only)
     if "infer" in parts:
         inference.against_onnxruntime()
+    if "onnx" in parts:
+        onnx_files.exports(arguments.only)
+    if "onnx" in parts and arguments.models:
+        onnx_files.imports(arguments.models)
     if "start" in parts:
         startup.first_epoch()
         startup.large_nets()

@@ -40,7 +40,7 @@ def test_random_nets_get_the_run_time_verdict(tmp_path):
     program = tmp_path / "nets_at_random.py"
     program.write_text(source := random_nets.program(1000))
     layers = {n for n, cls in REGISTRY.items() if is_built_in(cls) and issubclass(cls, mx.Layer)}
-    assert layers <= set(re.findall(r"mx\.(\w+)\(", source))
+    assert layers & set(mx.__all__) <= set(re.findall(r"mx\.(\w+)\(", source))
     errors = run_mypy(tmp_path, program)
     assert {code for _, code, _ in errors[program.name]} == {"shape"}
     assert 450 <= len(errors[program.name]) <= 500

@@ -27,6 +27,7 @@ from minidx.gradients import (
     NoGrads as NoGrads,
     TupleGrads as TupleGrads,
 )
+from minidx.importing.onnx import from_onnx as from_onnx
 from minidx.layers.activations import (
     ELU as ELU,
     GELU as GELU,

@@ -22,9 +22,12 @@ from minidx.cli.source import python_source
 from minidx.config import Config
 from minidx.errors import ConfigError
 from minidx.files import write_atomically
-from minidx.models.file import is_model_file
+from minidx.importing.layer import OnnxGraph
+from minidx.models.aliases import AnyModel
+from minidx.models.file import is_model_file, is_onnx_file
 from minidx.models.summary import Summary
 from minidx.models.traced import TracedNet
+from minidx.serialization.class_names import classes_in
 from minidx.serialization.reading import from_data
 from minidx.tables import RunConfig, TableFormat
 from minidx.tables.checkpoints import checkpoint_files
@@ -56,6 +59,15 @@ def _print_version(is_asked: bool) -> None:
     if is_asked:
         typer.echo(f"minidx {mx.__version__}")
         raise typer.Exit
+
+
+def _model_in(path: Path, sizes: list[str] | None, constants: list[str] | None) -> AnyModel:
+    if is_onnx_file(path):
+        numbers = options.named_numbers(sizes, int), options.named_numbers(constants, float)
+        return mx.from_onnx(path, sizes=numbers[0], constants=numbers[1], backend="numpy")
+    if sizes or constants:
+        raise ConfigError("--size and --constant are only for ONNX files")
+    return mx.load(path, backend="numpy")
 
 
 @app.callback()
@@ -138,13 +150,19 @@ def init(
 @app.command()
 def check(
     config: Annotated[
-        Path, Argument(metavar="FILE", help="A run config, a net's JSON or a model file.")
+        Path, Argument(metavar="FILE", help="A run config, a net's JSON, a model or an ONNX file.")
     ],
     python: Annotated[bool, Option("--python", help="Print the net as Python source.")] = False,
+    size: options.Sizes = None,
+    constant: options.Constants = None,
 ) -> None:
     """Validate and summarize a run config, a net or a model."""
-    if is_model_file(config):
-        model = mx.load(config, backend="numpy")
+    if is_model_file(config) or is_onnx_file(config):
+        model = _model_in(config, size, constant)
+        if python and OnnxGraph in classes_in(model.net):
+            reader = "from_onnx" if is_onnx_file(config) else "load"
+            print(f"import minidx as mx\n\nnet = mx.{reader}({str(config)!r}).net")
+            return
         print(python_source({"net": model.net}) if python else printing.described(model))
         return
     try:
@@ -350,24 +368,26 @@ def export(
         Path | None, Option(metavar="TABLE", help="Typical rows, for calibrating --integers.")
     ] = None,
     stream: Annotated[
-        bool, Option("--stream", help="Export a C function that computes one time step a call.")
+        bool, Option("--stream", help="Export one time step of a signal, with its state.")
     ] = False,
+    size: options.Sizes = None,
+    constant: options.Constants = None,
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
     date_order: options.DateOrder = None,
 ) -> None:
-    """Export a model as one C header, or to ONNX."""
+    """Export a model or an ONNX file as one C header, or to ONNX."""
     options.check_outputs([output], [model, data])
     suffix = output.suffix.lower()
     if suffix not in _EXPORTS:
         raise ConfigError(f"{output} must end in .h, for C, or in .onnx")
-    if suffix != ".h" and (name or integers or data or stream):
-        raise ConfigError("--name, --integers, --data and --stream are only for C headers")
+    if suffix != ".h" and (name or integers or data):
+        raise ConfigError("--name, --integers and --data are only for C headers")
     if (integers is None) != (data is None):
         raise ConfigError("--integers needs --data to calibrate on, and --data has no other use")
-    loaded, calibration = mx.load(model, backend="numpy"), None
+    loaded, calibration = _model_in(model, size, constant), None
     if data:
         form = options.table_format(
             TableFormat(), separator, decimal, encoding, missing, date_order
@@ -376,7 +396,7 @@ def export(
             raise mx.DataError(f"{data} has a header but no rows")
         calibration = np.concatenate(pieces)
     if suffix == ".onnx":
-        mx.export_onnx(loaded, output)
+        mx.export_onnx(loaded, output, stream=stream)
     else:
         report = mx.export_c(
             loaded, output, name or "net", integers=integers, calibration=calibration, stream=stream

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from typer import Argument, Option
 
@@ -91,3 +91,22 @@ def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None
         if not os.access(place.parent, os.W_OK):
             raise ConfigError(f"can't write {path}: its folder is read-only")
         taken.add(place)
+
+
+Sizes = Annotated[
+    list[str] | None, Option(metavar="AXIS=N", help="The size of an ONNX file's dynamic axis.")
+]
+Constants = Annotated[
+    list[str] | None, Option(metavar="INPUT=X", help="A fixed value for an ONNX file's input.")
+]
+N = TypeVar("N", int, float)
+
+
+def named_numbers(options: list[str] | None, kind: type[N]) -> dict[str, N]:
+    pairs = (option.rpartition("=") for option in options or ())
+    try:
+        return {name: kind(number) for name, _, number in pairs}
+    except ValueError:
+        raise ConfigError(
+            f"write a name, = and a number, as in sequence=576, not {options}"
+        ) from None

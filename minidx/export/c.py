@@ -7,17 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minidx.compiler.graph.streaming import StreamGraph
 from minidx.config.rules import FLAG, Rule, one_of, optional
 from minidx.errors import ConfigError, DataError
-from minidx.export.graph import FLOAT, Exportable, ExportGraph, exportable, freeze
+from minidx.export.graph import FLOAT, Exportable, exportable, freeze, one_hop
 from minidx.export.legend import legend_of
 from minidx.export.report import ExportReport
 from minidx.files import PathLike, write_file
 from minidx.functions.arrays import ArraySpec, check_columns, user_arrays
 from minidx.functions.rows import Rows
 from minidx.models.model import Data, Model
-from minidx.models.stream import stream_graph_for
 
 # C and C++ reserve names that start with an underscore or hold two in a row.
 _NAME = Rule(
@@ -60,14 +58,6 @@ def _calibration_rows(model: Exportable, calibration: Data) -> Rows:
                 stacklevel=3,
             )
     return rows
-
-
-def _one_step(net: ExportGraph) -> tuple[ExportGraph, StreamGraph]:
-    streamed = stream_graph_for([*net.inputs.values()], [*net.outputs.values()], net.origins)
-    inputs, outputs = (
-        {name: streamed.steps[x] for name, x in side.items()} for side in (net.inputs, net.outputs)
-    )
-    return replace(net, inputs=inputs, outputs=outputs, writes=streamed.writes), streamed
 
 
 def export_c(
@@ -125,7 +115,7 @@ def export_c(
     if (count := sum(array.size for array in exact.constants.arrays.values())) > _MOST_WEIGHTS:
         raise ConfigError(f"the net has {count:,} weights, but a header holds {_MOST_WEIGHTS:,}")
     if integers is None or calibration is None:
-        net, streamed = _one_step(exact) if stream else (exact, None)
+        net, streamed = one_hop(exact, has_rings=True) if stream else (exact, None)
         header = Header(net, name, [], stream)
         report = header.report
         ending = self_check(exact, name, synthetic_rows(inner, None), _FLOAT_TOLERANCE, streamed)

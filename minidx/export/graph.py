@@ -11,30 +11,34 @@ from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import Program, stored
 from minidx.compiler.graph.simplify import Simplifier
-from minidx.compiler.graph.tensor import Tensor, constant, mixes_rows, transposition
+from minidx.compiler.graph.streaming import StreamGraph
+from minidx.compiler.graph.tensor import Tensor, constant, mixes_rows
 from minidx.compiler.precision import arithmetic, numpy_dtype
 from minidx.compiler.storage import Slot
+from minidx.config.rules import one_of
 from minidx.errors import ConfigError, DataError
+from minidx.export.folding import Folder
 from minidx.functions.rows import Rows
 from minidx.layers.scope import Visit, describe, origins_of
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
 from minidx.models.statistics import lost_in_float32
+from minidx.models.stream import stream_graph_for
 from minidx.models.traced import Signature, TracedNet
 from minidx.shapes import Array
 from minidx.shapes.nested import leaves
 
 FLOAT = np.dtype(np.float32)
-"""Every export computes in this, whatever the model's dtype."""
+"""An export computes in this by default, whatever the model's dtype."""
 
 _ARENA = "constants"
-_SAME_VARIABLE = (opset.Reshape(), opset.Elementwise("detach"), opset.Elementwise("round_bfloat16"))
 
 
 @dataclass
 class Constants:
-    """Arrays under unique names."""
+    """Arrays under unique names. `dtype` is that of the floats."""
 
+    dtype: np.dtype[Any]
     arrays: dict[str, Array] = field(default_factory=dict)
     _nodes: dict[str, Tensor] = field(default_factory=dict)
 
@@ -51,7 +55,7 @@ class Constants:
     def of(self, node: Tensor) -> Array:
         """The value of an unbatched node of a frozen graph."""
         if isinstance(node.op, opset.Constant):
-            return np.array(node.op.value, FLOAT)
+            return np.array(node.op.value, numpy_dtype(node.dtype, self.dtype))
         return self.arrays[self.name(node)]
 
     @staticmethod
@@ -82,13 +86,13 @@ class ExportGraph:
     def nodes(self) -> list[Tensor]:
         return self.program.nodes()
 
-    def run(self, rows: Rows, dtype: np.dtype[Any] = FLOAT) -> dict[Tensor, Array]:
+    def run(self, rows: Rows, dtype: np.dtype[Any] | None = None) -> dict[Tensor, Array]:
         """Every node's value for `rows`, by the reference back end."""
 
         def read(op: opset.Feed | opset.Stored) -> Array:
             return (rows if isinstance(op, opset.Feed) else self.constants).arrays[op.name]
 
-        return evaluate(self.nodes(), read, len(rows), dtype)
+        return evaluate(self.nodes(), read, len(rows), dtype or self.constants.dtype)
 
     def rewritten(self, rewrite: Callable[[Tensor, Tensor], Tensor]) -> "ExportGraph":
         """As `Program.rewritten`. What replaces a node comes from that node's layer."""
@@ -133,22 +137,19 @@ def _check_no_batch_ops(nodes: list[Tensor], origins: Mapping[Tensor, Visit]) ->
             )
 
 
-def _narrowed(name: str, values: Array) -> Array:
+def _narrowed(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
     with np.errstate(over="ignore"):
-        narrow = values.astype(FLOAT)
+        narrow = values.astype(dtype)
     if (np.isinf(narrow) & np.isfinite(values)).any():
-        raise DataError(f"can't export {name!r}: it holds a number too large for float32")
+        raise DataError(f"can't export {name!r}: it holds a number too large for {dtype}")
     return narrow
 
 
-def _folded_name(node: Tensor, origins: Mapping[Tensor, Visit]) -> str:
-    """A variable keeps its name in the state dict, whatever shape it is used in."""
-    source = node
-    while source.op in _SAME_VARIABLE or transposition(source):
-        source = source.inputs[0]
-    if isinstance(source.op, opset.Stored):
-        return source.op.name
-    return f"{origins[node].name}.constant".removeprefix(".")
+def variable_in(node: Tensor) -> opset.Stored | None:
+    """The variable that a fixed value is, after reshaping it and folding others into it."""
+    while node.inputs and size(node.inputs[0]) == size(node):
+        node = node.inputs[0]
+    return node.op if isinstance(node.op, opset.Stored) else None
 
 
 def finite_state(model: Exportable) -> Mapping[str, Array]:
@@ -165,33 +166,49 @@ def _named(noun: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {noun if len(tensors) == 1 else f"{noun}_{k}": x for k, x in enumerate(tensors)}
 
 
-def freeze(model: Exportable) -> ExportGraph:
-    state, traced = finite_state(model), model.traced
-    if lost := lost_in_float32(traced, state):
-        raise ConfigError(f"an export computes in float32, but {lost}")
+def freeze(model: Exportable, precision: str = "float32") -> ExportGraph:
+    one_of("float32", "float64").check("dtype", precision)
+    state, traced, dtype = finite_state(model), model.traced, np.dtype(precision)
+    if dtype == FLOAT and (lost := lost_in_float32(traced, state)):
+        raise ConfigError(f'this export computes in float32, but {lost}; or pass dtype="float64"')
     graph = traced.inference
     inputs, outputs = _named("input", leaves(graph.input)), _named("output", leaves(graph.output))
-    net = ExportGraph(inputs, outputs, Constants(), origins_of(graph.trace.visits))
+    net = ExportGraph(inputs, outputs, Constants(dtype), origins_of(graph.trace.visits))
     net = net.rewritten(Simplifier(inputs.values()))
+    _check_no_batch_ops(net.nodes(), net.origins)
+    net = net.rewritten(Folder(net.nodes(), [*net.outputs.values()]))
     nodes, origins = net.nodes(), net.origins
-    _check_no_batch_ops(nodes, origins)
     fixed = [node for node in nodes if not node.batched]
     values = evaluate(
         fixed,
         lambda op: state[op.name.removeprefix(traced.prefix)],
         1,
-        arithmetic(traced.precision),
+        np.promote_types(dtype, arithmetic(traced.precision)),
     )
     needed = {operand for node in nodes if node.batched for operand in node.inputs}
 
     def fold(original: Tensor, node: Tensor) -> Tensor:
         if original.batched or original not in needed:
             return node
-        name = _folded_name(original, origins)
-        array = _narrowed(name, values[original][0, ...])
+        variable = variable_in(original)
+        name = variable.name if variable else f"{origins[original].name}.constant".removeprefix(".")
+        array = _narrowed(name, values[original][0, ...], dtype)
         return net.constants.add(name, array) if array.ndim else constant(float(array))
 
     return net.rewritten(fold)
+
+
+def one_hop(net: ExportGraph, *, has_rings: bool) -> tuple[ExportGraph, StreamGraph]:
+    ends = [*net.inputs.values()], [*net.outputs.values()]
+    streamed = stream_graph_for(*ends, net.origins, has_rings=has_rings)
+    inputs, outputs = (
+        {name: streamed.steps[x] for name, x in side.items()} for side in (net.inputs, net.outputs)
+    )
+    origins = {
+        **net.origins,
+        **{new: net.origins[x] for x, new in streamed.steps.items() if x in net.origins},
+    }
+    return ExportGraph(inputs, outputs, net.constants, origins, streamed.writes), streamed
 
 
 def size(node: Tensor) -> int:

@@ -179,7 +179,7 @@ def quantised(net: ExportGraph, integers: str, rows: Rows) -> tuple[ExportGraph,
     dtype, originals = np.dtype(integers), _products(net)
     additions = _bias_additions(net, originals)
     observed = _observe(net, [p for p in originals.values() if p.x.dtype == "float"], rows)
-    constants, products = Constants(dict(net.constants.arrays)), list[Product]()
+    constants, products = Constants(FLOAT, dict(net.constants.arrays)), list[Product]()
 
     def rewrite(original: Tensor, node: Tensor) -> Tensor:
         if original.inputs and additions.get(original.inputs[0]) is original:

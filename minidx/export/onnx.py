@@ -3,24 +3,24 @@
 import json
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
+from minidx import ops
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.scans import readers
+from minidx.compiler.graph.substitution import substituted
 from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.precision import numpy_dtype
+from minidx.config.rules import FLAG
 from minidx.errors import ConfigError, needs_extra
-from minidx.export.graph import ExportGraph, exportable, freeze
+from minidx.export.graph import ExportGraph, exportable, freeze, one_hop
 from minidx.export.legend import legend_of
-from minidx.export.onnx_operators import (
-    OPSET,
-    Call,
-    Initializer,
-    Output,
-    Subgraph,
-    Translator,
-    Value,
-)
+from minidx.export.onnx_operators import Translator
 from minidx.export.onnx_scans import translate_scan
+from minidx.export.onnx_values import OPSET, TYPE_CODES, Call, Initializer, Output, Subgraph, Value
 from minidx.files import PathLike, write_file
 from minidx.models.model import Model
 from minidx.shapes import Array
@@ -94,7 +94,8 @@ class _Graph:
         elif isinstance(value, Initializer):
             key = (value.name, value.array.dtype, value.array.shape, value.array.tobytes())
             name = self._initializers.get(key) or self._unique(value.name)
-            self._initializers[key], self.arrays[name] = name, value.array
+            floats = self._net.constants.dtype if value.array.dtype.kind == "f" else None
+            self._initializers[key], self.arrays[name] = name, np.asarray(value.array, floats)
         else:
             name = self._unique(value.op.name if isinstance(value.op, opset.Stored) else "number")
             self.arrays[name] = self._net.constants.of(value)
@@ -120,7 +121,7 @@ class _Graph:
         self, name: str, inputs: Iterable[Tensor], outputs: Mapping[str, Tensor], layer: str = ""
     ) -> "onnx.GraphProto":
         """Without its arrays, which a graph shares with those inside it."""
-        from onnx import TensorProto, helper
+        from onnx import helper
 
         outer, self._nodes = self._nodes, []
         self._translate([*outputs.values()], layer)
@@ -134,7 +135,7 @@ class _Graph:
         _rename(nodes, renamed)
 
         def declared(name: str, x: Tensor) -> "onnx.ValueInfoProto":
-            element = TensorProto.INT32 if x.dtype == "int32" else TensorProto.FLOAT
+            element = TYPE_CODES[numpy_dtype(x.dtype, self._net.constants.dtype).name]
             return helper.make_tensor_value_info(name, element, [_ROWS, *x.shape])
 
         takes = [declared(self._names[x], x) for x in inputs]
@@ -164,19 +165,47 @@ def _model_proto(net: ExportGraph) -> "onnx.ModelProto":
     )
 
 
-def export_onnx(model: Model[Any, Any, Any], path: PathLike) -> None:
+def _with_state_as_arguments(net: ExportGraph) -> ExportGraph:
+    """Each row has a state of its own, so a batch is that many signals."""
+    feeds = {place: feed(f"state_{k}", place.slot.shape) for k, place in enumerate(net.writes)}
+    given = {node: feeds[node.op] for node in net.nodes() if node.op in feeds}
+    names = [*net.outputs, *(f"next_state_{k}" for k in range(len(feeds)))]
+    found = substituted([*net.outputs.values(), *net.writes.values()], given)
+    outputs = {name: ops.splat(y) for name, y in zip(names, found, strict=True)}
+    inputs = {**net.inputs, **{f"state_{k}": x for k, x in enumerate(feeds.values())}}
+    return replace(net, inputs=inputs, outputs=outputs, writes={})
+
+
+def export_onnx(
+    model: Model[Any, Any, Any],
+    path: PathLike,
+    *,
+    stream: bool = False,
+    dtype: Literal["float32", "float64"] = "float32",
+) -> None:
     """Export a model for inference as an ONNX file. This needs the `onnx` extra.
 
-    The graph uses opset 17, computes in float32 and has a dynamic batch axis. Its input is named
+    The graph uses opset 17, and has a dynamic batch axis. Its input is named
     `input` and its output `output`. Several inputs or outputs are numbered depth first: `input_0`,
     `input_1` and so on. An input of indices is int32.
+
+    Args:
+        model: The model to export.
+        path: The file to write.
+        stream: Export one hop of `model.stream()`. The graph then also takes `state_0`, `state_1`
+            and so on, which start as zeros, and gives `next_state_0`, `next_state_1` and so on.
+        dtype: The precision of the graph, whatever the model's.
 
     Raises:
         ConfigError: A layer mixes the rows of a batch at inference, or the weights exceed 2 GB.
         DataError: A weight is NaN or too large for float32.
     """
     inner = exportable(model)
-    proto, legend = _model_proto(freeze(inner)), legend_of(inner)
+    FLAG.check("stream", stream)
+    net, legend = freeze(inner, dtype), legend_of(inner)
+    proto = _model_proto(
+        _with_state_as_arguments(one_hop(net, has_rings=False)[0]) if stream else net
+    )
     for key, texts in (("inputs", legend.inputs), ("outputs", legend.outputs)):
         if texts:
             proto.metadata_props.add(key=key, value=json.dumps(texts))

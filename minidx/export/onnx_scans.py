@@ -9,7 +9,7 @@ from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.scans import Body
 from minidx.compiler.graph.tensor import Tensor, rewritten
 from minidx.export.graph import FLOAT, ExportGraph
-from minidx.export.onnx_operators import Call, Initializer, Output, Subgraph, Value, int64s
+from minidx.export.onnx_values import Call, Initializer, Output, Subgraph, Value, int64s
 from minidx.ops.recurrent import CELLS, CellWeights
 
 # Where each of ONNX's gates is among PyTorch's.
@@ -29,7 +29,7 @@ def _recurrent(net: ExportGraph, scan: Tensor, body: Body, name: str) -> Value |
     if model.op != op:
         return None
     # The sum of the two biases counts as the first.
-    arrays = [np.zeros(shape, FLOAT) for shape in shapes]
+    arrays = [np.zeros(shape) for shape in shapes]
     names = ["bias"] * len(shapes)
     for role, x in list(zip(model.inputs, scan.inputs, strict=True))[len(sizes) :]:
         place = w.index(role) if role in w else 2
@@ -54,14 +54,14 @@ def translate_scan(
 ) -> dict[Tensor, Value]:
     body = Body(scan)
     kept = [body.read_by(reader) for reader in histories]
-    if kept == body.updates[:1]:
+    if kept == body.updates[:1] and net.constants.dtype == FLOAT:
         for name in CELLS:
             if found := _recurrent(net, scan, body, name):
                 return {histories[0]: found}
     new = rewritten([*body.updates, *kept], lambda old, node: body.shared.get(old, node))
     slices: dict[Tensor, Value] = dict(body.slices)
     if not slices:  # ONNX takes the number of steps from a sequence
-        count = Initializer("steps", np.zeros((1, body.op.length), FLOAT))
+        count = Initializer("steps", np.zeros((1, body.op.length)))
         slices = {Tensor(opset.Argument(-1), (), (), True): count}
     call = Call(
         "Scan",

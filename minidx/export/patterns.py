@@ -1,32 +1,47 @@
 """Recognising what a piece of a frozen graph computes, whichever layer wrote it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feed
-from minidx.compiler.graph.tensor import Tensor, padding_of
-from minidx.errors import MinidxError
-from minidx.ops.windows import Window
+from minidx.compiler.graph.simplify import Simplifier
+from minidx.compiler.graph.tensor import Tensor, padding_of, rewritten
+from minidx.ops.windows import Window, conv_terms
+from minidx.shapes import Shape
 
 
-def match(formula: Callable[..., Tensor], node: Tensor, scalars: int = 0) -> list[Tensor] | None:
-    """The arguments for which `formula(x, *scalars)` is the graph that ends in `node`, if any.
-    `x` has the node's shape, and each scalar is a `Constant`."""
+def _same(wanted: opset.Op, found: opset.Op) -> bool:
+    """Freezing has rounded the constants."""
+    if isinstance(wanted, opset.Constant) and isinstance(found, opset.Constant):
+        return math.isclose(wanted.value, found.value, rel_tol=1e-7)
+    return wanted == found
+
+
+def match(formula: Callable[..., Tensor], node: Tensor, fixed: int = 0) -> list[Tensor] | None:
+    """The arguments for which `formula(x, *fixed)` is the graph that ends in `node`, if any.
+    `x` has the node's shape, and the others are constants of any shape."""
     x = feed("x", node.shape)
-    holes = [x, *(Tensor(opset.Feed("scalar"), (), (), False) for _ in range(scalars))]
+    holes = [x, *(Tensor(opset.Feed(str(k)), (), (), False) for k in range(fixed))]
     bound: dict[Tensor, Tensor] = {}
 
     def unify(wanted: Tensor, found: Tensor) -> bool:
-        if (wanted.shape, wanted.batched) != (found.shape, found.batched):
+        if wanted in bound:
+            return bound[wanted] is found or (not wanted.batched and bound[wanted].op == found.op)
+        bound[wanted] = found
+        if wanted.batched != found.batched or (wanted.batched and wanted.shape != found.shape):
             return False
-        if isinstance(wanted.op, opset.Feed):
-            first = bound.setdefault(wanted, found)
-            return first is found if wanted is x else first.op == found.op
-        return wanted.op == found.op and all(map(unify, wanted.inputs, found.inputs))
+        is_hole = isinstance(wanted.op, opset.Feed)
+        return is_hole or (
+            _same(wanted.op, found.op) and all(map(unify, wanted.inputs, found.inputs))
+        )
 
-    return [bound[hole] for hole in holes] if unify(formula(*holes), node) else None
+    whole = formula(*holes)
+    if whole.op != node.op or not unify(rewritten([whole], Simplifier(holes))[whole], node):
+        return None
+    return [bound[hole] for hole in holes]
 
 
 def function_of(node: Tensor) -> opset.FunctionName | None:
@@ -34,43 +49,94 @@ def function_of(node: Tensor) -> opset.FunctionName | None:
 
 
 class Windows(NamedTuple):
-    """All the windows of a convolution or a pool over `source`, which is `(channels, *space)`."""
+    """All the windows of a convolution or a pool over `source`, which is `(*channels, *space)`."""
 
     source: Tensor
     window: Window
 
 
-def as_windows(node: Tensor, fill: float) -> Windows | None:
+def _window(mapping: opset.IndexMap, shape: Shape, leading: int) -> Window | None:
+    """The window whose view has this mapping and shape, if there is one."""
+    rank, steps = len(mapping.starts) - leading, tuple(step for _, step in mapping.steps)
+    if rank < 1 or len(shape) != leading + 2 * rank or min(steps) < 1:
+        return None
+    window = Window.of(rank, shape[-rank:], steps[leading:-rank], 0, steps[-rank:])
+    return window if window.mapping(leading) == mapping else None
+
+
+def as_windows(node: Tensor, fill: float, leading: int = 1) -> Windows | None:
     """Padding with anything but `fill` stays part of the source."""
-    if not isinstance(node.op, opset.View):
+    if not isinstance(node.op, opset.View) or not (
+        window := _window(node.op.mapping, node.shape, leading)
+    ):
         return None
-    (source,), rank = node.inputs, len(node.inputs[0].shape) - 1
-    if rank < 1 or len(node.shape) != 2 * rank + 1:
-        return None
-    steps = tuple(step for _, step in node.op.mapping.steps)
-    try:
-        window = Window.of(rank, node.shape[-rank:], steps[1 : rank + 1], 0, steps[rank + 1 :])
-        whole = window.view(source, fill)
-    except MinidxError:
-        return None
-    if (whole.op, whole.shape) != (node.op, node.shape):
+    (source,), rank = node.inputs, len(window.kernel)
+    if node.shape[:-rank] != source.shape[:leading] + window.counts(source.shape[leading - 1 :]):
         return None
     if isinstance(pad := source.op, opset.Pad) and pad.fill == fill:
         before, after = padding_of(source)
-        if not before[0] + after[0]:
-            return Windows(source.inputs[0], window._replace(before=before[1:], after=after[1:]))
+        if not any(before[:leading] + after[:leading]):
+            padded = window._replace(before=before[leading:], after=after[leading:])
+            return Windows(source.inputs[0], padded)
     return Windows(source, window)
 
 
-def as_convolution(node: Tensor) -> Windows | None:
-    """The windows, if `node` is their product with fixed filters, its second operand."""
-    if not isinstance(op := node.op, opset.Contract) or node.inputs[1].batched:
+def _has_terms(op: opset.Op, terms: Sequence[str]) -> bool:
+    return isinstance(op, opset.Contract) and [op.left, op.right, op.result] == [*terms]
+
+
+class Convolution(NamedTuple):
+    """`source` and the fixed `filters` have a first axis for the groups, if there are several.
+
+    A transposed one adds its windows up, and their padding is then what it crops.
+    """
+
+    source: Tensor
+    window: Window
+    filters: Tensor
+    groups: int
+    extra: Shape | None = None
+
+
+def as_convolution(node: Tensor) -> Convolution | None:
+    if not isinstance(node.op, opset.Contract) or node.inputs[1].batched:
         return None
-    if (windows := as_windows(node.inputs[0], 0.0)) is None:
+    patches, filters = node.inputs
+    groups = node.shape[0] if node.op.result[:1] == "J" and node.shape else 1
+    found = as_windows(patches, 0.0, 1 + (groups > 1))
+    if not found or not _has_terms(node.op, conv_terms(len(found.window.kernel), groups)):
         return None
-    rank, channel = len(windows.window.kernel), op.result[:1]
-    filters, result = channel + op.left[0] + op.left[-rank:], channel + op.left[1:-rank]
-    return windows if (op.right, op.result) == (filters, result) else None
+    return Convolution(*found, filters, groups)
+
+
+def as_transposed_convolution(node: Tensor) -> Convolution | None:
+    """`extra` is the output padding."""
+    whole = node.inputs[0] if isinstance(node.op, opset.View) else node
+    if not isinstance(whole.op, opset.Fold):
+        return None
+    (patches,), rank = whole.inputs, len(whole.shape) - 1
+    product = patches.inputs[0] if patches.op == opset.Reshape() else patches
+    groups = product.shape[0] if product is not patches and product.shape else 1
+    window = _window(whole.op.mapping, patches.shape, 1)
+    if not window or not _has_terms(product.op, conv_terms(rank, groups, is_transposed=True)):
+        return None
+    crop = node.op.mapping if isinstance(node.op, opset.View) else None
+    before = crop.starts if crop else (0,) * len(whole.shape)
+    if crop and (
+        crop.steps != tuple(enumerate([1] * len(before))) or node.shape[0] != whole.shape[0]
+    ):
+        return None
+    after = tuple(
+        n - at - kept for n, at, kept in zip(whole.shape, before, node.shape, strict=True)
+    )
+    axes = zip(whole.shape[1:], patches.shape[1:], window.stride, window.reach, strict=False)
+    extra = tuple(size - (count - 1) * stride - reach for size, count, stride, reach in axes)
+    source, filters = product.inputs
+    if filters.batched or any(map(int.__ge__, extra, window.stride)):
+        return None
+    return Convolution(
+        source, window._replace(before=before[1:], after=after[1:]), filters, groups, extra
+    )
 
 
 @dataclass(frozen=True)

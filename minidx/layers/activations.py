@@ -1,6 +1,5 @@
 """Activations."""
 
-import math
 from typing import Annotated, ClassVar
 
 from minidx import ops
@@ -10,6 +9,7 @@ from minidx.layers.base import Layer, N, SameShape
 from minidx.layers.mismatch import with_channels
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
+from minidx.ops.elementwise import elu, gelu, leaky_relu, relu6
 from minidx.shapes import PartialShape
 
 
@@ -26,7 +26,7 @@ class LeakyReLU(SameShape[NoGrads]):
     negative_slope: float = 0.01
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return ops.where(x > 0, x, self.negative_slope * x)
+        return leaky_relu(x, self.negative_slope)
 
 
 class Sigmoid(SameShape[NoGrads]):
@@ -59,7 +59,7 @@ class GELU(SameShape[NoGrads]):
     """
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5)))
+        return gelu(x)
 
 
 class ELU(SameShape[NoGrads]):
@@ -68,14 +68,14 @@ class ELU(SameShape[NoGrads]):
     alpha: float = 1.0
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return ops.where(x > 0, x, self.alpha * ops.expm1(ops.where(x > 0, 0, x)))
+        return elu(x, self.alpha)
 
 
 class SELU(SameShape[NoGrads]):
     """Scaled ELU, whose constants keep a deep net's activations at mean 0 and variance 1."""
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return 1.0507009873554805 * ELU(1.6732632423543772).forward(x, scope)
+        return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 
 class Mish(SameShape[NoGrads]):
@@ -108,7 +108,7 @@ class PReLU(SameShape[ClassWrapper[ArrayGrads[tuple[N]], ClassActivation]]):
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         slopes = scope.parameter("weight", (self.num_parameters,), self.init, GradClass.ACTIVATION)
         slopes = slopes[0] if self.num_parameters == 1 else slopes[:, *[None] * (len(x.shape) - 1)]
-        return ops.where(x > 0, x, slopes * x)
+        return leaky_relu(x, slopes)
 
 
 class Softplus(SameShape[NoGrads]):
@@ -152,7 +152,7 @@ class ReLU6(SameShape[NoGrads]):
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         # As in PyTorch, the gradient is 0 at both bounds.
-        return ops.where(x >= 6, 6, ops.relu(x))
+        return relu6(x)
 
 
 class CReLU(SameShape[NoGrads]):

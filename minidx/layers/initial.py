@@ -1,12 +1,16 @@
 """The initialization of weights and biases."""
 
 import math
+from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
 
+import numpy as np
+
 from minidx.compiler.graph.tensor import Tensor
+from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads, ClassBias, ClassWrapper, GradClass
 from minidx.layers.scope import Initial, Scope
-from minidx.shapes import Shape, Size
+from minidx.shapes import Array, Shape, Size
 
 N = TypeVar("N", bound=Size)
 S = TypeVar("S", bound=Shape)
@@ -40,3 +44,19 @@ def zero_bias(scope: Scope, size: N) -> Tensor[tuple[N]]:
 
 def gain(scope: Scope, size: N) -> Tensor[tuple[N]]:
     return scope.parameter("weight", (size,), 1.0)
+
+
+@dataclass
+class Pretrained:
+    """Initial values that come from a file. Loading a model fills them in."""
+
+    name: str
+    values: Array | None = None
+
+    def __call__(self, rng: np.random.Generator, shape: Shape) -> Array:
+        if self.values is None:
+            raise ConfigError(
+                f"{self.name!r} has no value, since the JSON of an imported net holds no weights; "
+                "take the net from minidx.from_onnx or minidx.load"
+            )
+        return self.values

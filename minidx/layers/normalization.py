@@ -15,7 +15,7 @@ from minidx.layers.mismatch import given_member, with_channels
 from minidx.layers.scope import Scope
 from minidx.layers.tuples import like_members, members_of
 from minidx.ops import Tensor
-from minidx.ops.reductions import unit_length
+from minidx.ops.reductions import standardized, unit_length
 from minidx.shapes import AnyShape, NestedShape, PartialShape, is_tuple
 
 AffineGrads: TypeAlias = TupleGrads[ArrayGrads[tuple[N]], BiasGrads[N]]
@@ -52,8 +52,7 @@ class LayerNorm(Layer[tuple[N], tuple[N], AffineGrads[N]]):
     eps: NonNegative = 1e-5
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        x = x - ops.stop_gradient(x[..., :1])  # keeps the mean's rounding error small
-        return _affine(unit_length(x - ops.mean(x, -1, keepdims=True), self.eps, ops.mean), scope)
+        return _affine(standardized(x, self.eps), scope)
 
 
 class DyT(Layer[tuple[N], tuple[N], TupleGrads[ScalarGrads, ArrayGrads[tuple[N]], BiasGrads[N]]]):
@@ -69,6 +68,38 @@ class DyT(Layer[tuple[N], tuple[N], TupleGrads[ScalarGrads, ArrayGrads[tuple[N]]
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return _affine(ops.tanh(scope.parameter("alpha", (1,), 0.5) * x), scope)
+
+
+def batch_normalized(
+    x: Tensor,
+    affine: tuple[Tensor, Tensor],
+    running: tuple[Tensor, Tensor],
+    eps: float,
+    momentum: float,
+    learner: Scope | None,
+) -> Tensor:
+    """With a `learner`, it uses the batch's mean and variance, and updates the `running` ones."""
+    (gain, bias), (running_mean, variance), space = affine, running, range(1, len(x.shape))
+
+    def spread(values: Tensor) -> Tensor:
+        return ops.reshape(values, x.shape[:1] + (1,) * len(space))
+
+    centred = x - spread(running_mean)
+    if learner:
+        count = ops.batch_size() * math.prod(x.shape[1:])
+
+        def average(values: Tensor, fallback: Tensor | float) -> Tensor:
+            return ops.where(count > 1, ops.batch_sum(ops.sum(values, space)) / count, fallback)
+
+        # A second pass corrects the mean's rounding error, which could exceed the variance.
+        rough = ops.stop_gradient(average(x, running_mean))
+        rest = average(centred := x - spread(rough), 0)
+        mean, centred = rough + rest, centred - spread(rest)
+        variance = average(centred**2, variance)
+        unbiased = variance * (count / ops.maximum(count - 1, 1))
+        for statistic, value in zip(running, (mean, unbiased), strict=True):
+            learner.update(statistic, statistic + momentum * (value - statistic))
+    return centred * spread(gain / ops.sqrt(variance + eps)) + spread(bias)
 
 
 class BatchNorm(Layer[AnyShape, AnyShape, AffineGrads[N]]):
@@ -101,30 +132,11 @@ class BatchNorm(Layer[AnyShape, AnyShape, AffineGrads[N]]):
         return True
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        channels, space = x.shape[:1], range(1, len(x.shape))
-        gain, bias = initial.gain(scope, x.shape[0]), initial.zero_bias(scope, x.shape[0])
-        running_mean = scope.statistic("running_mean", channels, 0.0)
-        variance = running_variance = scope.statistic("running_var", channels, 1.0)
-
-        def spread(values: Tensor) -> Tensor:
-            return ops.reshape(values, channels + (1,) * len(space))
-
-        centred = x - spread(running_mean)
-        if scope.training:
-            count = ops.batch_size() * math.prod(x.shape[1:])
-
-            def average(values: Tensor, fallback: Tensor | float) -> Tensor:
-                return ops.where(count > 1, ops.batch_sum(ops.sum(values, space)) / count, fallback)
-
-            # A second pass corrects the mean's rounding error, which could exceed the variance.
-            rough = ops.stop_gradient(average(x, running_mean))
-            rest = average(centred := x - spread(rough), 0)
-            mean, centred = rough + rest, centred - spread(rest)
-            variance = average(centred**2, running_variance)
-            unbiased = variance * (count / ops.maximum(count - 1, 1))
-            for running, value in ((running_mean, mean), (running_variance, unbiased)):
-                scope.update(running, running + self.momentum * (value - running))
-        return centred * spread(gain / ops.sqrt(variance + self.eps)) + spread(bias)
+        affine = initial.gain(scope, x.shape[0]), initial.zero_bias(scope, x.shape[0])
+        mean = scope.statistic("running_mean", x.shape[:1], 0.0)
+        running = mean, scope.statistic("running_var", x.shape[:1], 1.0)
+        learner = scope if scope.training else None
+        return batch_normalized(x, affine, running, self.eps, self.momentum, learner)
 
 
 class Dropout(SameShape[NoGrads]):

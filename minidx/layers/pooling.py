@@ -117,7 +117,11 @@ class _AdaptiveAvgPool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=Tr
         return per_axis(self._rank, "output_size", self.output_size)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        for axis, count in enumerate(self._space_after(x.shape), 1):
+        counts = self._space_after(x.shape)
+        if not any(size % count for size, count in zip(x.shape[1:], counts, strict=True)):
+            kernel = tuple(size // count for size, count in zip(x.shape[1:], counts, strict=True))
+            return ops.avg_pool(x, kernel, kernel)
+        for axis, count in enumerate(counts, 1):
             x = _means_along(x, axis, count)
         return x
 

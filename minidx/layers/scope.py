@@ -201,7 +201,7 @@ class Scope:
             weights += ops.stop_gradient(ops.round(weights * scale) / scale - weights)
         return ops.stop_gradient(weights) if variable.frozen else weights
 
-    def statistic(self, name: str, shape: Shape, initial: float) -> Tensor:
+    def statistic(self, name: str, shape: Shape, initial: Initial) -> Tensor:
         """Declare an array that is saved with the model but not learned, like a PyTorch buffer.
 
         Change it with `update`.
@@ -209,7 +209,7 @@ class Scope:
         Args:
             name: Its name in the state dict, after the layer's prefix.
             shape: Its shape.
-            initial: The number to fill it with.
+            initial: Its initial value, as in `parameter`.
         """
         variable = self._declare(STATISTICS, name, shape, initial)
         # In a shared layer, each call sees the updates of the calls before it.
@@ -217,6 +217,9 @@ class Scope:
         tensor = variable.tensor if updated is None else ops.stop_gradient(updated)
         self._trace.statistics[tensor] = variable.place
         return tensor
+
+    def _is_statistic(self, tensor: Tensor) -> bool:
+        return tensor in self._trace.statistics
 
     def update(self, statistic: Tensor, value: Tensor) -> None:
         """Set the value that a statistic takes after each training step.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -65,6 +66,10 @@ def read(path: PathLike) -> Contents:
                 bfloat16()  # teaches NumPy the type
             arrays = {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, TypeError) as error:
+        if is_onnx_file(path):
+            raise CheckpointError(
+                f"{path} is an ONNX file; read it with minidx.from_onnx"
+            ) from None
         raise CheckpointError(
             f"{path} is truncated, damaged or not a safetensors file ({error})"
         ) from error
@@ -95,3 +100,8 @@ def is_model_file(path: PathLike) -> bool:
     with suppress(OSError), open(path, "rb") as file:
         return file.read(9)[4:] == b"\0\0\0\0{"
     return False
+
+
+def is_onnx_file(path: PathLike) -> bool:
+    """By its name, since the format has no mark of its own."""
+    return os.path.splitext(path)[1].lower() == ".onnx" and not is_model_file(path)

@@ -9,6 +9,7 @@ from minidx.config.rules import VALUE_SHAPE, plain
 from minidx.errors import CheckpointError, MinidxError
 from minidx.files import PathLike
 from minidx.layers.base import AnyLayer, G, In, Layer, Out
+from minidx.layers.initial import Pretrained
 from minidx.models import file, saved
 from minidx.models.engine import Engine
 from minidx.models.model import Model
@@ -62,6 +63,9 @@ def model_from(
     engine = Engine.zeroed(net, backends.placement(header.dtype, backend, threads), shape)
     with blaming(path):
         engine.assign(saved.checked_state(engine.traced, engine.dtype, arrays))
+    for name, variable in engine.traced.variables.items():
+        if isinstance(variable.initial, Pretrained):
+            variable.initial.values = arrays[name]
     known = (saved.NET, saved.HEADER, TRAINER)
     engine.attachments = {name: s for name, s in contents.sections.items() if name not in known}
     engine.columns = header.columns

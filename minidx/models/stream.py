@@ -12,7 +12,7 @@ import numpy as np
 from minidx.compiler import tracer
 from minidx.compiler.backends.base import BoundProgram
 from minidx.compiler.graph.program import Program, named
-from minidx.compiler.graph.streaming import STATE, NotCausal, StreamGraph
+from minidx.compiler.graph.streaming import STATE, NeedsHop, NotCausal, StreamGraph
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.storage import aligned_zeros
 from minidx.errors import ConfigError, DataError, ShapeError
@@ -31,19 +31,32 @@ Out = TypeVar("Out", bound=NestedShape)
 _MOST_STEPS = 4096
 
 
+def _attempt(
+    axes: Mapping[Tensor, int], outputs: Sequence[Tensor], has_rings: bool, hop: int = 1
+) -> tuple[StreamGraph, NotCausal | None]:
+    streamed = StreamGraph(axes, hop, has_rings)
+    try:
+        streamed.translate(outputs)
+    except NeedsHop as longer:
+        return _attempt(axes, outputs, has_rings, hop * longer.factor)
+    except NotCausal as error:
+        return streamed, error
+    return streamed, None
+
+
 def stream_graph_for(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], origins: Mapping[Tensor, Visit]
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    origins: Mapping[Tensor, Visit],
+    *,
+    has_rings: bool = True,
 ) -> StreamGraph:
-    """Find the time axis, along which a scan or a convolution runs, and rewrite for one step."""
-    attempts: list[tuple[StreamGraph, NotCausal | None]] = []
-    for axes in itertools.product(*(range(len(x.shape)) for x in inputs)):
-        if len({x.shape[axis] for x, axis in zip(inputs, axes, strict=True)}) == 1:
-            streamed = StreamGraph(dict(zip(inputs, axes, strict=True)))
-            try:
-                streamed.translate(outputs)
-                attempts.append((streamed, None))
-            except NotCausal as error:
-                attempts.append((streamed, error))
+    """Find the time axis, along which a scan or a convolution runs, and rewrite for one hop."""
+    attempts = [
+        _attempt(dict(zip(inputs, axes, strict=True)), outputs, has_rings)
+        for axes in itertools.product(*(range(len(x.shape)) for x in inputs))
+        if len({x.shape[axis] for x, axis in zip(inputs, axes, strict=True)}) == 1
+    ]
     if not attempts:
         raise ConfigError(
             "a stream needs a time axis of one length in every array of the input, but their "
@@ -83,6 +96,10 @@ class Stream(Generic[In, Out]):
     steps need, so the outputs don't depend on how the signal is split into blocks. It always uses
     the model's current weights. `copy.copy(stream)` gives a stream of the same model that continues
     from the same state.
+
+    Attributes:
+        hop: The number of input steps that the net takes at a time. It is 1 unless the net has
+            strides or pools. Steps that don't fill a hop wait for the next block.
     """
 
     def __init__(self, engine: Engine, model: object) -> None:
@@ -98,21 +115,22 @@ class Stream(Generic[In, Out]):
             [streamed.axes[x] for x in side] for side in (inputs, outputs)
         )
         self._state = aligned_zeros((streamed.size,), engine.dtype)
-        self._lock = threading.Lock()
+        self._lock, self.hop = threading.Lock(), streamed.hop
+        self._waiting: Sequence[Array] = ()
         self._calls: dict[int, tuple[BoundProgram, list[Array], list[Array]]] = {}
 
     def reset(self) -> None:
         """Clear the state, to start a new signal."""
         with self._lock:
-            self._state[...] = 0
+            self._state[...], self._waiting = 0, ()
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy is a new stream, since bound programs hold the addresses of this one's buffers.
         with self._lock:
-            return methodcaller("stream"), (self._model,), (self._state.copy(),)
+            return methodcaller("stream"), (self._model,), (self._state.copy(), *self._waiting)
 
-    def __setstate__(self, state: tuple[Array]) -> None:
-        self._state[...] = state[0]
+    def __setstate__(self, state: tuple[Array, ...]) -> None:
+        self._state[...], *self._waiting = state
 
     def _steps(self, spec: ArraySpec, axis: int, values: object) -> Array:
         """The checked block, with its time axis first."""
@@ -129,12 +147,12 @@ class Stream(Generic[In, Out]):
         return steps
 
     def _bound(self, length: int) -> tuple[BoundProgram, list[Array], list[Array]]:
-        """A call with room for `length` steps, and its inputs and outputs with time first."""
+        """A call with room for `length` hops, and its inputs and outputs by hop and time step."""
         room = 1 << (length - 1).bit_length()
         if room not in self._calls:
             engine = self._engine
             feeds = {
-                s.name: np.empty((room, *s.shape[:axis], 1, *s.shape[axis + 1 :]), s.dtype)
+                s.name: np.empty((room, *s.shape[:axis], self.hop, *s.shape[axis + 1 :]), s.dtype)
                 for s, axis in zip(engine.signature.inputs, self._input_axes, strict=True)
             }
             results = self._executable.empty_results(room)
@@ -143,13 +161,37 @@ class Stream(Generic[In, Out]):
             }
             self._calls[room] = (
                 self._executable.bind(memory | feeds | results, 1, room).run,
-                [x.squeeze(a + 1) for x, a in zip(feeds.values(), self._input_axes, strict=True)],
                 [
-                    y.squeeze(a + 1)
+                    np.moveaxis(x, a + 1, 1)
+                    for x, a in zip(feeds.values(), self._input_axes, strict=True)
+                ],
+                [
+                    np.moveaxis(y, a + 1, 1)
                     for y, a in zip(results.values(), self._output_axes, strict=True)
                 ],
             )
         return self._calls[room]
+
+    def _whole_hops(self, inputs: list[Array]) -> list[Array]:
+        if self._waiting:
+            inputs = [*map(np.concatenate, zip(self._waiting, inputs, strict=True))]
+        end = len(inputs[0]) // self.hop * self.hop
+        self._waiting = [x[end:].copy() for x in inputs]
+        return [x[:end] for x in inputs]
+
+    def _run(self, inputs: list[Array]) -> list[Array]:
+        hops, most = len(inputs[0]) // self.hop, max(_MOST_STEPS // self.hop, 1)
+        call, feeds, results = self._bound(min(max(hops, 1), most))
+        inputs = [x.reshape(hops, self.hop, *x.shape[1:]) for x in inputs]
+        outputs = [np.empty((hops, *y.shape[1:]), y.dtype) for y in results]
+        for start in range(0, hops, most):
+            count = min(most, hops - start)
+            for feed, x in zip(feeds, inputs, strict=True):
+                feed[:count] = x[start : start + count]
+            call(0, count, 0)
+            for y, result in zip(outputs, results, strict=True):
+                y[start : start + count] = result[:count]
+        return [y.reshape(-1, *y.shape[2:]) for y in outputs]
 
     def __call__(self, block: object) -> FloatArray:
         """Process the next block of the signal.
@@ -159,7 +201,7 @@ class Stream(Generic[In, Out]):
                 batch axis. If the net has several inputs, pass a tuple of equally long blocks.
 
         Returns:
-            The output for each time step of the block.
+            The output for each time step of the block or, with strides, for each hop that it fills.
 
         Raises:
             DataError: The block contains NaN or infinity. The state is unchanged.
@@ -168,19 +210,10 @@ class Stream(Generic[In, Out]):
         traced = self._engine.traced
         given = user_arrays(INPUT, traced.inference.input, block).values()
         inputs = [*map(self._steps, traced.signature.inputs, self._input_axes, given)]
-        if len(lengths := {len(x) for x in inputs}) > 1:
+        if len({len(x) for x in inputs}) > 1:
             raise DataError(f"the members of the block differ in length: {[*map(len, inputs)]}")
-        length = lengths.pop()
-        call, feeds, results = self._bound(min(max(length, 1), _MOST_STEPS))
-        outputs = [np.empty((length, *y.shape[1:]), y.dtype) for y in results]
         with self._lock:
-            for start in range(0, length, _MOST_STEPS):
-                count = min(_MOST_STEPS, length - start)
-                for feed, x in zip(feeds, inputs, strict=True):
-                    feed[:count] = x[start : start + count]
-                call(0, count, 0)
-                for y, result in zip(outputs, results, strict=True):
-                    y[start : start + count] = result[:count]
+            outputs = self._run(self._whole_hops(inputs) if self.hop > 1 else inputs)
         moved = (
             np.moveaxis(y, 0, a) if a else y
             for y, a in zip(outputs, self._output_axes, strict=True)

@@ -15,7 +15,7 @@ from minidx.ops.shaping import diagonal, moved_axis
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 
 
-def _terms(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
+def terms_of(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
     """The letters of each operand and of the result, with letters in place of `...`."""
     text = subscripts.replace(" ", "")
     if not re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", text):
@@ -65,7 +65,7 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
         *operands: One or more tensors. The pair with the cheapest product is multiplied first.
     """
     tensors = [*map(graph.as_float, operands)]
-    terms, result = _terms(subscripts, tensors)
+    terms, result = terms_of(subscripts, tensors)
     left = [
         _reduced(x, term, "".join([*terms[:k], *terms[k + 1 :], result]))
         for k, (x, term) in enumerate(zip(tensors, terms, strict=True))

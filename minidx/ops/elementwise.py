@@ -77,6 +77,22 @@ def relu(x: Operand) -> Tensor:
     return apply("relu", x)
 
 
+def relu6(x: Tensor) -> Tensor:
+    return where(x >= 6, 6, relu(x))
+
+
+def gelu(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def leaky_relu(x: Tensor, slope: Operand) -> Tensor:
+    return where(x > 0, x, x * slope)
+
+
+def elu(x: Tensor, alpha: Operand = 1) -> Tensor:
+    return where(x > 0, x, expm1(where(x > 0, 0, x)) * alpha)
+
+
 @tame()
 def softplus(x: Operand) -> Tensor:
     """`log(1 + exp(x))`, finite for every finite `x`."""

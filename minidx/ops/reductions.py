@@ -126,11 +126,18 @@ def shrinkage(*tensors: Tensor, axis: int | None = None) -> Tensor:
 
 
 @tame()
-def unit_length(x: Tensor, eps: float, squares: Callable[..., Tensor] = sum) -> Tensor:
+def unit_length(x: Tensor, eps: Operand, squares: Callable[..., Tensor] = sum) -> Tensor:
     """`x / sqrt(squares(x * x) + eps)` along the last axis, for every finite `x`."""
     scale = shrinkage(x, axis=-1)
     x = x * scale
-    return x * (1 / sqrt(squares(x * x, -1, keepdims=True) + eps * scale * scale))
+    return x * (1 / sqrt(squares(x * x, -1, keepdims=True) + scale * eps * scale))
+
+
+@tame()
+def standardized(x: Tensor, eps: Operand) -> Tensor:
+    """With mean 0 and variance 1 along the last axis."""
+    x = x - stop_gradient(x[..., :1])  # keeps the mean's rounding error small
+    return unit_length(x - mean(x, -1, keepdims=True), eps, mean)
 
 
 def _below_maximum(x: Tensor, axis: int) -> Tensor:

@@ -115,13 +115,13 @@ class Window(NamedTuple):
         return graph.view(x, self.mapping(len(channels)), channels + counts + self.kernel)
 
 
-def _letters(rank: int, groups: int) -> tuple[str, str, str]:
-    """The einsum letters of the group axis, the spatial axes and the kernel's axes."""
-    return (
-        ("J" if groups > 1 else ""),
-        graph.letters(2 * rank)[:rank],
-        graph.letters(2 * rank)[rank:],
-    )
+def conv_terms(rank: int, groups: int, *, is_transposed: bool = False) -> tuple[str, str, str]:
+    """The einsum letters of a convolution's input, filters and result. J is the group."""
+    group, letters = "J" * (groups > 1), graph.letters(2 * rank)
+    space, kernel = letters[:rank], letters[rank:]
+    if is_transposed:
+        return group + "I" + space, group + "IO" + kernel, group + "O" + space + kernel
+    return group + "I" + space + kernel, group + "OI" + kernel, group + "O" + space
 
 
 def _in_groups(x: Tensor, groups: int) -> Tensor:
@@ -165,16 +165,13 @@ def conv(
         x = pad(x, widths, _NUMPY_MODES[padding_mode])
         window = window._replace(before=(0,) * rank, after=(0,) * rank)
     windows = window.view(x, 0.0, groups)
-    group, space, kernel = _letters(rank, groups)
-    terms = (group + "I" + space + kernel, group + "OI" + kernel, group + "O" + space)
-    y = graph.contract(windows, filters, *terms)
+    y = graph.contract(windows, filters, *conv_terms(rank, groups))
     return graph.reshape(y, (weight.shape[0], *y.shape[-rank:]))
 
 
 def conv_transpose(x: Tensor, weight: Tensor, window: Window, shape: Shape, groups: int) -> Tensor:
     """The transpose of the convolution from `shape` to `x.shape`."""
-    group, space, kernel = _letters(len(x.shape) - 1, groups)
-    terms = (group + "I" + space, group + "IO" + kernel, group + "O" + space + kernel)
+    terms = conv_terms(len(x.shape) - 1, groups, is_transposed=True)
     patches = graph.contract(_in_groups(x, groups), _in_groups(weight, groups), *terms)
     patches = graph.reshape(patches, (shape[0], *x.shape[1:], *window.kernel))
     padded = map(sum, zip(window.before, shape[1:], window.after, strict=True))

@@ -61,7 +61,7 @@ def check_net(net: AnyLayer, input_shape: NestedShape | None = None) -> None:
     shape = input_shape or net.input_shape()
     if not is_known(shape):
         return
-    _check_sample("the input", shape)
+    check_sample("the input", shape)
     trace = Trace()
     try:
         output = Scope(False, trace).layer("", net, feeds("x", shape))
@@ -71,11 +71,11 @@ def check_net(net: AnyLayer, input_shape: NestedShape | None = None) -> None:
     if count > PARAMETERS:
         raise ConfigError(f"the net has {count:,} parameters, and the limit is {PARAMETERS:,}")
     for visit in trace.visits:
-        _check_sample(f"the output of layer {visit.name or 0}", shape_of(visit.output))
+        check_sample(f"the output of layer {visit.name or 0}", shape_of(visit.output))
     nodes = topological([*leaves(output), *(x for v in trace.visits for x in leaves(v.output))])
     for node in nodes:
         if not isinstance(node.op, opset.View):
-            _check_sample("a buffer inside a layer, such as a padded input,", node.shape)
+            check_sample("a buffer inside a layer, such as a padded input,", node.shape)
     indexed = topological(node for node in nodes if isinstance(node.op, opset.Indices))
     indices = [node for node in indexed if isinstance(node.op, opset.Feed)]
     for what, counted, limit in (("indices", indices, INDICES), ("values", nodes, PASS_VALUES)):
@@ -83,7 +83,7 @@ def check_net(net: AnyLayer, input_shape: NestedShape | None = None) -> None:
             raise ConfigError(f"one sample needs {count:,} {what}, and the limit is {limit:,}")
 
 
-def _check_sample(what: str, shape: NestedShape) -> None:
+def check_sample(what: str, shape: NestedShape) -> None:
     if sum(map(math.prod, array_shapes("", shape).values())) > SAMPLE_VALUES:
         raise ConfigError(
             f"{what} has shape {shape}, and the limit is {SAMPLE_VALUES:,} values a sample"

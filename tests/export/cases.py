@@ -189,6 +189,26 @@ CASES = {
 }
 
 
+STREAMS = {
+    "LSTM": mx.Input(24, 3) >> mx.LSTM(3, 5) >> mx.Linear(5, 2),
+    "dilated": mx.Input(2, 24)
+    >> mx.Conv1d(2, 4, 3, padding="causal", dilation=4)
+    >> mx.ReLU()
+    >> mx.Residual(mx.Conv1d(4, 4, 2, padding="causal", groups=4) >> mx.Tanh()),
+    "strides and a pool": mx.Input(1, 24)
+    >> mx.Conv1d(1, 4, 5, 2, "causal")
+    >> mx.ReLU()
+    >> mx.MaxPool1d(3)
+    >> mx.Conv1d(4, 3, 3, padding="causal"),
+    "a GRU between strides": mx.Input(2, 24)
+    >> mx.Conv1d(2, 4, 3, 2, 1)
+    >> mx.Transpose()
+    >> mx.GRU(4, 6)
+    >> mx.Transpose()
+    >> mx.AvgPool1d(2),
+}
+
+
 def model_and_rows(net, count=5, **options):
     model = ready_model(net, backend="numpy", **options)
     x, _ = rows_for(model, count)

@@ -8,15 +8,22 @@ import pytest
 
 import minidx as mx
 from minidx.shapes.nested import leaves, nested_as
-from tests.export.cases import CASES, assert_same_outputs, formula, model_and_rows, table_model
+from tests.export.cases import (
+    CASES,
+    STREAMS,
+    assert_same_outputs,
+    formula,
+    model_and_rows,
+    table_model,
+)
 from tests.export.compiling import exported_names
 from tests.layer_table import rows_at
 
 
 @pytest.fixture
 def exported(tmp_path):
-    def export(model):
-        mx.export_onnx(model, tmp_path / "net.onnx")
+    def export(model, **options):
+        mx.export_onnx(model, tmp_path / "net.onnx", **options)
         onnx.checker.check_model(tmp_path / "net.onnx", full_check=True)
         return onnx.load(tmp_path / "net.onnx")
 
@@ -32,33 +39,85 @@ def run(proto, x, shape=()):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_onnxruntime_gives_the_models_outputs(name, exported):
+def test_onnxruntime_and_from_onnx_give_the_models_outputs(name, exported, tmp_path):
     model, x = model_and_rows(CASES[name])
     proto = exported(model)
     for rows in (x, rows_at(x, slice(1))):
         assert_same_outputs(run(proto, rows, model.output_shape), model(rows))
+    assert "Einsum" not in {node.op_type for node in proto.graph.node}
+    back = mx.from_onnx(tmp_path / "net.onnx", backend="numpy")
+    found = leaves(back(nested_as(back.input_shape, leaves(x))))
+    assert_same_outputs(nested_as(model.output_shape, found), model(x))
+
+
+@pytest.mark.parametrize(
+    ("net", "operators"),
+    [
+        (mx.Conv2d(4, 4, 3, groups=4) >> mx.BatchNorm(4) >> mx.ReLU6(), "Conv Clip"),
+        (mx.Conv2d(4, 6, 3, 2, 1, groups=2, bias=False) >> mx.BatchNorm(6), "Conv"),
+        (mx.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2), "ConvTranspose"),
+        (mx.ConvTranspose2d(4, 2, 2, 2, bias=False) >> mx.BatchNorm(2), "ConvTranspose"),
+        (mx.BatchNorm(4) >> mx.PReLU(4) >> mx.SELU(), "BatchNormalization PRelu Selu"),
+        (mx.LayerNorm(6), "LayerNormalization"),
+        (mx.Conv2d(4, 2, 3, 1, (1, 2), padding_mode="reflect"), "Pad Pad Conv"),
+    ],
+    ids=repr,
+)
+def test_a_layer_is_its_own_operator_with_batch_norm_folded(net, operators, exported):
+    model, x = model_and_rows(mx.Input(4, 5, 6) >> net)
+    proto = exported(model)
+    assert [node.op_type for node in proto.graph.node] == operators.split()
+    assert_same_outputs(run(proto, x), model(x))
+
+
+def test_attention_takes_an_empty_batch(exported):
+    model, x = model_and_rows(mx.Input(5, 8) >> mx.MultiheadAttention(8, 2))
+    assert run(exported(model), x[:0]).shape == (0, 5, 8)
+
+
+@pytest.mark.parametrize("name", ["Conv1d", "LSTM", "LayerNorm", "MaxPool2d", "ELU", "attention"])
+def test_float64(name, exported):
+    model, x = model_and_rows(CASES[name], dtype="float64")
+    found = run(exported(model, dtype="float64"), x.astype(float))
+    np.testing.assert_allclose(found, model(x), rtol=1e-11, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_takes_and_gives_its_state(name, exported):
+    model, x = model_and_rows(STREAMS[name], 3)
+    session = onnxruntime.InferenceSession(exported(model, stream=True).SerializeToString())
+    first, *states = session.get_inputs()
+    state = {each.name: np.zeros((3, *each.shape[1:]), np.float32) for each in states}
+    (axis,) = (a for a, n in enumerate(first.shape) if a and n != x.shape[a])
+    outputs = []
+    for hop in np.split(x, x.shape[axis] // first.shape[axis], axis):
+        y, *after = session.run(["output", *(f"next_{n}" for n in state)], {"input": hop, **state})
+        state = dict(zip(state, after, strict=True))
+        outputs.append(y)
+    (axis,) = (a for a, n in enumerate(y.shape) if n != model(x).shape[a])
+    assert_same_outputs(np.concatenate(outputs, axis), model(x))
 
 
 @pytest.mark.parametrize(
     ("name", "operators"),
     [
         ("Dense", "Gemm"),
-        ("Linear on a leading axis", "Transpose MatMul Add"),
+        ("Linear on a leading axis", "MatMul Add"),
         ("Conv1d", "Conv Conv"),
         ("Conv2d without bias", "Conv"),
         ("MaxPool1d", "Conv MaxPool"),
         ("MaxPool2d", "Conv MaxPool"),
         ("AvgPool2d", "Conv AveragePool"),
-        ("GlobalAvgPool", "Conv ReduceMean"),
+        ("GlobalAvgPool", "Conv GlobalAveragePool Flatten"),
         ("ReLU", "Gemm Relu"),
         ("LeakyReLU", "Gemm LeakyRelu"),
         ("ELU", "Gemm Elu"),
         ("Softplus", "Gemm Softplus"),
         ("SCReLU", "Gemm Clip Mul"),
-        ("Softmax", "Gemm Div Softmax"),
-        ("BatchNorm", "Gemm Sub Mul Add"),
+        ("Softmax", "Gemm Softmax"),
+        ("BatchNorm", "Gemm"),
         ("Dropout", "Gemm"),
-        ("Frozen", "Gemm Gemm Sub Mul Add Gemm"),
+        ("Frozen", "Gemm Gemm Gemm"),
         ("SparseLinear", "Gather ReduceSum Add"),
     ],
 )

@@ -41,8 +41,8 @@ def named(name: str, value: Value) -> dict[str, Tensor]:
     return dict(zip(array_shapes(name, shape_of(value)), leaves(value), strict=True))
 
 
-def stored(place: Stored) -> Tensor:
-    return Tensor(place, (), place.slot.shape, False)
+def stored(place: Stored, dtype: DType = "float") -> Tensor:
+    return Tensor(place, (), place.slot.shape, False, dtype)
 
 
 def scalar_place(arena: str, name: str, offset: int = 0) -> Stored:

@@ -1,4 +1,4 @@
-"""Rewriting a causal graph over a whole signal as a stateful graph of one time step."""
+"""Rewriting a causal graph over a whole signal as a stateful graph of one hop."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,17 +7,19 @@ from dataclasses import replace
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.lookups import dense, is_lookup
 from minidx.compiler.graph.program import stored
-from minidx.compiler.graph.scans import Body, readers
+from minidx.compiler.graph.scans import Body, history, readers
 from minidx.compiler.graph.tensor import (
     Tensor,
     apply,
     broadcast,
     concat,
     constant,
+    elementwise,
     pad,
     padding_of,
     reshape,
     rewritten,
+    slab,
     sums_rows,
     to_index,
     topological,
@@ -33,7 +35,7 @@ STATE = "state"
 
 _ZEROS = {opset.Constant(0.0), opset.Elementwise("copy")}
 _LOOKS_AHEAD = "it looks ahead, or at the whole signal"
-_CHANGES_LENGTH = "it doesn't give one output for each time step"
+_CHANGES_LENGTH = "it doesn't give one output for each time step or stride"
 _USES_POSITION = "it depends on a step's position in the signal"
 
 
@@ -43,8 +45,15 @@ class NotCausal(Exception):
         self.node, self.why = node, why
 
 
-def _one_step(shape: Shape, axis: int) -> Shape:
-    return (*shape[:axis], 1, *shape[axis + 1 :])
+class NeedsHop(Exception):
+    """A stride needs a hop that is `factor` times as long."""
+
+    def __init__(self, factor: int) -> None:
+        self.factor = factor
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def _without(shape: Shape, axis: int) -> Shape:
@@ -52,20 +61,24 @@ def _without(shape: Shape, axis: int) -> Shape:
 
 
 class StreamGraph:
-    """Builds the graph of one time step.
+    """Builds the graph of one hop, which is `hop` time steps of the input.
 
-    `steps` maps each time-varying node to its counterpart, whose time axis `axes[node]` has size 1.
-    The new graph runs with a batch size of 1, one row for each step, and `writes` update the state.
+    `steps` maps each time-varying node to its counterpart, whose time axis `axes[node]` has the
+    steps of one hop. The new graph runs with a batch size of 1, one row for each hop, and `writes`
+    update the state. With `has_rings`, a long past is not moved at every step, but indexed.
     """
 
-    def __init__(self, inputs: Mapping[Tensor, int]) -> None:
-        self.axes = dict(inputs)
-        self.steps = {x: replace(x, shape=_one_step(x.shape, axis)) for x, axis in inputs.items()}
+    def __init__(self, inputs: Mapping[Tensor, int], hop: int, has_rings: bool) -> None:
+        self.axes, self.hop, self._has_rings = dict(inputs), hop, has_rings
+        self.steps = {x: replace(x, shape=_resized(x.shape, a, hop)) for x, a in inputs.items()}
         self.writes: dict[opset.Stored, Tensor] = {}
         self.size = 0
         self.has_met_time_op = False
-        (self._length,) = {x.shape[axis] for x, axis in inputs.items()}
         self._delays: dict[Tensor, int] = {}
+
+    def count(self, x: Tensor) -> int:
+        """How many time steps of `x` one hop has."""
+        return self.steps[x].shape[self.axes[x]]
 
     def translate(self, outputs: Sequence[Tensor]) -> None:
         histories = readers(nodes := topological(outputs))
@@ -88,10 +101,16 @@ class StreamGraph:
             else:
                 axis = self.axes[node] = self._time_axis(node)
                 inputs = tuple(self.steps.get(x, x) for x in node.inputs)
-                self.steps[node] = replace(node, inputs=inputs, shape=_one_step(node.shape, axis))
+                shape = _resized(node.shape, axis, self._shared_count(node))
+                self.steps[node] = replace(node, inputs=inputs, shape=shape)
         for y in outputs:
             if y not in self.steps or y in self._delays:
                 raise NotCausal(y, _CHANGES_LENGTH)
+
+    def _shared_count(self, node: Tensor) -> int:
+        if len(counts := {self.count(x) for x in node.inputs if x in self.axes}) > 1:
+            raise NotCausal(node, "it combines signals of different rates")
+        return counts.pop()
 
     def _time_axis(self, node: Tensor) -> int:
         """The time axis in the result of an op that treats each step independently."""
@@ -112,7 +131,7 @@ class StreamGraph:
                 found = {result.find(letter) for letter in letters} if uses == len(timed) else set()
             case opset.Reshape() | opset.Indices():
                 before = math.prod(first.shape[:axis])
-                places = (a for a, size in enumerate(node.shape) if size == self._length)
+                places = (a for a, size in enumerate(node.shape) if size == first.shape[axis])
                 found = set([a for a in places if math.prod(node.shape[:a]) == before][:1])
             case opset.Concat(along) if along != axis and len(timed) == len(node.inputs):
                 found = {axis for _, _, axis in timed}
@@ -138,20 +157,32 @@ class StreamGraph:
             raise NotCausal(scan)
         if any(x not in self.axes for x in body.slices.values()):
             raise NotCausal(scan, _USES_POSITION)
-        given = body.shared | {a: reshape(self.steps[x], a.shape) for a, x in body.slices.items()}
-        places = [self._state(state.shape) for state in body.states]
-        for (state, initial), place in zip(body.states.items(), places, strict=True):
-            value = stored(place)
+        places, starts = [self._state(state.shape) for state in body.states], []
+        for initial, place in zip(body.states.values(), places, strict=True):
+            value = stored(place, initial.dtype)
             if {node.op for node in topological([initial])} - _ZEROS:
-                self.writes[has_begun := self._state(())] = constant(1)
-                value = apply("where", stored(has_begun), value, initial)
-            given[state] = broadcast(value, state.shape, True)
-        kept = [body.read_by(reader) for reader in histories]
-        new = rewritten([*body.updates, *kept], lambda old, node: given.get(old, node))
-        for place, update in zip(places, body.updates, strict=True):
-            self.writes[place] = new[update]
-        for reader, node in zip(histories, kept, strict=True):
-            self.steps[reader], self.axes[reader] = reshape(new[node], (1, *node.shape)), 0
+                self.writes[has_begun := self._state(())] = constant(1, dtype=value.dtype)
+                flag = stored(has_begun, value.dtype)
+                value = elementwise("where", flag, value, initial, dtype=value.dtype)
+            starts.append(broadcast(value, initial.shape, True))
+        slices, kept = (
+            [self.steps[x] for x in body.slices.values()],
+            [*map(body.read_by, histories)],
+        )
+        if (count := self._shared_count(scan)) > 1:
+            operands = (*starts, *slices, *body.shared.values())
+            short = replace(scan, op=replace(body.op, length=count), inputs=operands)
+            last = [history(short, place)[-1] for place in body.op.updates]
+            steps = [history(short, body.nodes.index(node)) for node in kept]
+        else:
+            given = body.shared | dict(zip(body.states, starts, strict=True))
+            given |= {a: reshape(x, a.shape) for a, x in zip(body.slices, slices, strict=True)}
+            new = rewritten([*body.updates, *kept], lambda old, node: given.get(old, node))
+            last = [new[update] for update in body.updates]
+            steps = [reshape(new[node], (1, *node.shape)) for node in kept]
+        self.writes |= zip(places, last, strict=True)
+        self.steps |= zip(histories, steps, strict=True)
+        self.axes |= dict.fromkeys(histories, 0)
 
     def _pad(self, node: Tensor, fill: float) -> None:
         """Padding in time becomes a delay, which the view that reads it applies."""
@@ -170,24 +201,36 @@ class StreamGraph:
         axis, source = self.axes[x], self.steps[x]
         along = [(a, step) for a, (of, step) in enumerate(mapping.steps) if of == axis]
         self.has_met_time_op |= len(along) > 1
-        if (
-            not along
-            or len(along) > 2
-            or (node.shape[along[0][0]], along[0][1]) != (self._length, 1)
-        ):
+        if not 0 < len(along) < 3 or (stride := along[0][1]) < 1:
             raise NotCausal(node, _CHANGES_LENGTH)
-        count, gap = (node.shape[along[1][0]], along[1][1]) if along[1:] else (1, 1)
-        delays = [self._delays.get(x, 0) - mapping.starts[axis] - k * gap for k in range(count)]
-        if min(delays) < 0:
+        length = (x.inputs[0] if x in self._delays else x).shape[axis]
+        windows = node.shape[time := along[0][0]]
+        if windows not in (length // stride, -(-length // stride)) or windows == 1 < stride:
+            raise NotCausal(node, _CHANGES_LENGTH)
+        taps, gap = (node.shape[along[1][0]], along[1][1]) if along[1:] else (1, 1)
+        delays = [self._delays.get(x, 0) - mapping.starts[axis] - k * gap for k in range(taps)]
+        if min(delays) <= -stride:
             raise NotCausal(node, 'it looks ahead; a convolution needs padding="causal"')
-        starts = tuple(start * (a != axis) for a, start in enumerate(mapping.starts))
-        steps = tuple((of, 1 if of == axis else step) for of, step in mapping.steps)
-        self.axes[node] = along[0][0]
-        self.steps[node] = view(
-            self._delayed(source, axis, delays),
-            opset.IndexMap(starts, steps),
-            _one_step(node.shape, along[0][0]),
-        )
+        if (count := self.count(x)) % stride:
+            raise NeedsHop(stride // math.gcd(count, stride))
+        if self._has_rings and count == 1:
+            source, start = self._delayed(source, axis, delays), 0
+            steps = tuple((of, 1 if of == axis else step) for of, step in mapping.steps)
+        else:
+            past, steps = max(*delays, 0), mapping.steps
+            source, start = self._after_past(source, axis, past), past - delays[0]
+        mapping = opset.IndexMap(_resized(mapping.starts, axis, start), steps)
+        self.axes[node] = time
+        self.steps[node] = view(source, mapping, _resized(node.shape, time, count // stride))
+
+    def _after_past(self, x: Tensor, axis: int, past: int) -> Tensor:
+        """`x`, with that many of its earlier steps before it."""
+        if not past:
+            return x
+        place = self._state(_resized(x.shape, axis, past))
+        joined = concat([stored(place, x.dtype), x], axis)
+        self.writes[place] = slab(joined, axis, x.shape[axis], joined.shape[axis])
+        return joined
 
     def _delayed(self, x: Tensor, axis: int, delays: Sequence[int]) -> Tensor:
         """`x` at each of `delays` steps ago, stacked along `axis`. A ring buffer holds its past."""
