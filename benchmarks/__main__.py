@@ -23,6 +23,7 @@ PARTS = (
     "sweep",
     "infer",
     "onnx",
+    "devices",
     "start",
     "memory",
     "sklearn",
@@ -66,6 +67,7 @@ def main():
     from benchmarks import (
         chart,
         compiled,
+        devices,
         evaluators,
         inference,
         memory,
@@ -113,6 +115,8 @@ def main():
         onnx_files.exports(arguments.only)
     if "onnx" in parts and arguments.models:
         onnx_files.imports(arguments.models)
+    if "devices" in parts:
+        devices.main(arguments.only)
     if "start" in parts:
         startup.first_epoch()
         startup.large_nets()

@@ -9,7 +9,10 @@ from minidx.errors import ConfigError, needs_extra
 
 Precision: TypeAlias = Literal["float32", "float64", "bfloat16"]
 
-DType: TypeAlias = Literal["float", "int32"]
+FixedPoint: TypeAlias = Literal["q8", "q16", "q32", "q64"]
+"""Signed integers that stand for multiples of a scale, and never wrap. Only exports have them."""
+
+DType: TypeAlias = Literal["float", "int32"] | FixedPoint
 """The type of a tensor's elements. "float" has the precision that the program is compiled for."""
 
 
@@ -32,7 +35,11 @@ def precision_of(dtype: DTypeLike) -> Precision:
 
 
 def numpy_dtype(dtype: DType, floats: np.dtype[Any]) -> np.dtype[Any]:
-    return floats if dtype == "float" else np.dtype(dtype)
+    return floats if dtype == "float" else np.dtype(dtype.replace("q", "int"))
+
+
+def is_fixed_point(dtype: DType) -> bool:
+    return dtype[0] == "q"
 
 
 def arithmetic(precision: Precision) -> np.dtype[Any]:

@@ -2,20 +2,27 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
+from minidx.compiler.graph import opset
+from minidx.compiler.graph.streaming import StreamGraph
+from minidx.compiler.precision import numpy_dtype
 from minidx.config.rules import FLAG, Rule, one_of, optional
 from minidx.errors import ConfigError, DataError
-from minidx.export.graph import FLOAT, Exportable, exportable, freeze, one_hop
-from minidx.export.legend import legend_of
+from minidx.export.graph import FLOAT, Exportable, ExportGraph, exportable, freeze, one_hop
+from minidx.export.legend import Legend, legend_of
 from minidx.export.report import ExportReport
 from minidx.files import PathLike, write_file
 from minidx.functions.arrays import ArraySpec, check_columns, user_arrays
 from minidx.functions.rows import Rows
+from minidx.models.aliases import AnyModel
 from minidx.models.model import Data, Model
+from minidx.shapes import Array
+from minidx.training.compiled import CompiledFunction, traced_for
 
 # C and C++ reserve names that start with an underscore or hold two in a row.
 _NAME = Rule(
@@ -26,12 +33,10 @@ _NAME = Rule(
 # This many weights make about a gigabyte of text.
 _MOST_WEIGHTS = 1 << 26
 
-# The self-check's tolerance, as a share of the largest output. With integers, another C library
-# may round an activation to the neighbouring step.
-_FLOAT_TOLERANCE, _INTEGER_TOLERANCE = 1e-4, 2e-3
+_MOST_TESTED_HOPS = 64
 
 
-def _calibration_rows(model: Exportable, calibration: Data) -> Rows:
+def _calibration_rows(model: Exportable, calibration: Data) -> list[Array]:
     check_columns(model.columns, calibration)
     specs = [
         s if s.is_index else ArraySpec.finite(s.name, s.shape, FLOAT)
@@ -55,77 +60,186 @@ def _calibration_rows(model: Exportable, calibration: Data) -> Rows:
                 f"{len(fixed)} of the features in {name} never vary in calibration (the first is "
                 f"feature {fixed[0]}), so other values there may be clipped; add rows in which "
                 "they vary",
-                stacklevel=3,
+                stacklevel=4,
             )
-    return rows
+    return [*rows.ready().values()]
+
+
+def _errors(exact: ExportGraph, rounded: ExportGraph, rows: dict[str, Array]) -> dict[str, Any]:
+    """The fields of the report. The argmax is that of the first output."""
+    from minidx.export.integers.calibration import pieces
+
+    largest, squares, same, count = 0.0, 0.0, 0.0, len(next(iter(rows.values())))
+    for piece in pieces(rounded, rows):
+        a, b = exact.run(piece), rounded.run(piece)
+        pairs = [(a[y].astype(float), b[rounded.outputs[n]]) for n, y in exact.outputs.items()]
+        with np.errstate(all="ignore"):
+            gaps = np.concatenate([found - wanted for wanted, found in pairs], axis=None)
+        if not np.isfinite(gaps).all():
+            raise DataError(
+                "on the calibration rows, the output of the net or of its export is not finite"
+            )
+        (wanted, found), share = pairs[0], len(pairs[0][0]) / count
+        largest = max(largest, float(np.abs(gaps).max()))
+        squares += share * float(np.mean(gaps**2))
+        same += share * float(np.mean(found.argmax(-1) == wanted.argmax(-1)))
+    has_classes = wanted.ndim > 1 and wanted.shape[-1] > 1
+    return {
+        "max_error": largest,
+        "rms_error": squares**0.5,
+        "same_argmax": min(same, 1.0) if has_classes else None,
+    }
+
+
+def _as_hops(rows: list[Array], net: ExportGraph, streamed: StreamGraph) -> list[Array]:
+    """The start of the first row, with a row for each hop."""
+    found = []
+    for signal, x in zip(rows, net.inputs.values(), strict=True):
+        axis, count = (
+            streamed.axes[x],
+            min(x.shape[streamed.axes[x]] // streamed.hop, _MOST_TESTED_HOPS),
+        )
+        found.append(
+            np.stack(np.split(signal[0].take(range(count * streamed.hop), axis), count, axis))
+        )
+    return found
+
+
+def _header_of_model(
+    model: Model[Any, Any, Any],
+    prefix: str,
+    integers: str | None,
+    activations: str,
+    calibration: Data | None,
+    stream: bool,
+    dtype: str,
+) -> tuple[str, ExportReport]:
+    # Imported here, so that `import minidx` doesn't pay for the C writer.
+    from minidx.export.c_header import Header
+    from minidx.export.c_self_check import self_check, synthetic_rows
+    from minidx.export.integers.quantizer import quantized
+    from minidx.export.integers.stages import staged
+
+    net = exact = freeze(inner := exportable(model), dtype)
+    _check_size(exact)
+    given, found = [] if calibration is None else _calibration_rows(inner, calibration), {}
+    if stream:
+        one_hop(exact, has_rings=False)  # raises before the slow part
+    if integers:
+        rows = dict(zip(exact.inputs, given, strict=True))
+        result = quantized(exact, integers, "q8" if activations == "int8" else "q16", rows)
+        net, found = result.net, {"limits": result.limits, "float_layers": result.float_layers}
+        found |= _errors(exact, net, rows)
+    tested = synthetic_rows(inner.signature.inputs, inner, given)
+    if stream:
+        step, streamed = one_hop(net, has_rings=not integers)
+        net, tested = step, _as_hops(tested, net, streamed)
+    stages = staged(net) if integers else [net]
+    header = Header(stages, prefix, has_state=stream)
+    report, ending = (
+        replace(header.report, **found),
+        self_check(stages, header.routines, prefix, tested),
+    )
+    return header.text(model.summary(), legend_of(inner), report, ending), report
+
+
+def _header_of_function(
+    f: CompiledFunction, prefix: str, example: tuple[Any, ...], dtype: str
+) -> tuple[str, ExportReport]:
+    from minidx.export.c_header import Header
+    from minidx.export.c_self_check import self_check, synthetic_rows
+    from minidx.export.compiled import frozen_function
+
+    traced = traced_for(f, example)
+    _check_size(net := frozen_function(traced, np.dtype(dtype)))
+    header, specs = Header([net], prefix, has_state=True), []
+    if not net.inputs:
+        raise ConfigError("a function that is exported needs an argument")
+    for x in net.inputs.values():
+        name = x.op.name if isinstance(x.op, opset.Feed) else ""
+        floats = ArraySpec.finite(name, x.shape, FLOAT)
+        specs.append(traced.index_specs.get(name, floats))
+    tested = [
+        x.astype(numpy_dtype(y.dtype, FLOAT))
+        for x, y in zip(synthetic_rows(specs), net.inputs.values(), strict=True)
+    ]
+    ending = self_check([net], header.routines, prefix, tested)
+    return header.text("", Legend(), header.report, ending), header.report
+
+
+def _check_size(net: ExportGraph) -> None:
+    if (
+        count := sum(map(np.size, [*net.constants.arrays.values(), *net.initial.values()]))
+    ) > _MOST_WEIGHTS:
+        raise ConfigError(f"the net has {count:,} weights, but a header holds {_MOST_WEIGHTS:,}")
 
 
 def export_c(
-    model: Model[Any, Any, Any],
+    model: Model[Any, Any, Any] | Callable[..., object],
     path: PathLike,
     name: str = "net",
     *,
     integers: Literal["int8", "int16"] | None = None,
+    activations: Literal["int8", "int16"] = "int16",
     calibration: Data | None = None,
     stream: bool = False,
+    example: tuple[Any, ...] | None = None,
+    dtype: Literal["float32", "float64"] = "float32",
 ) -> ExportReport:
-    """Export a model for inference as one self-contained C99 header.
+    """Export a model, or a compiled function, as one self-contained C99 header.
 
-    The header defines `void net_forward(const float *input, float *output)`, which computes one
-    sample in float32 and uses no heap. An input of indices is `const int32_t *`. With several
+    For a model, the header defines `void net_forward(const float *input, float *output)`, which
+    computes one sample and uses no heap. An input of indices is `const int32_t *`. With several
     inputs or outputs, there is a pointer for each array: inputs first, and nested tuples depth
-    first.
+    first. `net_forward_with` does the same in buffers that the caller owns.
 
     Args:
-        model: The model to export.
+        model: The model to export, or a function under `minidx.compile`.
         path: The header file to write.
         name: The prefix of every name in the header, in place of `net`.
-        integers: Quantize the dense and sparse weight matrices to `"int8"` or `"int16"`. The
-            function is then `net_int8_forward` or `net_int16_forward`, with the same arguments.
-            Convolutions, attention and recurrent layers can't be quantized.
+        integers: Quantize the weights to `"int8"` or `"int16"`, and compute in integers. The
+            function is then `net_int8_forward` or `net_int16_forward`, with the same arguments. It
+            calls `net_int8_quantize`, `net_int8_forward_raw` and `net_int8_dequantize`.
+        activations: With `integers`, the type of the values between layers. `"int8"` halves the RAM.
         calibration: A few hundred typical input rows, which set the quantization ranges. Pass them
             if and only if you pass `integers`.
-        stream: Export one time step of `model.stream()`. In place of `net_forward`, the header then
-            has the struct `net_state`, `net_reset(&state)` and `net_step(&state, input, output)`.
-            This can't be combined with `integers`.
+        stream: Export one hop of `model.stream()`. In place of `net_forward`, the header then has
+            the struct `net_state`, `net_reset(&state)` and `net_step(&state, input, output)`.
+        example: For a compiled function, the arguments of a call. `net_step` is then a call on one
+            row, and `net_state` holds all that the function changes.
+        dtype: The precision of the floats, whatever the model's.
 
     Returns:
         The flash and stack sizes and, with `integers`, the error on the calibration rows.
 
     Raises:
         ConfigError: A layer can't be exported in this form, or the net is too large.
-        DataError: A weight is NaN or too large for float32, or the calibration rows are unusable.
+        DataError: A weight is NaN or too large for `dtype`, or the calibration rows are unusable.
     """
-    # Imported here, so that `import minidx` doesn't pay for the C writer.
-    from minidx.export.c_header import Header
-    from minidx.export.c_self_check import self_check, synthetic_rows
-    from minidx.export.integers import errors, quantised
-
     _NAME.check("name", name)
     optional(one_of("int8", "int16")).check("integers", integers)
+    one_of("int8", "int16").check("activations", activations)
+    one_of("float32", "float64").check("dtype", dtype)
+    FLAG.check("stream", stream)
     if (integers is None) != (calibration is None):
         raise ConfigError(
             'integers ("int8" or "int16") and calibration (typical rows of input) go together; '
             "pass both or neither"
         )
-    FLAG.check("stream", stream)
-    if stream and integers:
-        raise ConfigError("a stream is exported in float; leave integers out")
-    exact = freeze(inner := exportable(model))
-    if (count := sum(array.size for array in exact.constants.arrays.values())) > _MOST_WEIGHTS:
-        raise ConfigError(f"the net has {count:,} weights, but a header holds {_MOST_WEIGHTS:,}")
-    if integers is None or calibration is None:
-        net, streamed = one_hop(exact, has_rings=True) if stream else (exact, None)
-        header = Header(net, name, [], stream)
-        report = header.report
-        ending = self_check(exact, name, synthetic_rows(inner, None), _FLOAT_TOLERANCE, streamed)
+    if activations == "int8" and integers != "int8":
+        raise ConfigError('activations="int8" needs integers="int8"')
+    if isinstance(model, CompiledFunction):
+        if integers or stream or not isinstance(example, tuple):
+            raise ConfigError(
+                "a compiled function is exported with example=(...), a tuple of its arguments, and "
+                "without integers or stream"
+            )
+        text, report = _header_of_function(model, name, example, dtype)
+    elif example is not None:
+        raise ConfigError("example is only for a function under @minidx.compile")
     else:
-        rows, prefix = _calibration_rows(inner, calibration), f"{name}_{integers}"
-        rounded, products = quantised(exact, integers, rows)
-        header = Header(rounded, prefix, products)
-        largest, typical, same = errors(exact, rounded, rows)
-        report = replace(header.report, max_error=largest, rms_error=typical, same_argmax=same)
-        report = replace(report, limits=tuple(map(str, products)))
-        ending = self_check(rounded, prefix, synthetic_rows(inner, rows), _INTEGER_TOLERANCE)
-    write_file(path, header.text(model.summary(), legend_of(inner), report, ending).encode())
+        prefix = f"{name}_{integers}" if integers else name
+        options = integers, activations, calibration, stream, dtype
+        text, report = _header_of_model(cast(AnyModel, model), prefix, *options)
+    write_file(path, text.encode())
     return report

@@ -1,156 +1,263 @@
-"""A frozen net as the text of one C header."""
+"""Frozen graphs as the text of one C header."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import replace
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import stored
-from minidx.compiler.graph.scans import Body
 from minidx.compiler.graph.simplify import Simplifier
-from minidx.compiler.graph.streaming import STATE
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.lowering import lower
-from minidx.export import c_math, c_text, patterns
-from minidx.export.c_function import FunctionBody, Named
+from minidx.compiler.precision import DType, numpy_dtype
+from minidx.export import c_math, c_text
+from minidx.export.c_function import FunctionBody
+from minidx.export.c_globals import Globals
 from minidx.export.c_text import block, comment, wrapped
-from minidx.export.graph import FLOAT, ExportGraph, dtype_of, size
-from minidx.export.integers import Product
+from minidx.export.graph import CONSTANTS, FLOAT, ExportGraph, size
 from minidx.export.legend import Legend
 from minidx.export.report import ExportReport
 from minidx.layers.scope import describe
+from minidx.shapes import Array
+from minidx.shapes.strides import round_up
 
 # C99 compilers need not take a string of more than 4,095 bytes, and a character has up to four.
 _LONGEST_LABEL = 1000
 
-_OWN_NAMES = ("forward", "label", "self_check", "state", "reset", "step", "tanh", "sigmoid", "exp")
+_FUNCTIONS = ("forward", "step", "forward_raw", "step_raw", "quantize", "dequantize")
+_OWN_NAMES = [
+    *map("".join, itertools.product(_FUNCTIONS, ("", "_with", "_buffers"))),
+    *("label", "self_check", "state", "reset", "tanh", "sigmoid", "exp"),
+]
 
 
-def _laid_out(net: ExportGraph) -> ExportGraph:
-    """Store a matrix `[in][out]` if a row of sums reads it, as in sparse and float products."""
-    by_column = set()
-    for outer in net.nodes():
-        body = Body(outer) if isinstance(outer.op, opset.Scan) else None
-        for node in body.nodes if body else [outer]:
-            if isinstance(node.op, opset.Gather):
-                by_column.add(node.inputs[0])
-            elif (found := patterns.as_matrix_product(node)) and found.transposed:
-                matrix = body.shared[found.matrix] if body else found.matrix
-                if found.x.dtype != "int32":
-                    by_column.add(matrix)
+def _with_tables_by_row(net: ExportGraph) -> ExportGraph:
+    tables = {node.inputs[0] for node in net.nodes() if isinstance(node.op, opset.Gather)}
 
     def relaid(original: Tensor, node: Tensor) -> Tensor:
-        if original not in by_column or not isinstance(place := node.op, opset.Stored):
+        if (
+            original not in tables
+            or not isinstance(place := node.op, opset.Stored)
+            or place in net.writes
+        ):
             return node
-        return stored(replace(place, slot=replace(place.slot, strides=(1, node.shape[0]))))
+        return stored(
+            replace(place, slot=replace(place.slot, strides=(1, node.shape[0]))), node.dtype
+        )
 
     return net.rewritten(relaid)
 
 
-class Header:
-    """Every name that it defines starts with `prefix`. With `is_stream`, `net` is one step."""
+def _in_memory(values: Array, place: opset.Stored) -> Array:
+    memory = np.zeros(place.slot.end - place.slot.offset, values.dtype)
+    replace(place.slot, offset=0).view(memory)[...] = values
+    return memory
 
-    def __init__(
-        self, net: ExportGraph, prefix: str, products: Sequence[Product], is_stream: bool = False
-    ) -> None:
-        self._is_stream, self._state = is_stream, dict[str, int]()
-        self._net, self._prefix, self._macro = _laid_out(net), prefix, prefix.upper()
-        self._accumulators = {product.weights: product.accumulator for product in products}
-        self._taken = {f"{prefix}_{name}" for name in _OWN_NAMES}
-        self._taken |= {f"{prefix}_test_{name}s" for name in (*net.inputs, *net.outputs)}
-        self._constants: list[str] = []
-        self._flash_bytes = 0
-        nests = lower(self._net.program.rewritten(Simplifier()))
-        leaves = {n.op.name: n for n in self._net.nodes() if isinstance(n.op, opset.Stored)}
-        arrays = {}
-        for buffer in ir.buffers(nests):
-            if buffer.kind == "stored" and buffer.name == STATE:
-                self._state[member := f"memory_{len(self._state)}"] = buffer.size
-                arrays[buffer] = Named(f"state->{member}", FLOAT)
-            elif buffer.kind == "stored":
-                arrays[buffer] = self._define(leaves[buffer.label])
-            elif buffer.kind == "feed":
-                name = next(n for n, x in net.inputs.items() if x.op == opset.Feed(buffer.name))
-                arrays[buffer] = Named(name, dtype_of(net.inputs[name]))
-            elif buffer.kind == "result":
-                arrays[buffer] = Named(buffer.name, FLOAT)
-        self._function = FunctionBody(nests, arrays, c_math.calls(prefix) if is_stream else {})
-        unused = [name for name in net.inputs if name not in (a.name for a in arrays.values())]
-        if is_stream and (not self._state):
-            unused.append("state")
-        self._function.line(*(f"(void){name};" for name in unused))
 
-    def _define(self, node: Tensor) -> Named:
-        assert isinstance(node.op, opset.Stored)
-        label, values = node.op.name, self._net.constants.of(node)
-        name = f"{self._prefix}_{c_text.identifier(label) or 'array'}"
-        while name in self._taken:
-            name += "_2"
-        self._taken.add(name)
-        layout = ""
-        if values.ndim == 2 and min(values.shape) > 1 and node.op.slot.strides[0] == 1:
-            values, layout = values.T, ", stored transposed"
-        self._constants += [comment(f"{label}: {node.shape}{layout}"), *c_text.array(name, values)]
-        self._flash_bytes += values.nbytes
-        visit = self._net.origins.get(node)
-        accumulator = self._accumulators.get(label, FLOAT)
-        return Named(name, values.dtype, accumulator, describe(visit) if visit else "")
+@dataclass(frozen=True)
+class Struct:
+    """`members` are declarations."""
 
-    @property
-    def report(self) -> ExportReport:
-        name = f"{self._prefix}_{'step' if self._is_stream else 'forward'}"
-        state_bytes = FLOAT.itemsize * sum(self._state.values())
-        return ExportReport(
-            name, self._flash_bytes, self._function.stack_bytes, state_bytes=state_bytes
-        )
+    members: list[str]
+    size: int
+    alignment: int
 
-    @property
-    def _signature(self) -> str:
-        takes = (f"const {c_text.type_of(dtype_of(x))} *{n}" for n, x in self._net.inputs.items())
-        gives = (f"float *{name}" for name in self._net.outputs)
-        state = [f"{self._prefix}_state *state"] if self._is_stream else []
-        return f"void {self.report.function}({', '.join([*state, *takes, *gives])})"
-
-    def _stream_parts(self) -> list[str]:
-        if not self._is_stream:
-            return []
-        prefix, members = self._prefix, self._state or {"unused": 1}
+    def definition(self, name: str) -> list[str]:
         return [
-            *c_math.definitions(prefix),
             "typedef struct {",
-            *c_text.indented(f"float {name}[{size}];" for name, size in members.items()),
-            f"}} {prefix}_state;",
+            *c_text.indented(self.members or ["char unused;"]),
+            f"}} {name};",
+        ]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A public function. `arguments` has the declaration of each, by name."""
+
+    name: str
+    arguments: Mapping[str, str]
+    buffers: Struct
+    body: list[str]
+
+    @property
+    def signature(self) -> str:
+        return f"void {self.name}({', '.join(self.arguments.values())})"
+
+    def call(self, buffers: str) -> str:
+        return f"{self.name}_with({', '.join([buffers, *self.arguments])});"
+
+    def definition(self, linkage: str) -> list[str]:
+        takes = ", ".join([f"{self.name}_buffers *buffers", *self.arguments.values()])
+        words = {w for line in self.body if "/*" not in line for w in re.findall(r"\w+", line)}
+        unused = [f"(void){name};" for name in ("buffers", *self.arguments) if name not in words]
+        return [
+            *self.buffers.definition(f"{self.name}_buffers"),
+            "",
+            *block(f"{linkage} void {self.name}_with({takes})", [*unused, *self.body]),
             "",
             *block(
-                f"{self._macro}_API void {prefix}_reset({prefix}_state *state)",
-                ["memset(state, 0, sizeof *state);"],
+                f"{linkage} {self.signature}",
+                [f"{self.name}_buffers buffers;", self.call("&buffers")],
             ),
             "",
         ]
 
+
+class Header:
+    """Every name that it defines starts with `prefix`.
+
+    `stages` are a net, or the three parts of a quantized one. With `has_state`, it is one step.
+    """
+
+    def __init__(self, stages: Sequence[ExportGraph], prefix: str, *, has_state: bool) -> None:
+        self._prefix, self._macro, self._has_state = prefix, prefix.upper(), has_state
+        self._stages, self._floats = stages, stages[0].constants.dtype
+        self.globals, self._c = Globals(prefix, _OWN_NAMES), c_text.expressions(self._floats)
+        if has_state and self._floats == FLOAT and len(stages) == 1:
+            self._c = replace(self._c, own=c_math.calls(prefix))
+        self._core = stages[len(stages) // 2]
+        self._members = {place: f"memory_{k}" for k, place in enumerate(self._core.writes)}
+        self._state = self._struct(
+            {
+                self._members[p]: (x.dtype, p.slot.end - p.slot.offset)
+                for p, x in self._core.writes.items()
+            }
+        )
+        verb = "step" if has_state else "forward"
+        names = [verb] if len(stages) == 1 else ["quantize", f"{verb}_raw", "dequantize"]
+        self.routines = [self._routine(*pair) for pair in zip(names, stages, strict=True)]
+        self._main = self.routines[0] if len(stages) == 1 else self._in_turn(verb)
+        self._reset = self._resetting()
+
+    def _struct(self, arrays: Mapping[str, tuple[DType, int]]) -> Struct:
+        """The widest come first, which leaves no gaps."""
+        widths = {name: numpy_dtype(t, self._floats).itemsize for name, (t, _) in arrays.items()}
+        order, alignment = (
+            sorted(arrays, key=lambda name: -widths[name]),
+            max(widths.values(), default=1),
+        )
+        members = [
+            f"{self._c.name_of(arrays[name][0])} {name}[{arrays[name][1]}];" for name in order
+        ]
+        return Struct(
+            members, round_up(sum(widths[n] * arrays[n][1] for n in order), alignment), alignment
+        )
+
+    def _arguments(
+        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], has_state: bool
+    ) -> dict[str, str]:
+        state = {"state": f"{self._prefix}_state *state"} if has_state else {}
+        takes = {name: f"const {self._c.name_of(x.dtype)} *{name}" for name, x in inputs.items()}
+        return (
+            state
+            | takes
+            | {name: f"{self._c.name_of(y.dtype)} *{name}" for name, y in outputs.items()}
+        )
+
+    def _routine(self, name: str, net: ExportGraph) -> Routine:
+        arguments = self._arguments(net.inputs, net.outputs, self._has_state and net is self._core)
+        net = _with_tables_by_row(net)
+        nests = lower(net.program.rewritten(Simplifier()), has_guards=True)
+        leaves = {x.op.name: (x.op, x) for x in net.nodes() if isinstance(x.op, opset.Stored)}
+        known = {place.name: f"state->{member}" for place, member in self._members.items()}
+        known |= {
+            x.op.name: n
+            for n, x in net.inputs.items()
+            if isinstance(x.op, opset.Feed | opset.Stored)
+        }
+        names, constants, layers = {}, {}, {}
+        for buffer in ir.buffers(nests):
+            if buffer.kind == "stored" and buffer.name == CONSTANTS:
+                place, node = leaves[buffer.label]
+                constants[buffer] = _in_memory(net.constants.of(node), place)
+                layers |= {buffer: describe(net.origins[node])} if node in net.origins else {}
+            elif buffer.kind != "temporary":
+                names[buffer] = (
+                    buffer.name if buffer.kind == "result" else known[buffer.label or buffer.name]
+                )
+        body = FunctionBody(nests, self._c, self.globals, names, constants, layers)
+        buffers = self._struct({f"{t}_values": (t, length) for t, length in body.lengths.items()})
+        return Routine(f"{self._prefix}_{name}", arguments, buffers, body.lines)
+
+    def _in_turn(self, name: str) -> Routine:
+        raw = {**self._core.inputs, **self._core.outputs}
+        own = self._struct({n: (x.dtype, size(x)) for n, x in raw.items()})
+        parts = {r.name.removeprefix(f"{self._prefix}_"): r for r in self.routines}
+        union = block("union", [f"{r.name}_buffers {part};" for part, r in parts.items()])
+        alignment = max(r.buffers.alignment for r in self.routines)
+        largest = round_up(max(max(r.buffers.size for r in self.routines), 1), alignment)
+        total = round_up(round_up(largest, own.alignment) + own.size, max(alignment, own.alignment))
+        buffers = Struct(
+            [*union[:-1], "} part;", *own.members], total, max(alignment, own.alignment)
+        )
+        body = [f"{self._c.name_of(x.dtype)} *const {n} = buffers->{n};" for n, x in raw.items()]
+        body += [routine.call(f"&buffers->part.{part}") for part, routine in parts.items()]
+        arguments = self._arguments(
+            self._stages[0].inputs, self._stages[-1].outputs, self._has_state
+        )
+        return Routine(f"{self._prefix}_{name}", arguments, buffers, body)
+
+    def _resetting(self) -> list[str]:
+        lines = ["memset(state, 0, sizeof *state);"]
+        for place, values in self._core.initial.items():
+            dtype = numpy_dtype(self._core.writes[place].dtype, self._floats)
+            memory, member = (
+                _in_memory(np.asarray(values, dtype), place),
+                f"state->{self._members[place]}",
+            )
+            if len(np.unique(memory)) > 1:
+                lines.append(
+                    f"memcpy({member}, {self.globals.array(place.name, memory)}, sizeof {member});"
+                )
+            elif memory[0]:
+                number = self._c.literal(memory[0]) if dtype.kind == "f" else memory[0]
+                lines.append(f"for (int32_t i = 0; i < {len(memory)}; i++) {member}[i] = {number};")
+        return lines
+
+    @property
+    def report(self) -> ExportReport:
+        raw = self.routines[1].buffers.size if len(self.routines) > 1 else None
+        return ExportReport(
+            self._main.name,
+            self.globals.flash_bytes,
+            self._main.buffers.size,
+            state_bytes=self._state.size,
+            raw_stack_bytes=raw,
+        )
+
     def _opening(self, layers: str, legend: Legend, report: ExportReport) -> list[str]:
-        net, macro = self._net, self._macro
-        has_indices = any(x.dtype == "int32" for x in net.inputs.values())
+        inputs, macro, main = self._stages[0].inputs, self._macro, self._main.name
+        has_indices = any(x.dtype == "int32" for x in inputs.values())
         indices = " An index of -1, or one out of range, adds nothing." if has_indices else ""
         takes, gives = (
-            " and ".join(str(x.shape) for x in side.values()) for side in (net.inputs, net.outputs)
+            " and ".join(str(x.shape) for x in side.values()) or "()"
+            for side in (inputs, self._stages[-1].outputs)
         )
         unit, memory = "sample", "It keeps no state"
-        if self._is_stream:
-            unit, reset = "step", f"{self._prefix}_reset(&state)"
-            memory = f"Call {reset} before each signal. It keeps no other state"
+        if self._has_state:
+            unit, memory = (
+                "step",
+                f"Call {self._prefix}_reset(&state) first. It keeps no other state",
+            )
         paragraphs = [
             ["A trained net, written by minidx. Export it again rather than edit it."],
-            [f"    {self._signature};"],
+            [f"    {self._main.signature};"],
             wrapped(
                 f"It takes one {unit} of shape {takes} and gives shape {gives}, "
                 f"in row-major order; the arrays must not overlap.{indices} "
                 f"Any scaling learned from the data is inside. {memory} and uses no heap, "
-                "so threads and interrupts may call it at once."
+                f"so threads and interrupts may call it at once. {main}_with takes a pointer to a "
+                f"{main}_buffers first, and uses that in place of the stack."
             ),
+            ["It calls these in turn. Each has a form that ends in _with too."]
+            * (len(self.routines) > 1),
+            [f"    {routine.signature};" for routine in self.routines if routine is not self._main],
             [line for text in str(report).splitlines() for line in wrapped(text)],
-            wrapped(_INTEGER_LAYOUT) if self._accumulators else [],
             layers.splitlines(),
             [f"input[{k}]: {text}" for k, text in enumerate(legend.inputs)],
             [f"output[{k}]: {text}" for k, text in enumerate(legend.outputs)],
@@ -190,24 +297,28 @@ class Header:
         ]
 
     def text(self, layers: str, legend: Legend, report: ExportReport, ending: list[str]) -> str:
-        macro, arguments = self._macro, {**self._net.inputs, **self._net.outputs}
+        macro, prefix, api = self._macro, self._prefix, f"{self._macro}_API"
+        arguments = {
+            n: x for net in self._stages for n, x in (*net.inputs.items(), *net.outputs.items())
+        }
+        reset = block(f"{api} void {prefix}_reset({prefix}_state *state)", self._reset)
+        routines = self.routines if len(self.routines) == 1 else [*self.routines, self._main]
         body = [
-            "#include <math.h>",
-            "#include <stdint.h>",
-            *(["#include <string.h>"] if self._is_stream else []),
+            *(f"#include <{name}.h>" for name in ("math", "stdint", "string")),
             "",
-            f"#ifndef {macro}_API",
-            f"#define {macro}_API static inline",
+            f"#ifndef {api}",
+            f"#define {api} static inline",
             "#endif",
             "",
             *(f"#define {macro}_{name.upper()}_SIZE {size(x)}" for name, x in arguments.items()),
             "",
             *self._labels(legend),
-            *self._constants,
+            *self.globals.arrays,
             "",
-            *self._stream_parts(),
-            *block(f"{macro}_API {self._signature}", self._function.lines),
-            "",
+            *(c_math.definitions(prefix) if self._c.own else []),
+            *self.globals.helpers,
+            *[*self._state.definition(f"{prefix}_state"), "", *reset, ""] * self._has_state,
+            *(line for routine in routines for line in routine.definition(api)),
             *ending,
         ]
         code = "\n".join(body)
@@ -215,11 +326,3 @@ class Header:
         guard = f"{macro}_H_{hashlib.sha256(code.encode()).hexdigest()[:8].upper()}"
         opening = [*self._opening(layers, legend, report), f"#ifndef {guard}", f"#define {guard}"]
         return "\n".join([*opening, "", code, "", "#endif", ""])
-
-
-_INTEGER_LAYOUT = (
-    "Each matrix is an array of integers, *_q. A dense one is stored [out][in]: its input becomes "
-    "the int16 q[i] = round((x[i] - center[i]) * gain[i]), and its output is "
-    "scale[o] * sum(weight[o][i] * q[i]) + offset[o]. A sparse one is stored [in][out], and sums "
-    "the rows of the active indices. Sums are integers; all between two products is float."
-)

@@ -4,8 +4,10 @@ under fast-math, and they are most of a recurrent cell's work."""
 import math
 
 from minidx.compiler import polynomials
+from minidx.compiler.c.expressions import CExpressions
 from minidx.compiler.loops.ir import Function
-from minidx.export.c_text import C_FLOAT
+
+_literal = CExpressions("float").literal
 
 _TEMPLATE = """\
 /* exp(x) is (1 + result) * power, for x limited to +-80. NaN stays. */
@@ -44,9 +46,9 @@ def calls(prefix: str) -> dict[Function, str]:
 
 
 def definitions(prefix: str) -> list[str]:
-    *others, tail = map(C_FLOAT.literal, polynomials.exp_tail(2.0**-23))
+    *others, tail = map(_literal, polynomials.exp_tail(2.0**-23))
     for coefficient in reversed(others):
         tail = f"{coefficient} + x * ({tail})"
-    pieces = "".join(f" - n * ({C_FLOAT.literal(piece)})" for piece in polynomials.ln2_pieces(12))
-    log2_e = C_FLOAT.literal(1 / math.log(2))
+    pieces = "".join(f" - n * ({_literal(piece)})" for piece in polynomials.ln2_pieces(12))
+    log2_e = _literal(1 / math.log(2))
     return _TEMPLATE.format(prefix=prefix, log2_e=log2_e, less_n_ln2=pieces, tail=tail).split("\n")

@@ -1,25 +1,33 @@
 """Test vectors, and the function that runs them on the target."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feed
-from minidx.compiler.graph.streaming import StreamGraph
-from minidx.compiler.graph.tensor import Tensor
 from minidx.export import c_text
-from minidx.export.c_text import C_FLOAT, block
-from minidx.export.graph import FLOAT, Exportable, ExportGraph
+from minidx.export.c_header import Routine
+from minidx.export.c_text import block
+from minidx.export.graph import FLOAT, Exportable, ExportGraph, size
 from minidx.functions.arrays import ArraySpec
-from minidx.functions.rows import Rows
 from minidx.shapes import Array
 
-_COUNT, _STEPS = 3, 64
+_COUNT = 3
 
 
-def synthetic_rows(model: Exportable, calibration: Rows | None) -> Rows:
+def synthetic_rows(
+    specs: Sequence[ArraySpec], model: Exportable | None = None, calibration: Sequence[Array] = ()
+) -> list[Array]:
     """Inputs of a plausible size. They are never the user's rows, which may be private."""
-    rng, traced, state = np.random.default_rng(0), model.traced, model.state_dict()
+    rng, seen = (
+        np.random.default_rng(0),
+        dict(zip((s.name for s in specs), calibration, strict=False)),
+    )
+    state, moments = (
+        (model.state_dict(), model.traced.inference.trace.moments) if model else ({}, [])
+    )
+    prefix = model.traced.prefix if model else ""
 
     def generate(spec: ArraySpec) -> Array:
         shape = (_COUNT, *spec.shape)
@@ -27,82 +35,79 @@ def synthetic_rows(model: Exportable, calibration: Rows | None) -> Rows:
             is_free = np.less(spec.low, -1)
             low, high = np.where(is_free, -1, spec.low), np.where(is_free, 1, spec.high)
             return rng.integers(low, high + 1, shape, np.int32)
-        if calibration is not None:
-            seen = calibration.arrays[spec.name]
-            return rng.uniform(seen.min(0), seen.max(0), shape).astype(FLOAT)
+        if seen:
+            return rng.uniform(seen[spec.name].min(0), seen[spec.name].max(0), shape).astype(FLOAT)
         rows = rng.normal(size=shape)
-        for m in traced.inference.trace.moments:
+        for m in moments:
             if (
                 m.estimate != "bins"
                 and m.source is not None
                 and m.source.op == feed(spec.name, spec.shape).op
             ):
-                mean, std = (
-                    state[v.place.name.removeprefix(traced.prefix)] for v in (m.mean, m.std)
-                )
+                mean, std = (state[v.place.name.removeprefix(prefix)] for v in (m.mean, m.std))
                 return np.asarray(rows * std + mean, FLOAT)
         return rows.astype(FLOAT)
 
-    return Rows.of(model.signature.inputs, [*map(generate, model.signature.inputs)])
+    return [*map(generate, specs)]
 
 
-def _tolerance(expected: Array, precise: Array, relative: float) -> str:
-    """Allows for another C library, and for the rounding error that this net shows in float32."""
+def _tolerance(expected: Array, precise: Array, is_exact: bool) -> float:
+    """Allows for another C library, and for the rounding error that this net shows."""
     finite = np.isfinite(expected) & np.isfinite(precise)
+    largest = float(np.abs(expected[finite].astype(float)).max(initial=0))
+    if expected.dtype.kind == "i":
+        return 0 if is_exact else 1 + largest // 50
     rounding = np.abs(expected[finite] - precise[finite]).max(initial=0)
-    largest = np.abs(expected[finite]).max(initial=0)
-    return C_FLOAT.literal(float(f"{relative * largest + 16 * rounding:.1e}"))
+    return float(f"{(1e-4 if expected.dtype == FLOAT else 1e-10) * largest + 16 * rounding:.1e}")
+
+
+def _checking(
+    routine: Routine,
+    net: ExportGraph,
+    vectors: dict[str, Array],
+    precise: dict[str, Array],
+    prefix: str,
+) -> list[str]:
+    places = {name: f"{prefix}_test_{name}s + {size(x)} * i" for name, x in net.inputs.items()}
+    places["state"] = "&state"
+    run = [f"{routine.name}({', '.join(places.get(name, name) for name in routine.arguments)});"]
+    is_exact = all(x.dtype != "float" or isinstance(x.op, opset.Scan) for x in net.nodes())
+    c = c_text.expressions(net.constants.dtype)
+    for name, y in net.outputs.items():
+        tolerance = c.literal(_tolerance(vectors[name], precise[name], is_exact))
+        expected = f"{prefix}_test_{name}s[{size(y)} * i + j]"
+        compare = [
+            f"const {c.type} found = ({c.type}){name}[j], expected = ({c.type}){expected};",
+            "if (found == expected || (isnan(found) && isnan(expected))) continue;",
+            f"if (!(fabs{c.suffix}(found - expected) <= {tolerance})) wrong++;",
+        ]
+        run += block(f"for (int32_t j = 0; j < {size(y)}; j++)", compare)
+    outputs = [f"{c.name_of(y.dtype)} {name}[{size(y)}];" for name, y in net.outputs.items()]
+    return block(f"for (int32_t i = 0; i < {prefix.upper()}_TEST_COUNT; i++)", [*outputs, *run])
 
 
 def self_check(
-    net: ExportGraph, prefix: str, rows: Rows, relative: float, streamed: StreamGraph | None = None
+    stages: Sequence[ExportGraph], routines: Sequence[Routine], prefix: str, rows: Sequence[Array]
 ) -> list[str]:
-    """With a `streamed`, the test vectors are the first steps of the first row."""
-
-    def tested(dtype: np.dtype[Any]) -> dict[Tensor, Array]:
-        values = net.run(rows, dtype)
-        found = {
-            x: rows.arrays[name] for x, name in zip(net.inputs.values(), rows.arrays, strict=True)
-        }
-        found |= {y: values[y] for y in net.outputs.values()}
-        if streamed is None:
-            return found
-        return {x: np.moveaxis(a[0], streamed.axes[x], 0)[:_STEPS] for x, a in found.items()}
-
-    macro, values, precise = prefix.upper(), tested(FLOAT), tested(np.dtype(np.float64))
-    vectors = {name: values[x] for name, x in {**net.inputs, **net.outputs}.items()}
-
-    def size(x: Tensor) -> int:
-        return int(values[x][0].size)
-
-    arguments = [f"{prefix}_test_{name}s + {size(x)} * i" for name, x in net.inputs.items()]
-    call = f"{prefix}_step(&state, " if streamed else f"{prefix}_forward("
-    run = [f"{call}{', '.join([*arguments, *net.outputs])});"]
-    for name, y in net.outputs.items():
-        tolerance = _tolerance(values[y], precise[y], relative)
-        compare = [
-            f"const float found = {name}[j], expected = {prefix}_test_{name}s[{size(y)} * i + j];",
-            "if (found == expected || (isnan(found) && isnan(expected))) continue;",
-            f"if (!(fabsf(found - expected) <= {tolerance})) wrong++;",
-        ]
-        run += block(f"for (int32_t j = 0; j < {size(y)}; j++)", compare)
-    body = [
-        *(f"float {name}[{size(y)}];" for name, y in net.outputs.items()),
-        "int32_t wrong = 0;",
-        *([f"{prefix}_state state;", f"{prefix}_reset(&state);"] if streamed else []),
-        *block(f"for (int32_t i = 0; i < {macro}_TEST_COUNT; i++)", run),
-        "return wrong;",
-    ]
+    """Each stage is given the outputs that the one before it should have."""
+    macro, vectors = prefix.upper(), dict(zip(stages[0].inputs, rows, strict=True))
+    vectors = {
+        n: x.astype(stages[0].constants.dtype) if x.dtype.kind == "f" else x
+        for n, x in vectors.items()
+    }
+    body = ["int32_t wrong = 0;"]
+    if any("state" in routine.arguments for routine in routines):
+        body += [f"{prefix}_state state;", f"{prefix}_reset(&state);"]
+    for net, routine in zip(stages, routines, strict=True):
+        inputs = {name: vectors[name] for name in net.inputs}
+        vectors |= net.in_turn(inputs)
+        body += _checking(routine, net, vectors, net.in_turn(inputs, np.dtype(float)), prefix)
     return [
         f"#ifdef {macro}_SELF_CHECK",
-        f"#define {macro}_TEST_COUNT {len(next(iter(vectors.values())))}",
-        *(
-            line
-            for name, x in vectors.items()
-            for line in c_text.array(f"{prefix}_test_{name}s", x)
-        ),
+        f"#define {macro}_TEST_COUNT {len(rows[0])}",
+        *(line for n, x in vectors.items() for line in c_text.array(f"{prefix}_test_{n}s", x)),
         "",
         c_text.comment("Runs the test vectors and counts the wrong outputs, so 0 is a pass."),
-        *block(f"{macro}_API int32_t {prefix}_self_check(void)", body),
+        *block(f"{macro}_API int32_t {prefix}_self_check(void)", [*body, "return wrong;"]),
         "#endif",
     ]

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from minidx.compiler.c.expressions import CExpressions
+from minidx.compiler.c.expressions import CExpressions, index_literal
 from minidx.compiler.c.writer import INDENT
 from minidx.shapes import Array
 
-C_FLOAT = CExpressions("float")
 WIDTH = 100
 
 # Comment marks, and the start of a trigraph: ??/ is a backslash to a C99 compiler.
@@ -45,7 +44,11 @@ def identifier(text: str) -> str:
 
 
 def type_of(dtype: np.dtype[np.generic]) -> str:
-    return "float" if dtype.kind == "f" else f"{dtype.name}_t"
+    return expressions(dtype).type if dtype.kind == "f" else f"{dtype.name}_t"
+
+
+def expressions(floats: np.dtype[np.generic]) -> CExpressions:
+    return CExpressions("double" if floats == np.float64 else "float")
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -58,7 +61,7 @@ def block(opening: str, lines: Iterable[str]) -> list[str]:
 
 def array(name: str, values: Array) -> list[str]:
     """The definition of a flat constant array."""
-    write = C_FLOAT.literal if values.dtype.kind == "f" else str
+    write = expressions(values.dtype).literal if values.dtype.kind == "f" else index_literal
     lines, line = [], ""
     for number in map(write, values.ravel().tolist()):
         if len(line) + len(number) >= WIDTH - 2 * len(INDENT):

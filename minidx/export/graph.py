@@ -3,23 +3,23 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
+from minidx import ops
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import Program, stored
 from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.streaming import StreamGraph
-from minidx.compiler.graph.tensor import Tensor, constant, mixes_rows
-from minidx.compiler.precision import arithmetic, numpy_dtype
+from minidx.compiler.graph.tensor import Tensor, constant, mixes_rows, topological
+from minidx.compiler.precision import DType, FixedPoint, arithmetic, numpy_dtype
 from minidx.compiler.storage import Slot
 from minidx.config.rules import one_of
 from minidx.errors import ConfigError, DataError
 from minidx.export.folding import Folder
-from minidx.functions.rows import Rows
-from minidx.layers.scope import Visit, describe, origins_of
+from minidx.layers.scope import PARAMS, Visit, describe, origins_of
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
 from minidx.models.statistics import lost_in_float32
@@ -31,26 +31,34 @@ from minidx.shapes.nested import leaves
 FLOAT = np.dtype(np.float32)
 """An export computes in this by default, whatever the model's dtype."""
 
-_ARENA = "constants"
+CONSTANTS = "constants"
+"""The arena of the fixed arrays."""
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and np.array_equal(a, b)
 
 
 @dataclass
 class Constants:
-    """Arrays under unique names. `dtype` is that of the floats."""
+    """Arrays under unique names. `dtype` is that of the floats. Some are `learned` parameters."""
 
     dtype: np.dtype[Any]
     arrays: dict[str, Array] = field(default_factory=dict)
+    learned: set[str] = field(default_factory=set)
     _nodes: dict[str, Tensor] = field(default_factory=dict)
 
-    def add(self, name: str, values: Array) -> Tensor:
+    def add(self, name: str, values: Array, dtype: DType | None = None) -> Tensor:
         """The node that reads `values`, in row-major order. A repeat is stored once."""
         unique, count = name, 1
-        while unique in self.arrays and not np.array_equal(self.arrays[unique], values):
+        while unique in self.arrays and not _is_same(self.arrays[unique], values):
             count += 1
             unique = f"{name}.{count}"
         self.arrays[unique] = np.array(values, order="C")
-        place = opset.Stored(_ARENA, unique, Slot.dense(values.shape))
-        return self._nodes.setdefault(unique, stored(place))
+        place = opset.Stored(CONSTANTS, unique, Slot.dense(values.shape))
+        is_float, bits = values.dtype.kind == "f", 8 * values.itemsize
+        dtype = dtype or ("float" if is_float else cast(FixedPoint, f"q{bits}"))
+        return self._nodes.setdefault(unique, stored(place, dtype))
 
     def of(self, node: Tensor) -> Array:
         """The value of an unbatched node of a frozen graph."""
@@ -66,11 +74,11 @@ class Constants:
 
 @dataclass(frozen=True)
 class ExportGraph:
-    """Each unbatched node is a leaf: a scalar `Constant`, or one of `constants`.
+    """Each fixed node is a leaf: a scalar `Constant`, or one of `constants`.
 
     `inputs` and `outputs` have the names that they get in an export. `origins` gives the layer that
-    made a node, for comments and messages alone. One step of a stream also reads and `writes` its
-    state.
+    made a node, for comments and messages alone. A step of a stream, or of training, also reads and
+    `writes` its state, which starts as `initial` says, and otherwise as zeros.
     """
 
     inputs: Mapping[str, Tensor]
@@ -78,6 +86,7 @@ class ExportGraph:
     constants: Constants
     origins: Mapping[Tensor, Visit]
     writes: Mapping[opset.Stored, Tensor] = field(default_factory=dict)
+    initial: Mapping[opset.Stored, Array | float] = field(default_factory=dict)
 
     @property
     def program(self) -> Program:
@@ -86,13 +95,32 @@ class ExportGraph:
     def nodes(self) -> list[Tensor]:
         return self.program.nodes()
 
-    def run(self, rows: Rows, dtype: np.dtype[Any] | None = None) -> dict[Tensor, Array]:
-        """Every node's value for `rows`, by the reference back end."""
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        dtype: np.dtype[Any] | None = None,
+        state: Mapping[opset.Stored, Array] | None = None,
+        more: Sequence[Tensor] = (),
+    ) -> dict[Tensor, Array]:
+        """The value of every node, and of `more`, for some rows, by the reference back end."""
+        known = {x.op: inputs[name] for name, x in self.inputs.items()} | {**(state or {})}
+        return evaluate(
+            topological([*self.outputs.values(), *self.writes.values(), *more]),
+            lambda op: known[op] if op in known else self.constants.arrays[op.name],
+            len(next(iter(inputs.values()))),
+            dtype or self.constants.dtype,
+        )
 
-        def read(op: opset.Feed | opset.Stored) -> Array:
-            return (rows if isinstance(op, opset.Feed) else self.constants).arrays[op.name]
-
-        return evaluate(self.nodes(), read, len(rows), dtype or self.constants.dtype)
+    def in_turn(
+        self, inputs: Mapping[str, Array], dtype: np.dtype[Any] | None = None
+    ) -> dict[str, Array]:
+        """The outputs of one call for each row, each from the state that the one before leaves."""
+        state, found = {p: np.asarray(self.initial.get(p, 0)) for p in self.writes}, []
+        for row in zip(*inputs.values(), strict=True):
+            values = self.run({n: x[None] for n, x in zip(inputs, row, strict=True)}, dtype, state)
+            state = {place: values[x][0] for place, x in self.writes.items()}
+            found.append([values[y][0] for y in self.outputs.values()])
+        return dict(zip(self.outputs, map(np.stack, zip(*found, strict=True)), strict=True))
 
     def rewritten(self, rewrite: Callable[[Tensor, Tensor], Tensor]) -> "ExportGraph":
         """As `Program.rewritten`. What replaces a node comes from that node's layer."""
@@ -162,7 +190,7 @@ def finite_state(model: Exportable) -> Mapping[str, Array]:
     return state
 
 
-def _named(noun: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+def numbered(noun: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {noun if len(tensors) == 1 else f"{noun}_{k}": x for k, x in enumerate(tensors)}
 
 
@@ -172,28 +200,45 @@ def freeze(model: Exportable, precision: str = "float32") -> ExportGraph:
     if dtype == FLOAT and (lost := lost_in_float32(traced, state)):
         raise ConfigError(f'this export computes in float32, but {lost}; or pass dtype="float64"')
     graph = traced.inference
-    inputs, outputs = _named("input", leaves(graph.input)), _named("output", leaves(graph.output))
+    inputs, outputs = (
+        numbered("input", leaves(graph.input)),
+        numbered("output", leaves(graph.output)),
+    )
     net = ExportGraph(inputs, outputs, Constants(dtype), origins_of(graph.trace.visits))
     net = net.rewritten(Simplifier(inputs.values()))
     _check_no_batch_ops(net.nodes(), net.origins)
     net = net.rewritten(Folder(net.nodes(), [*net.outputs.values()]))
-    nodes, origins = net.nodes(), net.origins
-    fixed = [node for node in nodes if not node.batched]
-    values = evaluate(
-        fixed,
-        lambda op: state[op.name.removeprefix(traced.prefix)],
-        1,
-        np.promote_types(dtype, arithmetic(traced.precision)),
-    )
-    needed = {operand for node in nodes if node.batched for operand in node.inputs}
+    values = {v.place: state[name] for name, v in traced.variables.items()}
+    return with_constants(net, values, np.promote_types(dtype, arithmetic(traced.precision)))
+
+
+def with_constants(
+    net: ExportGraph, variables: Mapping[opset.Stored, Array], dtype: np.dtype[Any]
+) -> ExportGraph:
+    """Compute, in `dtype`, all that depends only on numbers and on these variables."""
+    fixed: dict[Tensor, None] = {}
+    for node in (nodes := net.nodes()):
+        is_known = not isinstance(node.op, opset.Stored) or node.op in variables
+        if is_known and not node.batched and all(x in fixed for x in node.inputs):
+            fixed[node] = None
+    values = evaluate([*fixed], lambda op: variables[cast(opset.Stored, op)], 1, dtype)
+    needed = {x for node in nodes if node not in fixed for x in node.inputs}
+    needed.update(net.writes.values())
 
     def fold(original: Tensor, node: Tensor) -> Tensor:
-        if original.batched or original not in needed:
+        if original not in fixed or original not in needed:
             return node
-        variable = variable_in(original)
-        name = variable.name if variable else f"{origins[original].name}.constant".removeprefix(".")
-        array = _narrowed(name, values[original][0, ...], dtype)
-        return net.constants.add(name, array) if array.ndim else constant(float(array))
+        variable, visit = variable_in(original), net.origins.get(original)
+        name = variable.name if variable else f"{visit.name if visit else ''}.constant".lstrip(".")
+        array = _narrowed(
+            name, values[original][0, ...], numpy_dtype(node.dtype, net.constants.dtype)
+        )
+        if not array.ndim:
+            return constant(array.item(), dtype=node.dtype)
+        added = net.constants.add(name, array, node.dtype)
+        if variable and variable.arena == PARAMS:
+            net.constants.learned.add(net.constants.name(added))
+        return added
 
     return net.rewritten(fold)
 
@@ -208,12 +253,12 @@ def one_hop(net: ExportGraph, *, has_rings: bool) -> tuple[ExportGraph, StreamGr
         **net.origins,
         **{new: net.origins[x] for x, new in streamed.steps.items() if x in net.origins},
     }
-    return ExportGraph(inputs, outputs, net.constants, origins, streamed.writes), streamed
+    writes, tiny = dict(streamed.writes), float(np.finfo(net.constants.dtype).tiny)
+    for place in streamed.recurrent:
+        if (x := writes[place]).dtype == "float":  # it would fade to denormals, which are slow
+            writes[place] = ops.where(abs(x) < tiny, 0, x)
+    return ExportGraph(inputs, outputs, net.constants, origins, writes, streamed.fills), streamed
 
 
 def size(node: Tensor) -> int:
     return math.prod(node.shape)
-
-
-def dtype_of(node: Tensor) -> np.dtype[Any]:
-    return numpy_dtype(node.dtype, FLOAT)

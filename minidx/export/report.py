@@ -19,7 +19,9 @@ class ExportReport:
             rows on which the argmax is the same as the float model's.
         limits: With `integers`, a sentence for each matrix product that gives its largest possible
             sum, and where its inputs saturate.
-        state_bytes: With `stream`, the size of the state struct.
+        state_bytes: For a stream or a compiled function, the size of the state struct.
+        raw_stack_bytes: With `integers`, the size of the raw function's buffers.
+        float_layers: With `integers`, the layers that compute in float, wholly or in part.
     """
 
     function: str
@@ -30,12 +32,18 @@ class ExportReport:
     same_argmax: float | None = None
     limits: tuple[str, ...] = ()
     state_bytes: int = 0
+    raw_stack_bytes: int | None = None
+    float_layers: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [
             f"{self.function} takes {self.flash_bytes:,} bytes of flash for its constants, and "
             f"{self.stack_bytes:,} bytes of stack for its buffers."
         ]
+        if self.raw_stack_bytes is not None:
+            lines.append(
+                f"{self.function}_raw alone takes {self.raw_stack_bytes:,} bytes of stack."
+            )
         if self.state_bytes:
             lines.append(f"Its state takes {self.state_bytes:,} bytes.")
         if self.max_error is not None:
@@ -47,4 +55,6 @@ class ExportReport:
             lines.append(
                 f"Its argmax is the same as the float model's on {self.same_argmax:.2%} of them."
             )
+        if self.float_layers:
+            lines.append(f"These stay in float: {'; '.join(self.float_layers)}.")
         return "\n".join([*lines, *self.limits])

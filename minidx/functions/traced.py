@@ -35,7 +35,8 @@ _Finder: TypeAlias = Callable[[Mapping[str, Array], Callable[[Array], _Getter]],
 
 class Traced:
     """`inputs` names the arena of each shared argument, with its layout if it is a container.
-    `sizes` has the arenas that each call has to itself."""
+    `sizes` has the arenas that each call has to itself. `takes` and `gives` list where each array of
+    the arguments and of the results is."""
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class Traced:
         self.paces: dict[int, float] = {}
         self._results, self._shared = dict[str, Tensor](), dict[Stored, Tensor]()
         self._scalars: list[Tensor] = []
+        self.takes, self.gives = list[Tensor](), list[str | Stored]()
         token = tracing.active.set(tracer)
         try:
             self.find = self._result(body(*map_values(self._argument, template)))
@@ -80,13 +82,15 @@ class Traced:
 
     def _argument(self, value: object) -> object:
         if isinstance(value, Fed):
-            return self.tracer.own(feed(value.name, value.shape, value.dtype))
+            self.takes.append(self.tracer.own(feed(value.name, value.shape, value.dtype)))
+            return self.takes[-1]
         if value is not float and not isinstance(value, Layout):
             return value
         layout = value if isinstance(value, Layout) else None
         name, places = self._arena(ARGUMENT, layout.slots if layout else [Slot.dense(())])
         self.inputs.append((name, layout))
         tensors = [self.tracer.own(stored(place)) for place in places]
+        self.takes += tensors
         if layout is None:
             return tensors[0]
         return rebuilt(layout.wrap(np.empty(layout.size, np.float32)), tensors)
@@ -114,11 +118,14 @@ class Traced:
         if x.batched:
             name = f"output {len(self._results)}" if self._results else "output"
             self._results[name] = x
+            self.gives.append(name)
             return lambda memory, hand_out: hand_out(memory[name])
         if not x.shape and x.dtype == "float":
             column = self._report(x)
+            self.gives.append(scalar_place(REPORTED, str(column), column))
             return lambda memory, _: functools.partial(memory[REPORTED].item, 0, column)
         name, (place,) = self._arena("result", [Slot.dense(x.shape)])
+        self.gives.append(place)
         self._shared[place], dtype = graph.as_float(x), None if x.dtype == "float" else x.dtype
         return lambda memory, _: lambda: np.array(place.slot.view(memory[name]), dtype)[()]
 
@@ -128,6 +135,7 @@ class Traced:
             rows = self._result(tuple(map(ops.splat, tensors)))
             return lambda *where: functools.partial(_rebuilding, value, rows(*where))
         name, places = self._arena("result", layout.slots)
+        self.gives += places
         # The arena starts as zeros, as the gradients of frozen layers stay.
         self._shared |= {
             p: x for p, x in zip(places, tensors, strict=True) if not graph.is_zeros(x)

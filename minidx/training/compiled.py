@@ -20,6 +20,7 @@ from minidx.files import PathLike
 from minidx.functions import reading
 from minidx.functions.arguments import Arguments, Template
 from minidx.functions.function import Function
+from minidx.functions.traced import Traced
 from minidx.models import file
 from minidx.models.loading import blaming
 from minidx.training import captures
@@ -36,6 +37,11 @@ def _method(instance: object, name: str) -> CompiledFunction:
     members = (member for owner in type(instance).__mro__ for member in vars(owner).values())
     unbound = next(m for m in members if isinstance(m, CompiledFunction) and m._key == name)
     return unbound.__get__(instance)
+
+
+def traced_for(f: CompiledFunction, example: tuple[object, ...]) -> Traced:
+    """`f`, for arguments like these. Other packages use this, and never the private method."""
+    return f._traced_for(example)
 
 
 class CompiledFunction:
@@ -77,6 +83,9 @@ class CompiledFunction:
             arguments = reading.read(function, self._f, *values)
         self._run.templates[arguments.split()[0]] = None
         return arguments
+
+    def _traced_for(self, example: tuple[object, ...]) -> Traced:
+        return self._function.traced(self._read_call((), *example).split()[0])
 
     def _read_call(self, *values: Any) -> Arguments:
         return self._read(self._function, *values)

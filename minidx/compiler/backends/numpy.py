@@ -16,7 +16,7 @@ from minidx.compiler.graph.opset import FunctionName, IndexMap, Stored
 from minidx.compiler.graph.program import ORDER, PER_STEP, REPORTED, Program
 from minidx.compiler.graph.scans import Body, readers
 from minidx.compiler.graph.tensor import Tensor, padding_of, sums_rows, topological
-from minidx.compiler.precision import bfloat16, numpy_dtype
+from minidx.compiler.precision import bfloat16, is_fixed_point, numpy_dtype
 from minidx.errors import memory_for
 from minidx.shapes import Array, Shape
 
@@ -59,6 +59,8 @@ _FUNCTIONS: dict[FunctionName, Callable[..., Any]] = {
     "shift_right": lambda x, bits: x.astype(np.uint32) >> bits.astype(np.uint32),
     "to_float": np.asarray,
     "to_index": np.asarray,
+    "minimum": np.minimum,
+    "shift_down": np.right_shift,
 }
 
 
@@ -88,9 +90,15 @@ def _row_numbers(rows: int, rank: int) -> Array:
 def _compute(node: Tensor, operands: Sequence[Array], rows: int) -> Any:
     """The value of any node that reads no memory, up to broadcasting and dtype."""
     rows, rank = rows if node.batched else 1, len(node.shape)
+    if is_fixed_point(node.dtype) and isinstance(node.op, opset.Arithmetic | opset.Gather):
+        # float64 holds a product's sums exactly, and multiplies much faster.
+        wide = float if isinstance(node.op, opset.Contract) else np.int64
+        operands = [a.astype(wide) for a in operands]
     match node.op:
         case opset.Constant(value):
             return value
+        case opset.Elementwise("look_up", table):
+            return np.array(table)[operands[0]]
         case opset.ConstantArray(numbers):
             return np.reshape(numbers, node.shape)
         case opset.Position():
@@ -173,7 +181,8 @@ def _scan(
     rows: int,
     dtype: np.dtype[Any],
 ) -> dict[Tensor, Array]:
-    body, found = Body(scan), {x: np.empty((rows, *x.shape), dtype) for x in histories}
+    body = Body(scan)
+    found = {x: np.empty((rows, *x.shape), numpy_dtype(x.dtype, dtype)) for x in histories}
     nodes = topological([*body.updates, *map(body.read_by, histories)])
     given = {argument: values[x] for argument, x in body.operands.items()}
     for t in range(body.op.length)[:: -1 if body.op.reverse else 1]:

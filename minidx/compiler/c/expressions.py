@@ -89,6 +89,9 @@ class CExpressions:
     def suffix(self) -> str:
         return "f" if self.type == "float" else ""
 
+    def name_of(self, dtype: DType) -> str:
+        return self.type if dtype == "float" else f"{dtype.replace('q', 'int')}_t"
+
     def literal(self, value: float) -> str:
         """The shortest text that reads back as `value` rounded to the type, -0.0 included."""
         with np.errstate(over="ignore"):
@@ -112,4 +115,4 @@ class CExpressions:
     @staticmethod
     def repeats_operands(function: Function) -> bool:
         """Whether the template evaluates an operand twice, so that it should be a variable."""
-        return function in ("maximum", "relu")
+        return function in ("maximum", "minimum", "relu")

@@ -40,7 +40,7 @@ class Writer(ABC):
     def element(self, access: Access, *, writes: bool = False) -> str: ...
 
     def type_of(self, buffer: Buffer) -> str:
-        return "int32_t" if buffer.dtype == "int32" else self.c.type
+        return self.c.name_of(buffer.dtype)
 
     def position(self, step: ir.Counter | RowCount) -> str:
         """The expression for a position counter, or for the batch size."""
@@ -79,8 +79,9 @@ class Writer(ABC):
     def _type(self, step: ir.Instruction) -> str:
         if isinstance(step, Access):
             return self.type_of(step.buffer)
-        is_int = isinstance(step, ir.Counter) or getattr(step, "dtype", None) == "int32"
-        return "int32_t" if is_int else self.c.type
+        return self.c.name_of(
+            "int32" if isinstance(step, ir.Counter) else getattr(step, "dtype", "float")
+        )
 
     def _text(self, code: ir.Code, place: int, texts: Mapping[int, str], reduced: str) -> str:
         def real(k: int) -> str:
@@ -123,8 +124,6 @@ class Writer(ABC):
         """Write the kernel's body and stores. `reduced` is the result of its reduction."""
         values = self.values(kernel.body, [store.value for store in kernel.stores], reduced)
         for store, value in zip(kernel.stores, values, strict=True):
-            if self.type_of(store.target.buffer) == "int16_t":
-                value = f"(int16_t){value.removeprefix('(int32_t)')}"
             self.line(
                 f"{self.element(store.target, writes=True)} {'+' * store.accumulates}= {value};"
             )

@@ -23,6 +23,8 @@ FunctionName: TypeAlias = Literal[
     "less", "less_equal", "equal", "where",
     # On indices, `add` and `mul` wrap at 32 bits and `shift_right` fills with zeros.
     "xor", "shift_right", "to_float", "to_index",
+    # Only for fixed point, where `to_index` converts to any width. `shift_down` keeps the sign.
+    "minimum", "shift_down", "look_up",
 ]
 # fmt: on
 
@@ -80,9 +82,13 @@ class Arithmetic:
 
 @dataclass(frozen=True)
 class Elementwise(Arithmetic):
-    """Operands broadcast as in NumPy, and an unbatched one is shared by all rows."""
+    """Operands broadcast as in NumPy, and an unbatched one is shared by all rows.
+
+    `look_up` gives the element of `table` at its operand.
+    """
 
     function: FunctionName
+    table: tuple[int, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from minidx.compiler.graph.tensor import (
     broadcast,
     from_data,
     rewritten,
+    stored_type,
     sums_rows,
     topological,
     zeros,
@@ -23,8 +24,8 @@ from minidx.errors import ConfigError
 from minidx.shapes import Shape, only_shapes
 
 
-def _argument(shape: Shape, batched: bool = True) -> Tensor:
-    return Tensor(opset.Argument(-1), (), shape, batched)
+def _argument(like: Tensor, shape: Shape, batched: bool = True) -> Tensor:
+    return Tensor(opset.Argument(-1), (), shape, batched, stored_type(like))
 
 
 def _for_each_row(x: Tensor) -> Tensor:
@@ -48,12 +49,12 @@ class ScanBuilder:
     _derivatives: list[tuple[set[Tensor], Collection[Tensor]]] = field(default_factory=list)
 
     def state(self, initial: Tensor) -> Tensor:
-        self._states[state := _argument(initial.shape)] = _for_each_row(initial)
+        self._states[state := _argument(initial, initial.shape)] = _for_each_row(initial)
         return state
 
     def slice(self, sequence: Tensor) -> Tensor:
         sequence = sequence if self.keeps_shared else _for_each_row(sequence)
-        self.slices[part := _argument(sequence.shape[1:], sequence.batched)] = sequence
+        self.slices[part := _argument(sequence, sequence.shape[1:], sequence.batched)] = sequence
         return part
 
     def close(self, updates: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -69,7 +70,9 @@ class ScanBuilder:
             new = rewritten([*updates, *outputs], lambda old, x: dense(x) if old in lookups else x)
             return self.close([new[x] for x in updates], [new[x] for x in outputs])
         roots = [
-            x if x in varying else Tensor(opset.Elementwise("copy"), (x,), x.shape, True)
+            x
+            if x in varying
+            else Tensor(opset.Elementwise("copy"), (x,), x.shape, True, stored_type(x))
             for x in (*updates, *outputs)
         ]
         varying.update(roots)
@@ -147,7 +150,9 @@ def history(scan: Tensor, place: int) -> Tensor:
     assert isinstance(op, opset.Scan)
     if 0 <= place - len(op.updates) < op.sequences:
         return scan.inputs[place]
-    return Tensor(opset.History(place), (scan,), (op.length, *op.body[place].shape), True)
+    _, _, shape, _, dtype = op.body[place]
+    dtype = "float" if dtype == "int32" else dtype
+    return Tensor(opset.History(place), (scan,), (op.length, *shape), True, dtype)
 
 
 class Body:

@@ -26,12 +26,13 @@ from minidx.compiler.graph.tensor import (
     transpose,
     view,
 )
+from minidx.compiler.precision import is_fixed_point
 from minidx.compiler.storage import LINE, Slot
 from minidx.shapes import Shape
 from minidx.shapes.strides import round_up
 
 STATE = "state"
-"""The arena of a stream's state. It starts as zeros."""
+"""The arena of a stream's state."""
 
 _ZEROS = {opset.Constant(0.0), opset.Elementwise("copy")}
 _LOOKS_AHEAD = "it looks ahead, or at the whole signal"
@@ -65,13 +66,16 @@ class StreamGraph:
 
     `steps` maps each time-varying node to its counterpart, whose time axis `axes[node]` has the
     steps of one hop. The new graph runs with a batch size of 1, one row for each hop, and `writes`
-    update the state. With `has_rings`, a long past is not moved at every step, but indexed.
+    update the state. That starts as zeros, apart from the `fills` of fixed-point padding. Some of it
+    is `recurrent`. With `has_rings`, a long past is not moved at every step, but indexed.
     """
 
     def __init__(self, inputs: Mapping[Tensor, int], hop: int, has_rings: bool) -> None:
         self.axes, self.hop, self._has_rings = dict(inputs), hop, has_rings
         self.steps = {x: replace(x, shape=_resized(x.shape, a, hop)) for x, a in inputs.items()}
         self.writes: dict[opset.Stored, Tensor] = {}
+        self.fills: dict[opset.Stored, float] = {}
+        self.recurrent: list[opset.Stored] = []
         self.size = 0
         self.has_met_time_op = False
         self._delays: dict[Tensor, int] = {}
@@ -181,6 +185,7 @@ class StreamGraph:
             last = [new[update] for update in body.updates]
             steps = [reshape(new[node], (1, *node.shape)) for node in kept]
         self.writes |= zip(places, last, strict=True)
+        self.recurrent += places
         self.steps |= zip(histories, steps, strict=True)
         self.axes |= dict.fromkeys(histories, 0)
 
@@ -190,7 +195,7 @@ class StreamGraph:
         axis = self.axes[node] = self.axes[x]
         if before[axis] + after[axis]:
             self.has_met_time_op = True
-            if fill:
+            if fill and not is_fixed_point(node.dtype):
                 raise NotCausal(node, "it pads the signal with something other than zeros")
             self._delays[node] = before[axis]
         widths = ((*w[:axis], 0, *w[axis + 1 :]) for w in (before, after))
@@ -218,16 +223,18 @@ class StreamGraph:
             steps = tuple((of, 1 if of == axis else step) for of, step in mapping.steps)
         else:
             past, steps = max(*delays, 0), mapping.steps
-            source, start = self._after_past(source, axis, past), past - delays[0]
+            fill = x.op.fill if isinstance(x.op, opset.Pad) else 0
+            source, start = self._after_past(source, axis, past, fill), past - delays[0]
         mapping = opset.IndexMap(_resized(mapping.starts, axis, start), steps)
         self.axes[node] = time
         self.steps[node] = view(source, mapping, _resized(node.shape, time, count // stride))
 
-    def _after_past(self, x: Tensor, axis: int, past: int) -> Tensor:
+    def _after_past(self, x: Tensor, axis: int, past: int, fill: float) -> Tensor:
         """`x`, with that many of its earlier steps before it."""
         if not past:
             return x
         place = self._state(_resized(x.shape, axis, past))
+        self.fills[place] = fill
         joined = concat([stored(place, x.dtype), x], axis)
         self.writes[place] = slab(joined, axis, x.shape[axis], joined.shape[axis])
         return joined

@@ -308,6 +308,11 @@ def as_float(value: Operand) -> Tensor:
     return constant(value)
 
 
+def stored_type(x: Tensor) -> DType:
+    """What padding and scans keep `x` as."""
+    return "float" if x.dtype == "int32" else x.dtype
+
+
 def name_of(node: Tensor) -> str:
     """The op, as its user knows it."""
     match node.op:
@@ -414,7 +419,11 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = (*before, sum(x.shape[axis] for x in parts), *after)
     batched = any(x.batched for x in parts)
     inputs = tuple(broadcast(as_float(x), x.shape, batched) for x in parts)
-    return Tensor(opset.Concat(axis), inputs, shape, batched) if len(parts) > 1 else inputs[0]
+    return (
+        Tensor(opset.Concat(axis), inputs, shape, batched, inputs[0].dtype)
+        if parts[1:]
+        else inputs[0]
+    )
 
 
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -423,7 +432,8 @@ def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def pad(x: Tensor, before: Shape, after: Shape, fill: float = 0.0) -> Tensor:
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
-    return x if shape == x.shape else Tensor(opset.Pad(before, fill), (x,), shape, x.batched)
+    op = opset.Pad(before, fill)
+    return x if shape == x.shape else Tensor(op, (x,), shape, x.batched, stored_type(x))
 
 
 def padding_of(node: Tensor) -> tuple[Shape, Shape]:

@@ -132,7 +132,10 @@ def _with_safe_writes(nests: list[Nest]) -> list[Nest]:
         )
         if target.buffer.kind != "stored" or not is_needed:
             return store
-        draft = replace(target, buffer=Buffer("temporary", target.buffer.size, nest.batched))
+        draft = replace(
+            target,
+            buffer=Buffer("temporary", target.buffer.size, nest.batched, target.buffer.dtype),
+        )
         copies.append(Kernel(nest.shape, nest.batched, None, (draft,), (Store(target, 0),)))
         return replace(store, target=draft)
 

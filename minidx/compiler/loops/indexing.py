@@ -60,6 +60,8 @@ class Counters:
     def _compute(self, node: Tensor, index: _Index) -> int:
         if node in self._memory:
             return self.listing.add(self.access(self._memory[node], index))
+        if isinstance(node.op, opset.Pad):
+            return self._guarded(node, node.op, index)
         operands = tuple(self.value(x, self.operand_index(node, x, index)) for x in node.inputs)
         if is_alias(node):
             return operands[0]
@@ -72,6 +74,16 @@ class Counters:
                 form = self._combine(0, dense_strides(node.shape), index)
                 per_row = math.prod(node.shape) * node.batched
                 return self.listing.add(ir.Counter(form[0], form[1:], per_row))
-            case opset.Elementwise(function):
-                return self.listing.add(ir.Apply(function, operands, node.dtype))
+            case opset.Elementwise(function, table):
+                return self.listing.add(ir.Apply(function, operands, node.dtype, table))
         raise NotImplementedError(node.op)
+
+    def _guarded(self, node: Tensor, pad: opset.Pad, index: _Index) -> int:
+        (x,), add = node.inputs, self.listing.add
+        inner = tuple((form[0] - at, *form[1:]) for form, at in zip(index, pad.starts, strict=True))
+        operands = [self.value(x, inner), add(ir.Number(opset.Constant(pad.fill), node.dtype))]
+        for form, size, padded in zip(inner, x.shape, node.shape, strict=True):
+            if size < padded:
+                limit = ir.Number(opset.Constant(size), "int32")
+                operands += add(ir.Counter(form[0], form[1:], 0)), add(limit)
+        return add(ir.Apply("guard", tuple(operands), node.dtype))

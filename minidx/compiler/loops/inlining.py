@@ -73,7 +73,15 @@ def _rereads(node: Tensor, operand: Tensor) -> bool:
     )
 
 
-def choose_materialized(program: Program) -> Materialized:
+def _can_be_guarded(node: Tensor) -> bool:
+    """Whether `node` is padding, whose inside is plain loads."""
+    source = node.inputs[0]
+    while is_alias(source):
+        source = source.inputs[0]
+    return isinstance(node.op, opset.Pad) and not isinstance(source.op, opset.Pad)
+
+
+def choose_materialized(program: Program, *, has_guards: bool) -> Materialized:
     kept = Materialized()
     demands: defaultdict[Tensor, _Demand] = defaultdict(_Demand)
     for target, node in (*program.results.items(), *program.writes.items()):
@@ -82,8 +90,9 @@ def choose_materialized(program: Program) -> Materialized:
         demand = demands[node]
         computes = isinstance(node.op, opset.Elementwise) and not is_alias(node)
         is_shared = len(demand.readers) > 1 or demand.repeatedly
+        is_guarded = has_guards and bool(node.inputs) and _can_be_guarded(node)
         if node.inputs and (
-            isinstance(node.op, _ALWAYS_MATERIALIZED)
+            (isinstance(node.op, _ALWAYS_MATERIALIZED) and not is_guarded)
             or (computes and is_shared)
             or demand.depth > _MAX_DEPTH
         ):
@@ -105,6 +114,6 @@ def choose_materialized(program: Program) -> Materialized:
                 readers = {(loop, node) for loop, _ in readers}
             wanted = demands[operand]
             wanted.readers |= readers
-            wanted.repeatedly |= demand.repeatedly or _rereads(node, operand)
+            wanted.repeatedly |= demand.repeatedly or is_guarded or _rereads(node, operand)
             wanted.depth = max(wanted.depth, demand.depth + 1)
     return kept

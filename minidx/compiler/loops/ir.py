@@ -59,8 +59,12 @@ class Reduced:
     """The result of the kernel's reduction."""
 
 
-Function: TypeAlias = FunctionName | Literal["pair", "pair_rows"]
-"""The graph's functions, and two with which the native back end packs bfloat16 values."""
+Function: TypeAlias = FunctionName | Literal["pair", "pair_rows", "guard"]
+"""The graph's functions, and two with which the native back end packs bfloat16 values.
+
+`guard` takes a load, a fill, and pairs of an index and a size. It gives the fill, and must not load,
+if an index is outside its size.
+"""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Apply:
     function: Function
     operands: tuple[int, ...]
     dtype: DType = "float"
+    table: tuple[int, ...] = ()
 
 
 Instruction: TypeAlias = Access | Number | RowCount | Counter | Reduced | Apply
@@ -211,8 +216,9 @@ def buffers(nests: Iterable[Nest]) -> list[Buffer]:
 
 def fill(buffer: Buffer, value: float) -> Kernel:
     shape = (buffer.size,) if buffer.size > 1 else ()
+    dtype = "float" if buffer.dtype == "int32" else buffer.dtype
     store = Store(Access(buffer, 0, (1,) * len(shape)), 0)
-    return Kernel(shape, buffer.batched, None, (Number(Constant(value)),), (store,))
+    return Kernel(shape, buffer.batched, None, (Number(Constant(value), dtype),), (store,))
 
 
 class Listing:

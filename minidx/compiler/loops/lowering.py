@@ -18,6 +18,7 @@ from minidx.compiler.loops.indexing import Counters
 from minidx.compiler.loops.inlining import choose_materialized, regroups, squeezed
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Reduction, Store
 from minidx.compiler.loops.step_memory import StepMemory
+from minidx.compiler.precision import DType
 from minidx.compiler.storage import Slot
 from minidx.errors import ConfigError
 from minidx.shapes import Shape
@@ -26,15 +27,16 @@ from minidx.shapes.strides import dense_strides
 _FILLED_WHOLE = opset.Elementwise | opset.Reduce | opset.Contract | opset.Concat
 
 
-def lower(program: Program) -> list[Nest]:
-    """The nests that compute `program`, in the order in which they run."""
+def lower(program: Program, *, has_guards: bool = False) -> list[Nest]:
+    """The nests that compute `program`, in the order in which they run. With `has_guards`, padding
+    is tested for where it is read, and takes no memory."""
     results = {
         name: Access(
             Buffer("result", math.prod(x.shape), True, x.dtype, name), 0, dense_strides(x.shape)
         )
         for name, x in program.results.items()
     }
-    nests = fuse(_Lowering(program, {}, results).jobs)
+    nests = fuse(_Lowering(program, {}, results, has_guards).jobs)
     # Puts update tables in place, so they run after every read of the old rows.
     return sorted(nests, key=lambda nest: isinstance(nest, ir.Sparse) and nest.kind == "put")
 
@@ -54,7 +56,11 @@ class _Lowering:
     """`_memory` maps each materialized tensor to its location, with strides over its own axes."""
 
     def __init__(
-        self, program: Program, given: Mapping[Tensor, Access], results: Mapping[str, Access]
+        self,
+        program: Program,
+        given: Mapping[Tensor, Access],
+        results: Mapping[str, Access],
+        has_guards: bool = False,
     ) -> None:
         self.jobs: list[Job] = []
         self._memory, self._is_step = dict(given), bool(given)
@@ -64,11 +70,12 @@ class _Lowering:
             for name, x in program.results.items()
             if given and results[name].buffer.kind == "result" and isinstance(x.op, _FILLED_WHOLE)
         }
-        self._materialized = choose_materialized(program)
-        self._places = {place: self._stored(place) for place in program.places()}
+        self._materialized = choose_materialized(program, has_guards=has_guards)
+        histories = readers(nodes := program.nodes())
+        dtypes = {node.op: node.dtype for node in nodes if isinstance(node.op, Stored)}
+        self._places = {p: self._stored(p, dtypes.get(p, "float")) for p in program.places()}
         # A temporary shaped like a stored array is laid out like it, so both are read in one order.
         self._layouts = {place.slot.shape: place.slot.strides for place in self._places}
-        histories = readers(nodes := program.nodes())
         for node in (node for node in nodes if node not in self._memory):
             if node in histories:
                 self._scan(Body(node), histories[node])
@@ -86,10 +93,10 @@ class _Lowering:
                 self._store(node, self._places[stored])
 
     @staticmethod
-    def _stored(place: Stored) -> Access:
+    def _stored(place: Stored, dtype: DType) -> Access:
         slot = place.slot
         size = slot.end - slot.offset
-        buffer = Buffer("stored", size, False, "float", place.arena, slot.offset, place.name)
+        buffer = Buffer("stored", size, False, dtype, place.arena, slot.offset, place.name)
         return Access(buffer, 0, slot.strides)
 
     def _existing(self, node: Tensor) -> Access | None:
@@ -172,7 +179,11 @@ class _Lowering:
         loops, outer = Counters(shape, self._memory), Counters(node.shape, self._memory)
         pairs = zip(node.inputs, terms, strict=True)
         factors = tuple(loops.value(x, tuple(loops.index[a] for a in axes)) for x, axes in pairs)
-        last = loops.listing.add(ir.Apply("mul", factors)) if len(factors) > 1 else factors[0]
+        last = (
+            loops.listing.add(ir.Apply("mul", factors, node.dtype))
+            if len(factors) > 1
+            else factors[0]
+        )
         term, reduced = loops.listing.code[: last + 1], squeezed(shape[len(node.shape) :])
         reduction = Reduction(kind, reduced, sums_rows(node), term)
         is_trivial = not reduced and not reduction.over_rows

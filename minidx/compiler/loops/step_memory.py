@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from minidx.compiler.graph.scans import Body
-from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.tensor import Tensor, stored_type
 from minidx.compiler.loops.axes import rewritten
 from minidx.compiler.loops.ir import Access, Buffer, Counter, Kernel, Loop, Nest, buffers
 from minidx.shapes.strides import dense_strides
@@ -14,7 +14,9 @@ from minidx.shapes.strides import dense_strides
 
 def _slots(count: int, node: Tensor) -> Access:
     shape = (count, *node.shape)
-    return Access(Buffer("temporary", math.prod(shape), True), 0, dense_strides(shape))
+    return Access(
+        Buffer("temporary", math.prod(shape), True, stored_type(node)), 0, dense_strides(shape)
+    )
 
 
 def _slot(slots: Access, number: int = 0) -> Access:

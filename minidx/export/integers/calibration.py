@@ -1,0 +1,76 @@
+"""What a net's values are on the calibration rows."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from minidx.compiler.graph.tensor import Tensor
+from minidx.export.graph import ExportGraph, size
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
+
+# Of all nodes together, in one pass of the reference back end.
+_MOST_VALUES = 1 << 24
+_MOST_ROWS = 1024
+
+
+def pieces(
+    net: ExportGraph, rows: Mapping[str, Array], more: Sequence[Tensor] = ()
+) -> Iterator[dict[str, Array]]:
+    """Each has rows from all over."""
+    most = min(max(_MOST_VALUES // sum(map(size, [*net.nodes(), *more])), 1), _MOST_ROWS)
+    count = ceil_div(len(next(iter(rows.values()))), most)
+    return ({name: x[k::count] for name, x in rows.items()} for k in range(count))
+
+
+@dataclass
+class Seen:
+    """For each element, over all rows. `sample` has some of the rows."""
+
+    low: Array
+    high: Array
+    sample: Array
+
+
+def observed(
+    net: ExportGraph, rows: Mapping[str, Array], holders: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Seen]:
+    """`holders` gives the node of `net` that has each node's values: itself, or its history."""
+    seen: dict[Tensor, Seen] = {}
+    more = [holder for node, holder in holders.items() if holder is not node]
+    for piece in pieces(net, rows, more):
+        values = net.run(piece, more=more)
+        for node, holder in holders.items():
+            flat = values[holder].reshape(-1, *node.shape)
+            own = seen.setdefault(node, Seen(np.array(np.inf), np.array(-np.inf), flat))
+            own.low, own.high = np.minimum(own.low, flat.min(0)), np.maximum(own.high, flat.max(0))
+    return seen
+
+
+def outlying(x: Array, factor: float) -> Array:
+    """Which rows have a value over `factor` times as far from its median as nearly all others."""
+    distances = abs(x - np.median(x, 0)).reshape(len(x), -1)
+    counts, ranked = np.count_nonzero(distances, 0), np.sort(distances, 0)
+    usual = ranked[np.maximum(len(x) - 2 - counts // 50, 0), np.arange(len(counts))]
+    return np.asarray(((distances > factor * usual) & (counts >= 20)).any(1))
+
+
+def without_outliers(
+    net: ExportGraph, rows: Mapping[str, Array], entries: Sequence[Tensor], factor: float
+) -> Mapping[str, Array]:
+    """One wild value where floats become integers would leave no resolution for the others."""
+    numbered = {**rows, "": np.arange(len(next(iter(rows.values()))))}
+    parts = [(p[""], *map(net.run(p).__getitem__, entries)) for p in pieces(net, numbered)]
+    numbers, *values = map(np.concatenate, zip(*parts, strict=True))
+    found = sorted({int(k) for x in values for k in numbers[outlying(x, factor)]})
+    if not found or len(found) > math.ceil(len(numbers) / 50):
+        return rows
+    warnings.warn(
+        f"calibration leaves out row {found[0]}{f' and {len(found) - 1} more' * (len(found) > 1)}, "
+        f"where a value is over {factor:g} times as far out as is usual; such values saturate",
+        stacklevel=4,
+    )
+    return {name: np.delete(x, found, 0) for name, x in rows.items()}

@@ -1,0 +1,169 @@
+"""Choosing the scale and the center with which a value is stored."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from minidx.compiler.graph import opset
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.precision import FixedPoint
+from minidx.errors import DataError
+from minidx.export import patterns
+from minidx.export.folding import compacted
+from minidx.export.integers.calibration import Seen
+from minidx.export.integers.fixed_point import LIMITS, Grid
+from minidx.export.integers.plan import MOVES, Plan
+from minidx.export.integers.weights import widened
+from minidx.layers.scope import describe
+from minidx.shapes import Array
+
+HEADROOM = 4
+"""16 bits saturate no sooner than this many times as far from the center as calibration went."""
+
+# Keeps a scale and its inverse among the normal numbers of float32.
+_NARROWEST, _WIDEST = 1e-30, 1e30
+_MOST_SAMPLED = 1 << 16
+
+
+def over(f: Callable[..., Array], values: Array, axes: Collection[int]) -> Array:
+    """`values` reduced along all but `axes`."""
+    others = tuple(axis for axis in range(values.ndim) if axis not in axes)
+    return np.asarray(f(values, others, keepdims=True), float)
+
+
+@dataclass(frozen=True)
+class Grids:
+    plan: Plan
+    seen: Mapping[Tensor, Seen]
+    has_narrow_weights: bool
+
+    def range_of(self, node: Tensor) -> Seen:
+        seen = self.seen[node]
+        if not np.isfinite([seen.low, seen.high]).all():
+            visit = self.plan.net.origins.get(self.plan.scan_of.get(node, node))
+            raise DataError(
+                f"on the calibration rows, {describe(visit) if visit else 'a value'} is not finite"
+            )
+        return seen
+
+    def free_axes(self, node: Tensor) -> set[int] | None:
+        """Those along which the scale can change at no cost, if anything limits them."""
+        users = (user for user in self.plan.users[node] if user in self.plan.integers)
+        found = [axes for user in users if (axes := self._allowed(node, user)) is not None]
+        return set.intersection(*found) if found else None
+
+    def _allowed(self, x: Tensor, user: Tensor) -> set[int] | None:
+        axes, op = set(range(len(x.shape))), user.op
+        if isinstance(op, opset.Contract):
+            own, weights = (op.left, op.right)[:: 1 if x is user.inputs[0] else -1]
+            return {axis for axis in axes if own[axis] in weights}
+        if isinstance(op, opset.Fold):
+            return axes & {0}
+        if not isinstance(op, MOVES | opset.Reduce | opset.Argument):
+            return None
+        after = self.free_axes(user)
+        if isinstance(op, opset.Reduce):
+            kept = sorted(axes - {*op.axes})
+            return {axis for k, axis in enumerate(kept) if after is None or k in after}
+        if isinstance(op, opset.Argument) and x.shape != user.shape:
+            return {axis + 1 for axis in after or ()}
+        if after is None or isinstance(op, opset.Concat | opset.Argument):
+            return after
+        if isinstance(op, opset.View):
+            return axes - {
+                a
+                for k, (a, _) in enumerate(op.mapping.steps)
+                if k not in after and user.shape[k] > 1
+            }
+        if isinstance(op, opset.Pad):
+            return {axis for axis in after if x.shape[axis] == user.shape[axis]}
+        places = (compacted(index.reshape(user.shape)).shape for index in np.indices(x.shape))
+        return {
+            a
+            for a, shape in enumerate(places)
+            if all(n == 1 or k in after for k, n in enumerate(shape))
+        }
+
+    def readers(self, node: Tensor) -> list[Tensor]:
+        """Its users, and those of what only moves it."""
+        moves = [
+            user for user in self.plan.users[node] if isinstance(user.op, MOVES | opset.Reduce)
+        ]
+        return self.plan.users[node] + [x for user in moves for x in self.readers(user)]
+
+    def _matrix_after(self, node: Tensor) -> Array | None:
+        """That of the dense layer that alone reads `node`, as its last axis or flattened."""
+        match self.plan.users[node]:
+            case [user] if node not in self.plan.ends and user.op == opset.Reshape():
+                return self._matrix_after(user) if len(user.shape) == 1 else None
+            case [user] if node not in self.plan.ends and (
+                dense := patterns.as_matrix_product(user)
+            ):
+                matrix = self.plan.net.constants.of(dense.matrix).astype(float)
+                return matrix if dense.transposed else matrix.T
+        return None
+
+    def grid(
+        self,
+        node: Tensor,
+        dtype: FixedPoint,
+        axes: Collection[int],
+        *,
+        is_symmetric: bool = False,
+        least: Array | float = 0,
+        bounds: tuple[float, float] = (-math.inf, math.inf),
+    ) -> Grid:
+        """For the values of `node`, which lie within `bounds`. It spans at least `least`."""
+        seen, limit = self.range_of(node), LIMITS[dtype]
+        low, high = over(np.min, seen.low, axes), over(np.max, seen.high, axes)
+        is_one_sided = bounds[0] == 0 and not is_symmetric
+        # Padding needs the same integer for 0 everywhere.
+        is_padded = any(isinstance(x.op, opset.Pad | opset.Fold) for x in self.readers(node))
+        has_center = not (is_symmetric or is_one_sided or is_padded)
+        center = (low + high) / 2 if has_center else np.zeros(())
+        reach = np.maximum(high - center, center - low)
+        if dtype == "q8":
+            reach = reach * _least_error_share(
+                seen.sample - center, reach, limit * (1 + is_one_sided)
+            )
+        matrix = self._matrix_after(node)
+        if (
+            matrix is not None
+            and self.has_narrow_weights
+            and (matrix.shape[1] % reach.size == 0)
+            and reach.size > 1
+        ):
+            reach = _widened(matrix, reach, node)
+        elif reach.any():
+            reach = np.where(reach > 0, reach, np.median(reach[reach > 0]))
+        reach = np.maximum(
+            reach * (1 if dtype == "q8" else HEADROOM),
+            over(np.max, np.broadcast_to(least, node.shape), axes),
+        )
+        reach = np.minimum(reach, np.maximum(bounds[1] - center, center - bounds[0]))
+        scale = reach.clip(_NARROWEST, _WIDEST) / (2 * limit - 1 if is_one_sided else limit - 1)
+        return Grid(
+            dtype, scale, scale * limit if is_one_sided else center.astype(np.float32).astype(float)
+        )
+
+
+def _widened(matrix: Array, reach: Array, node: Tensor) -> Array:
+    shape = node.shape if matrix.shape[1] == math.prod(node.shape) else node.shape[-1:]
+    each = np.broadcast_to(reach.reshape(reach.shape[-len(shape) :]), shape)
+    wide = widened(matrix, each.ravel()).reshape(shape)
+    axes = [axis for axis, size in enumerate(reach.shape[-len(shape) :]) if size > 1]
+    return over(np.min, wide, axes).reshape(reach.shape)
+
+
+def _least_error_share(values: Array, reach: Array, steps: int) -> float:
+    """Of `reach`. Clipping the rarest values gives finer steps to all others."""
+    shares = abs(values / np.where(reach > 0, reach, 1)).ravel()
+    shares = shares[:: 1 + shares.size // _MOST_SAMPLED | 1]
+
+    def error(share: float) -> float:
+        clipped = np.maximum(shares - share, 0) ** 2
+        return float(np.mean(clipped + (shares > 0) * (share / steps) ** 2 / 12))
+
+    return min(np.linspace(1, 0.25, 16).tolist(), key=error)

@@ -1,0 +1,218 @@
+"""Deciding which nodes of a frozen graph are computed in integers."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from minidx import ops
+from minidx.compiler.graph import opset
+from minidx.compiler.graph.scans import Body, readers
+from minidx.compiler.graph.tensor import Tensor, rewritten
+from minidx.export import patterns
+from minidx.export.graph import ExportGraph, size
+from minidx.export.integers.functions import Function
+from minidx.ops.elementwise import leaky_relu
+
+MOVES = opset.View | opset.Reshape | opset.Pad | opset.Concat
+
+
+def with_simpler_choices(net: ExportGraph) -> ExportGraph:
+    """In terms of `relu`, which is a clamp."""
+
+    def rewrite(_: Tensor, node: Tensor) -> Tensor:
+        function = patterns.function_of(node)
+        if function == "maximum" and all(x.batched for x in node.inputs):
+            return node.inputs[1] + ops.relu(node.inputs[0] - node.inputs[1])
+        if function == "where" and (found := patterns.match(leaky_relu, node, 1)):
+            x, slope = found
+            return (above := ops.relu(x)) + (x - above) * slope if slope.shape else node
+        return node
+
+    return net.rewritten(rewrite)
+
+
+def is_linear(node: Tensor) -> bool:
+    function, varying = patterns.function_of(node), [x.batched for x in node.inputs]
+    if function in ("mul", "div"):
+        return varying == [True, False] or (function == "mul" and varying == [False, True])
+    return function in ("add", "sub", "neg", "copy", "detach")
+
+
+@dataclass(frozen=True)
+class Step:
+    """The body of a scan, reading its loop invariants from outside."""
+
+    body: Body
+    nodes: list[Tensor]
+    updates: list[Tensor]
+    kept: dict[Tensor, Tensor]
+    """For each history that is read, the node that it is of."""
+
+
+class Plan:
+    """`nodes` has the batched nodes in order, with each scan's before it. The inner nodes of
+    `functions` are left out, and `operands` skips them.
+
+    A product with learned weights is in integers. So is what follows from it, unless that only leads
+    to something that must be in float.
+    """
+
+    def __init__(self, net: ExportGraph) -> None:
+        self.net, self.nodes = net, list[Tensor]()
+        self.holders: dict[Tensor, Tensor] = {}
+        self.steps: dict[Tensor, Step] = {}
+        self.scan_of: dict[Tensor, Tensor] = {}
+        self.operands: dict[Tensor, list[Tensor]] = {}
+        self.ends = set(net.outputs.values())
+        histories = readers(outer := net.nodes())
+        for node in (node for node in outer if node.batched):
+            if node in histories:
+                self._open(node, histories[node])
+            else:
+                self.holders[node] = node
+            self.nodes.append(node)
+        for node in self.nodes:
+            self.operands.setdefault(node, [x for x in node.inputs if x.batched])
+        self.functions = self._functions()
+        self.users: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
+        for node in self.nodes:
+            for x in dict.fromkeys(self.operands[node]):
+                self.users[x].append(node)
+        self.products = self._products()
+        self.integers: set[Tensor] = set()
+
+    def _open(self, scan: Tensor, histories: Sequence[Tensor]) -> None:
+        body = Body(scan)
+        if any(isinstance(node.op, opset.Scan) for node in body.nodes):
+            return
+        new = rewritten(body.nodes, lambda old, node: body.shared.get(old, node))
+        inner = {new[node]: history for node, history in body.varying.items()}
+        kept = {history: new[body.read_by(history)] for history in histories}
+        step = self.steps[scan] = Step(body, [*inner], [new[x] for x in body.updates], kept)
+        self.nodes += step.nodes
+        self.holders |= inner
+        self.scan_of |= dict.fromkeys(inner, scan)
+        self.operands |= {own: [x] for own, x in (body.states | body.slices).items()}
+        self.operands[scan] = [*step.updates, *kept.values()]
+
+    def _functions(self) -> dict[Tensor, Function]:
+        chains: dict[Tensor, Function] = {}
+        for node in self.nodes:
+            has_numbers = all(x.batched or isinstance(x.op, opset.Constant) for x in node.inputs)
+            before = [chains.get(x, Function(x, ())) for x in self.operands[node]]
+            if isinstance(node.op, opset.Elementwise) and has_numbers and node.dtype == "float":
+                if len({f.root for f in before}) > 1 and len(set(self.operands[node])) > 1:
+                    continue
+                if (
+                    before
+                    and before[0].root.shape == node.shape
+                    and before[0].root.dtype == "float"
+                    and self.scan_of.get(before[0].root) is self.scan_of.get(node)
+                ):
+                    inner = dict.fromkeys(x for f in before for x in f.nodes)
+                    chains[node] = Function(before[0].root, (*inner, node))
+        functions = {node: f for node, f in chains.items() if not all(map(is_linear, f.nodes))}
+        self.operands |= {node: [f.root] for node, f in functions.items()}
+        needed = set(self.ends)
+        for node in reversed(self.nodes):
+            needed.update(self.operands[node] if node in needed else ())
+        self.nodes = [
+            node for node in self.nodes if node in needed or isinstance(node.op, opset.Argument)
+        ]
+        return {node: f for node, f in functions.items() if node in needed}
+
+    def weights_of(self, node: Tensor) -> Tensor | None:
+        fixed = [x for x in node.inputs if isinstance(x.op, opset.Stored)]
+        if not isinstance(node.op, opset.Contract | opset.Gather) or not fixed:
+            return None
+        return fixed[0] if self.net.constants.name(fixed[0]) in self.net.constants.learned else None
+
+    def _products(self) -> set[Tensor]:
+        """Without a front end: a logarithm needs the digits of small values, which integers lack."""
+        products, leads_on, is_front = set[Tensor](), set[Tensor](), set[Tensor]()
+        for node in reversed(self.nodes):
+            inner = self.functions[node].nodes if node in self.functions else [node]
+            has_log = any(patterns.function_of(x) == "log" and not is_tame(x) for x in inner)
+            if node in is_front or (has_log and node in leads_on):
+                is_front.update(self.operands[node])
+            elif self.weights_of(node) is not None and not _is_for_each_feature(node):
+                products.add(node)
+            if node in products or node in leads_on:
+                leads_on.update(self.operands[node])
+        return products
+
+    def _has_rule(self, node: Tensor) -> bool:
+        if node.dtype != "float" or node in self.functions:
+            return node.dtype == "float"
+        if isinstance(node.op, opset.Pad):
+            return not node.op.fill or node.op.fill == -np.inf
+        others = MOVES | opset.Reduce | opset.Fold | opset.Argument | opset.History
+        has_form = isinstance(node.op, others) or is_linear(node) or node in self.steps
+        has_form |= patterns.function_of(node) == "mul" or node in self.products
+        fixed = (self.net.constants.of(x) for x in node.inputs if not x.batched)
+        return has_form and all(np.isfinite(values).all() for values in fixed)
+
+    def choose(self, refused: Iterable[Tensor] = ()) -> None:
+        """Fill `integers`, which has none of `refused`."""
+        able = set(filter(self._has_rule, self.nodes)) - {*refused}
+        for scan, step in self.steps.items():
+            own = {scan, *step.nodes} & {*self.nodes}
+            able -= own if own - able or own.isdisjoint(self.products) else set()
+        whole = {x for x in able if x in self.products or x in self.scan_of or x in self.steps}
+        whole |= {x for x in able if isinstance(x.op, opset.History) and x.inputs[0] in whole}
+        while True:
+            found = set(whole)
+            for node in self.nodes:
+                if node in able and not found.isdisjoint(self.operands[node]):
+                    found.add(node)
+            lost = set[Tensor]()
+            for node in (
+                node for node in reversed(self.nodes) if node in found and node not in whole
+            ):
+                # A scale or a shift is part of the conversion to float.
+                is_free = (
+                    is_linear(node) and node not in self.functions and not self.operands[node][1:]
+                )
+                if not is_free and any(x not in found or x in lost for x in self.users[node]):
+                    lost.add(node)
+            if not lost:
+                break
+            able -= lost
+        # What only moves a float to an integer node moves the integer.
+        for node in reversed(self.nodes):
+            users = self.users[node]
+            if (
+                node in able
+                and _keeps_all(node)
+                and users
+                and node not in self.ends
+                and found.issuperset(users)
+            ):
+                found.add(node)
+        self.integers = found
+
+    def entries(self) -> list[Tensor]:
+        """The floats outside scans that become integers."""
+        read = (x for node in self.nodes if node in self.integers for x in self.operands[node])
+        return [x for x in dict.fromkeys(read) if x not in self.integers and x.dtype == "float"]
+
+
+def is_tame(node: Tensor) -> bool:
+    return isinstance(node.op, opset.Arithmetic) and node.op.origin.is_tame
+
+
+def _keeps_all(node: Tensor) -> bool:
+    """Whether `node` moves all of one array, or takes windows of it."""
+    if not isinstance(node.op, opset.View | opset.Reshape | opset.Pad):
+        return False
+    return size(node) >= size(x := node.inputs[0]) or len(node.shape) > len(x.shape)
+
+
+def _is_for_each_feature(node: Tensor) -> bool:
+    """Whether `node` applies one small matrix to each feature, as `PiecewiseLinear` does."""
+    if not isinstance(op := node.op, opset.Contract) or patterns.as_convolution(node):
+        return False
+    is_small = any(not x.batched and len(x.shape) <= 3 for x in node.inputs)
+    return is_small and bool(set(op.left) & set(op.right) & set(op.result))
