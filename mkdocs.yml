@@ -52,6 +52,8 @@ nav:
       - sequences.md
       - control.md
       - game-evaluators.md
+      - onnx.md
+      - microcontrollers.md
       - debugging.md
       - recipes.md
   - Concepts:

@@ -9,7 +9,8 @@ from benchmarks import cortex_m, tiny_nets
 from benchmarks.timing import print_table
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.tensor import terms
-from minidx.export.graph import exportable, freeze
+from minidx.export.freezing import freeze
+from minidx.export.graph import exportable
 
 NETS = {
     "ds-cnn": tiny_nets.ds_cnn(),
@@ -34,7 +35,7 @@ def _multiplications(model):
     return sum(math.prod(x.shape) * terms(x) for x in products)
 
 
-def _row(name, form, folder):
+def figures(name, form, folder):
     model, (function, kind, options) = NETS[name].build(backend="numpy"), FORMS[form]
     x = tiny_nets.rows_for(model, 50)
     mx.export_c(model, folder / "net.h", **options, calibration=x if options else None)
@@ -47,11 +48,14 @@ def _row(name, form, folder):
         core: cortex_m.run(core, folder / "main.c", given.tobytes())
         for core in [*cortex_m.CORES][: 1 + bool(options)]
     }
-    figures = {"flash": runs["M4F"].flash, "ram": runs["M4F"].ram}
-    figures |= {core: run.instructions for core, run in runs.items()}
-    peer = CMSIS_NN.get(name, {}) if form == "int8" else {}
-    cells = [f"{n:,}" + (f" ({n / peer[key]:.2f})" if peer else "") for key, n in figures.items()]
-    each = f"{figures['M4F'] / _multiplications(model):.2f}"
+    sizes = {"flash": runs["M4F"].flash, "ram": runs["M4F"].ram}
+    return sizes | {core: run.instructions for core, run in runs.items()}
+
+
+def _row(name, form, folder):
+    found, peer = figures(name, form, folder), CMSIS_NN.get(name, {}) if form == "int8" else {}
+    cells = [f"{n:,}" + (f" ({n / peer[key]:.2f})" if peer else "") for key, n in found.items()]
+    each = f"{found['M4F'] / _multiplications(NETS[name].build(backend='numpy')):.2f}"
     return [f"{name}, {form}", *cells, *[""] * (4 - len(cells)), each]
 
 

@@ -9,7 +9,7 @@ import minidx as mx
 from tests.export.cases import CASES, assert_same_outputs, model_and_rows
 from tests.export.compiling import CORTEX_M0, CORTEX_M4, Program, compile_c
 
-INTEGER_CASES = ("Softmax", "SwiGLU", "Frozen", "SparseLinear on two perspectives")
+INTEGER_CASES = ("Softmax", "SwiGLU", "Frozen", "SparseLinear on two perspectives", "Conv2d", "GRU")
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import minidx as mx
 from minidx.shapes.nested import leaves, nested_as
+from tests import test_docs
 from tests.export.compiling import Program
 
 PUBLIC = sorted((Path(__file__).parents[2] / "shared" / "onnx").glob("*.onnx"))
@@ -162,3 +163,7 @@ def test_batch_norm_is_fine_tuned_as_in_pytorch(tmp_path):
     assert {"1.running_mean", "1.weight", "0.weight"} <= found.keys()
     for name, array in found.items():
         np.testing.assert_allclose(array, module.state_dict()[name], atol=1e-4, err_msg=name)
+
+
+def test_the_guide(tmp_path, monkeypatch):
+    test_docs.test_the_code_runs(test_docs.ROOT / "docs" / "onnx.md", tmp_path, monkeypatch)

@@ -19,18 +19,18 @@ from tests.finite_differences import slope
 # "+" works, "-" is refused, and "." is left out to save time.
 PAIRS = """
                 jacobian derive lbfgs lm broyden stream ensemble c int c_stream onnx save resume fit
-gru                 +      +      +   +     +      +       +     +  -     +      +    +     +    +
-bidirectional       +      .      .   +     .      -       .     .  -     -      +    .     .    .
-attention           +      +      .   .     .      -       .     .  -     .      +    .     +    .
-causal_conv         +      +      .   +     .      +       +     .  -     +      .    .     .    .
-transposed_conv     +      +      .   +     .      -       .     .  -     .      +    +     .    .
+gru                 +      +      +   +     +      +       +     +  +     +      +    +     +    +
+bidirectional       +      .      .   +     .      -       .     .  +     -      +    .     .    .
+attention           +      +      .   .     .      -       .     .  +     .      +    .     +    .
+causal_conv         +      +      .   +     .      +       +     .  +     +      .    .     .    .
+transposed_conv     +      +      .   +     .      -       .     .  +     .      +    +     .    .
 tuples              +      +      +   +     +      -       +     .  +     .      +    +     +    +
-sparse_sequence     +      .      .   +     .      +       +     .  -     +      +    .     +    +
+sparse_sequence     +      .      .   +     .      +       +     .  +     +      +    .     +    +
 sparse_shared       +      .      +   +     .      -       +     .  +     .      +    +     .    +
 noisy               +      +      +   .     .      -       +     .  .     .      +    .     +    +
 standardized        +      +      +   +     .      -       +     .  .     .      +    +     +    .
 frozen_quantized    +      +      .   +     .      .       +     .  .     .      +    +     .    +
-gru_ensemble        +      .      .   .     .      +       .     .  -     +      .    +     .    .
+gru_ensemble        +      .      .   .     .      +       .     .  +     +      .    +     .    .
 gru_part            +      .      +   .     .      +       +     .  .     .      .    +     +    .
 gru_derivative      +      .      .   +     .      +       -     +  .     .      +    -     -    +
 table               .      +      .   .     .      -       +     +  .     .      +    .     .    .

@@ -13,7 +13,8 @@ from minidx.compiler.graph.streaming import StreamGraph
 from minidx.compiler.precision import numpy_dtype
 from minidx.config.rules import FLAG, Rule, one_of, optional
 from minidx.errors import ConfigError, DataError
-from minidx.export.graph import FLOAT, Exportable, ExportGraph, exportable, freeze, one_hop
+from minidx.export.freezing import freeze, one_hop, with_late_reshapes
+from minidx.export.graph import FLOAT, Exportable, ExportGraph, exportable
 from minidx.export.legend import Legend, legend_of
 from minidx.export.report import ExportReport
 from minidx.files import PathLike, write_file
@@ -65,32 +66,6 @@ def _calibration_rows(model: Exportable, calibration: Data) -> list[Array]:
     return [*rows.ready().values()]
 
 
-def _errors(exact: ExportGraph, rounded: ExportGraph, rows: dict[str, Array]) -> dict[str, Any]:
-    """The fields of the report. The argmax is that of the first output."""
-    from minidx.export.integers.calibration import pieces
-
-    largest, squares, same, count = 0.0, 0.0, 0.0, len(next(iter(rows.values())))
-    for piece in pieces(rounded, rows):
-        a, b = exact.run(piece), rounded.run(piece)
-        pairs = [(a[y].astype(float), b[rounded.outputs[n]]) for n, y in exact.outputs.items()]
-        with np.errstate(all="ignore"):
-            gaps = np.concatenate([found - wanted for wanted, found in pairs], axis=None)
-        if not np.isfinite(gaps).all():
-            raise DataError(
-                "on the calibration rows, the output of the net or of its export is not finite"
-            )
-        (wanted, found), share = pairs[0], len(pairs[0][0]) / count
-        largest = max(largest, float(np.abs(gaps).max()))
-        squares += share * float(np.mean(gaps**2))
-        same += share * float(np.mean(found.argmax(-1) == wanted.argmax(-1)))
-    has_classes = wanted.ndim > 1 and wanted.shape[-1] > 1
-    return {
-        "max_error": largest,
-        "rms_error": squares**0.5,
-        "same_argmax": min(same, 1.0) if has_classes else None,
-    }
-
-
 def _as_hops(rows: list[Array], net: ExportGraph, streamed: StreamGraph) -> list[Array]:
     """The start of the first row, with a row for each hop."""
     found = []
@@ -117,19 +92,23 @@ def _header_of_model(
     # Imported here, so that `import minidx` doesn't pay for the C writer.
     from minidx.export.c_header import Header
     from minidx.export.c_self_check import self_check, synthetic_rows
+    from minidx.export.integers.calibration import errors
     from minidx.export.integers.quantizer import quantized
     from minidx.export.integers.stages import staged
 
-    net = exact = freeze(inner := exportable(model), dtype)
+    net = exact = with_late_reshapes(freeze(inner := exportable(model), dtype))
     _check_size(exact)
-    given, found = [] if calibration is None else _calibration_rows(inner, calibration), {}
+    given, found = (
+        [] if calibration is None else _calibration_rows(inner, calibration),
+        dict[str, Any](),
+    )
     if stream:
         one_hop(exact, has_rings=False)  # raises before the slow part
     if integers:
         rows = dict(zip(exact.inputs, given, strict=True))
         result = quantized(exact, integers, "q8" if activations == "int8" else "q16", rows)
         net, found = result.net, {"limits": result.limits, "float_layers": result.float_layers}
-        found |= _errors(exact, net, rows)
+        found |= errors(exact, net, rows)
     tested = synthetic_rows(inner.signature.inputs, inner, given)
     if stream:
         step, streamed = one_hop(net, has_rings=not integers)
@@ -200,7 +179,8 @@ def export_c(
         integers: Quantize the weights to `"int8"` or `"int16"`, and compute in integers. The
             function is then `net_int8_forward` or `net_int16_forward`, with the same arguments. It
             calls `net_int8_quantize`, `net_int8_forward_raw` and `net_int8_dequantize`.
-        activations: With `integers`, the type of the values between layers. `"int8"` halves the RAM.
+        activations: With `integers`, the type of the values between layers. `"int8"` halves the
+            RAM.
         calibration: A few hundred typical input rows, which set the quantization ranges. Pass them
             if and only if you pass `integers`.
         stream: Export one hop of `model.stream()`. In place of `net_forward`, the header then has

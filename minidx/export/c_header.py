@@ -170,7 +170,7 @@ class Header:
             for n, x in net.inputs.items()
             if isinstance(x.op, opset.Feed | opset.Stored)
         }
-        names, constants, layers = {}, {}, {}
+        names, constants, layers = {}, {}, dict[ir.Buffer, str]()
         for buffer in ir.buffers(nests):
             if buffer.kind == "stored" and buffer.name == CONSTANTS:
                 place, node = leaves[buffer.label]

@@ -1,19 +1,30 @@
-"""Finding the matrix products among loop nests, and choosing their tiles."""
+"""The matrix products among loop nests: finding them, and writing them tile by tile."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
+from minidx.compiler.c.writer import affine
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import simplified, strided
 from minidx.compiler.loops.ir import Access, Buffer, Kernel
 from minidx.compiler.precision import DType, is_fixed_point
+from minidx.export.c_dialect import Dialect, counter
+from minidx.export.c_dots import Dot
 from minidx.shapes import Array, Shape
+from minidx.shapes.strides import dense_strides, round_up
 
 # Cortex-M4F has 32 registers for floats, and 14 for integers.
-_FLOAT_SUMS, _INTEGER_SUMS, _MOST_VECTORS = 24, 4, 5
+_FLOAT_SUMS, _INTEGER_SUMS, _MOST_VECTORS = 24, 4, 6
 _LEAST_TERMS = 4
+# A load reaches 4,095 bytes from its pointer.
+_FURTHEST_VECTOR = 2000
+# The inputs' own sum must fit 32 bits.
+_MOST_INTEGER_TERMS = 65_535
 
 
 @dataclass(frozen=True)
@@ -64,9 +75,21 @@ def _sources(code: ir.Code, place: int) -> ir.Code:
     return (step, *(source for k in inner for source in _sources(code, k)))
 
 
-def _rows(count: int, most: int) -> int:
-    """Whole vector registers, if there are that many."""
-    return count if count <= most else most // 8 * 8 or most
+def _tile(places: int, outputs: int, is_integer: bool) -> tuple[int, int]:
+    """The numbers of vectors and of rows that need the fewest instructions."""
+    sums = _INTEGER_SUMS if is_integer else _FLOAT_SUMS
+
+    def rows(vectors: int) -> int:
+        most = sums // vectors
+        return outputs if outputs <= most else most // 4 * 4 or most  # whole SIMD registers
+
+    def cost(vectors: int) -> float:
+        """A row of bytes must be widened too."""
+        loads = (1.5 if is_integer else 1) / vectors + 1 / rows(vectors)
+        return (1 + loads) * round_up(places, vectors)
+
+    best = min(range(1, min(places, sums // 2, _MOST_VECTORS) + 1), key=cost)
+    return best, rows(best)
 
 
 def as_product(kernel: Kernel, is_constant: Callable[[Buffer], bool]) -> Product | None:
@@ -88,19 +111,107 @@ def as_product(kernel: Kernel, is_constant: Callable[[Buffer], bool]) -> Product
             continue
         axes, shape = range(len(kernel.shape)), kernel.shape
         own = [a for a in axes if weights.strides[a] and not any(x.strides[a] for x in sources)]
-        if not own:
+        if not own or (is_fixed_point(last.dtype) and count > _MOST_INTEGER_TERMS):
             continue
         across, is_integer = max(own, key=shape.__getitem__), is_fixed_point(last.dtype)
-        places = [a for a in axes if not weights.strides[a] and not is_integer]
-        tiles = [(n, a) for a in places for n in range(2, _MOST_VECTORS + 1) if not shape[a] % n]
-        # Each vector and each row is a load for all the products of a pass.
-        vectors, along = min(
-            [(1, None), *tiles],
-            key=lambda t: 1 / t[0] + 1 / _rows(shape[across], _FLOAT_SUMS // t[0]),
-        )
-        rows = _rows(shape[across], _INTEGER_SUMS if is_integer else _FLOAT_SUMS // vectors)
+        places = [a for a in axes if not weights.strides[a]]
+        places = [] if is_integer and count > _FURTHEST_VECTOR else places
+        along = max(places, key=lambda axis: (shape[axis], axis), default=None)
+        vectors, rows = _tile(1 if along is None else shape[along], shape[across], is_integer)
+        along = along if vectors > 1 else None
         is_in_place = isinstance(x := term[factor], Access) and x.strides[len(shape) :] == (1,)
         copy = Buffer("temporary", count * vectors, True, "q16" if is_integer else "float")
         patch = None if is_in_place and vectors == 1 else copy
         return Product(kernel, factor, weights, across, rows, along, vectors, patch, last.dtype)
     return None
+
+
+def _weights(code: Dialect, product: Product, dot: Dot) -> str:
+    """A pointer to those of the tile."""
+    sizes, buffer = product.kernel.shape, product.weights.buffer
+    matrices = product.matrices(code.constants[buffer])
+    tiles = [m[o : o + dot.rows] for m in matrices for o in range(0, len(m), dot.rows)]
+    packed = np.concatenate([replace(dot, rows=len(tile)).packed(tile) for tile in tiles])
+    note = (
+        f"{matrices.shape[1:]}{f' plus {dot.excess}' * bool(dot.excess)}, as {dot.label} reads them"
+    )
+    strides = dense_strides((*(sizes[axis] for axis in product.groups), matrices[0].size))
+    start = affine(
+        0, {**dict(zip(map(counter, product.groups), strides, strict=False)), "o": dot.count}
+    )
+    return f"&{code.globals.array(buffer.label, packed, note)}[{start}]"
+
+
+@contextmanager
+def _tiles(code: Dialect, start: str, extent: str, size: int, step: int) -> Iterator[str]:
+    """Gives the tile's length, which is less in the last if `step` doesn't divide `size`."""
+    with code.block(f"for (int32_t {start} = 0; {start} < {size}; {start} += {step})"):
+        if size % step:
+            code.line(
+                f"const int32_t {extent} = {start} + {step} > {size} ? {size % step} : {step};"
+            )
+        yield extent if size % step else str(step)
+
+
+def _vectors(code: Dialect, product: Product, dot: Dot, each_vector: str) -> str:
+    """Copies them to the patch if there is one, and adds up their terms if the weights need it."""
+    kernel, source = product.kernel, product.kernel.term[product.factor]
+    rank, sizes = len(kernel.shape), kernel.shape + product.terms
+    if product.patch is None and isinstance(source, Access):
+        pointer = f"&{code.element(replace(source, strides=source.strides[:rank]))}"
+    else:
+        pointer = code.names[cast(Buffer, product.patch)]
+    if dot.excess:
+        code.line(f"uint32_t excess[{dot.vectors}] = {{0}};")
+    if not (product.patch or dot.excess):
+        return pointer
+    steps = dense_strides((*product.terms, dot.strides[1]))
+    place = {
+        **dict(zip(map(counter, range(rank, len(sizes))), steps, strict=False)),
+        "v": dot.strides[0],
+    }
+    with code.block(each_vector):
+        code.line(*["int32_t total = 0;"] * bool(dot.excess))
+        with code.loops(sizes, range(rank, len(sizes))):
+            code.line(
+                f"const {dot.inputs} value = {code.values(kernel.term, [product.factor])[0]};"
+            )
+            code.line(*[f"{pointer}[{affine(0, place)}] = value;"] * bool(product.patch))
+            code.line(*["total += value;"] * bool(dot.excess))
+        code.line(*[f"excess[v] = {dot.excess}u * (uint32_t)total;"] * bool(dot.excess))
+    return pointer
+
+
+def write_product(code: Dialect, product: Product) -> None:
+    kernel, across, along = product.kernel, product.across, product.along
+    sizes, source = kernel.shape, kernel.term[product.factor]
+    inputs = code.type_of(product.patch or cast(Access, source).buffer)
+    types = inputs, code.type_of(product.weights.buffer), code.c.name_of(product.sums)
+    dot = Dot(*types, product.vectors, product.rows, math.prod(product.terms))
+    code.places, code.sum_type = {across: (0, {})}, dot.total
+    with ExitStack() as outer:
+        outer.enter_context(code.block())
+        outer.enter_context(
+            code.loops(sizes, [a for a in range(len(sizes)) if a not in (across, along)])
+        )
+        width = "1"
+        if along is not None:
+            width = outer.enter_context(_tiles(code, "p", "width", sizes[along], dot.vectors))
+            code.places[along] = (0, {"p": 1, "v": 1})
+        each_vector = f"for (int32_t v = 0; v < {width}; v++)"
+        arguments = (
+            f"(sums, {_vectors(code, product, dot, each_vector)}, {_weights(code, product, dot)});"
+        )
+        with _tiles(code, "o", "height", sizes[across], dot.rows) as height:
+            last = replace(dot, rows=sizes[across] % dot.rows or dot.rows)
+            whole, rest = (
+                code.globals.helper(d.label, d.definition) + arguments for d in (dot, last)
+            )
+            code.line(f"{dot.sums} sums[{dot.vectors * dot.rows}];")
+            code.line(
+                *[whole] if last == dot else [f"if (height == {dot.rows}) {whole}", f"else {rest}"]
+            )
+            code.places[across], total = (0, {"o": 1, "r": 1}), f"sums[{height} * v + r]"
+            with code.block(each_vector), code.block(f"for (int32_t r = 0; r < {height}; r++)"):
+                code.finish(kernel, f"(int32_t)({total} - excess[v])" if dot.excess else total)
+    code.places = {}

@@ -14,14 +14,15 @@ from minidx.compiler.graph.streaming import STATE
 from minidx.compiler.graph.tensor import Tensor, constant, zeros
 from minidx.compiler.storage import Slot
 from minidx.errors import ConfigError, DataError
-from minidx.export.graph import Constants, ExportGraph, numbered, with_constants
+from minidx.export.freezing import with_constants
+from minidx.export.graph import Constants, ExportGraph, numbered
 from minidx.functions.traced import Traced
 from minidx.shapes import Array
 
 
 def _clocks(traced: Traced) -> tuple[dict[Stored, Array], dict[Stored, Tensor]]:
     """The values of the counters, and how a call changes them."""
-    values, writes = {}, {}
+    values, writes = dict[Stored, Array](), dict[Stored, Tensor]()
     for clock, (arena, steps) in traced.tracer.clocks.items():
         now = clock.progress
         numbers = now.steps, now.steps % noise.KEY_RANGE, noise.seed_key(now.seed), now.rate_scale

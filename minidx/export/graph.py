@@ -1,4 +1,4 @@
-"""A model as exporters see it: the inference graph, with its constants folded."""
+"""A model as exporters see it: a graph, and its fixed arrays."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,32 +7,28 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from minidx import ops
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import Program, stored
-from minidx.compiler.graph.simplify import Simplifier
-from minidx.compiler.graph.streaming import StreamGraph
-from minidx.compiler.graph.tensor import Tensor, constant, mixes_rows, topological
-from minidx.compiler.precision import DType, FixedPoint, arithmetic, numpy_dtype
+from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.precision import DType, FixedPoint, numpy_dtype
 from minidx.compiler.storage import Slot
-from minidx.config.rules import one_of
-from minidx.errors import ConfigError, DataError
-from minidx.export.folding import Folder
-from minidx.layers.scope import PARAMS, Visit, describe, origins_of
+from minidx.errors import DataError
+from minidx.layers.scope import Visit, describe
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
-from minidx.models.statistics import lost_in_float32
-from minidx.models.stream import stream_graph_for
 from minidx.models.traced import Signature, TracedNet
 from minidx.shapes import Array
-from minidx.shapes.nested import leaves
 
 FLOAT = np.dtype(np.float32)
 """An export computes in this by default, whatever the model's dtype."""
 
 CONSTANTS = "constants"
 """The arena of the fixed arrays."""
+
+
+def place_of(node: Tensor) -> str:
+    return node.op.origin.place if isinstance(node.op, opset.Arithmetic) else ""
 
 
 def _is_same(a: Array, b: Array) -> bool:
@@ -111,6 +107,13 @@ class ExportGraph:
             dtype or self.constants.dtype,
         )
 
+    def describe(self, node: Tensor) -> str:
+        """The layer that made it or, in an imported net, the operator."""
+        visit, place = self.origins.get(node), place_of(node)
+        if visit and place not in ("", "the net") and not place.startswith("layer "):
+            return place
+        return describe(visit) if visit else "the net"
+
     def in_turn(
         self, inputs: Mapping[str, Array], dtype: np.dtype[Any] | None = None
     ) -> dict[str, Array]:
@@ -125,13 +128,15 @@ class ExportGraph:
     def rewritten(self, rewrite: Callable[[Tensor, Tensor], Tensor]) -> "ExportGraph":
         """As `Program.rewritten`. What replaces a node comes from that node's layer."""
         origins: dict[Tensor, Visit] = {}
+        by_place = {f"layer {visit.name}": visit for visit in self.origins.values()}
 
         def noted(original: Tensor, node: Tensor) -> Tensor:
-            stack = [node := rewrite(original, node)]
-            while stack and original in self.origins:
-                if (new := stack.pop()) not in origins and new not in self.inputs.values():
-                    origins[new] = self.origins[original]
-                    stack.extend(new.inputs)
+            stack = [(node := rewrite(original, node), self.origins.get(original))]
+            while stack:
+                new, visit = stack.pop()
+                if visit and new not in origins and new not in self.inputs.values():
+                    origins[new] = visit = by_place.get(place_of(new), visit)
+                    stack += [(x, visit) for x in new.inputs]
             return node
 
         new = self.program.rewritten(noted)
@@ -155,31 +160,6 @@ def exportable(model: AnyModel) -> Exportable:
     return engine_of(model)
 
 
-def _check_no_batch_ops(nodes: list[Tensor], origins: Mapping[Tensor, Visit]) -> None:
-    for node in nodes:
-        if mixes_rows(node):
-            used = "ops.batch_sum or ops.batch_mean" if node.inputs else "ops.batch_size"
-            raise ConfigError(
-                f"can't export {describe(origins[node])}: it uses {used} at inference, but an "
-                "exported net takes each row alone; use that op only if scope.training"
-            )
-
-
-def _narrowed(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
-    with np.errstate(over="ignore"):
-        narrow = values.astype(dtype)
-    if (np.isinf(narrow) & np.isfinite(values)).any():
-        raise DataError(f"can't export {name!r}: it holds a number too large for {dtype}")
-    return narrow
-
-
-def variable_in(node: Tensor) -> opset.Stored | None:
-    """The variable that a fixed value is, after reshaping it and folding others into it."""
-    while node.inputs and size(node.inputs[0]) == size(node):
-        node = node.inputs[0]
-    return node.op if isinstance(node.op, opset.Stored) else None
-
-
 def finite_state(model: Exportable) -> Mapping[str, Array]:
     """The state dict, after checking that the statistics are set and all values are finite."""
     model.check_statistics()
@@ -192,72 +172,6 @@ def finite_state(model: Exportable) -> Mapping[str, Array]:
 
 def numbered(noun: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {noun if len(tensors) == 1 else f"{noun}_{k}": x for k, x in enumerate(tensors)}
-
-
-def freeze(model: Exportable, precision: str = "float32") -> ExportGraph:
-    one_of("float32", "float64").check("dtype", precision)
-    state, traced, dtype = finite_state(model), model.traced, np.dtype(precision)
-    if dtype == FLOAT and (lost := lost_in_float32(traced, state)):
-        raise ConfigError(f'this export computes in float32, but {lost}; or pass dtype="float64"')
-    graph = traced.inference
-    inputs, outputs = (
-        numbered("input", leaves(graph.input)),
-        numbered("output", leaves(graph.output)),
-    )
-    net = ExportGraph(inputs, outputs, Constants(dtype), origins_of(graph.trace.visits))
-    net = net.rewritten(Simplifier(inputs.values()))
-    _check_no_batch_ops(net.nodes(), net.origins)
-    net = net.rewritten(Folder(net.nodes(), [*net.outputs.values()]))
-    values = {v.place: state[name] for name, v in traced.variables.items()}
-    return with_constants(net, values, np.promote_types(dtype, arithmetic(traced.precision)))
-
-
-def with_constants(
-    net: ExportGraph, variables: Mapping[opset.Stored, Array], dtype: np.dtype[Any]
-) -> ExportGraph:
-    """Compute, in `dtype`, all that depends only on numbers and on these variables."""
-    fixed: dict[Tensor, None] = {}
-    for node in (nodes := net.nodes()):
-        is_known = not isinstance(node.op, opset.Stored) or node.op in variables
-        if is_known and not node.batched and all(x in fixed for x in node.inputs):
-            fixed[node] = None
-    values = evaluate([*fixed], lambda op: variables[cast(opset.Stored, op)], 1, dtype)
-    needed = {x for node in nodes if node not in fixed for x in node.inputs}
-    needed.update(net.writes.values())
-
-    def fold(original: Tensor, node: Tensor) -> Tensor:
-        if original not in fixed or original not in needed:
-            return node
-        variable, visit = variable_in(original), net.origins.get(original)
-        name = variable.name if variable else f"{visit.name if visit else ''}.constant".lstrip(".")
-        array = _narrowed(
-            name, values[original][0, ...], numpy_dtype(node.dtype, net.constants.dtype)
-        )
-        if not array.ndim:
-            return constant(array.item(), dtype=node.dtype)
-        added = net.constants.add(name, array, node.dtype)
-        if variable and variable.arena == PARAMS:
-            net.constants.learned.add(net.constants.name(added))
-        return added
-
-    return net.rewritten(fold)
-
-
-def one_hop(net: ExportGraph, *, has_rings: bool) -> tuple[ExportGraph, StreamGraph]:
-    ends = [*net.inputs.values()], [*net.outputs.values()]
-    streamed = stream_graph_for(*ends, net.origins, has_rings=has_rings)
-    inputs, outputs = (
-        {name: streamed.steps[x] for name, x in side.items()} for side in (net.inputs, net.outputs)
-    )
-    origins = {
-        **net.origins,
-        **{new: net.origins[x] for x, new in streamed.steps.items() if x in net.origins},
-    }
-    writes, tiny = dict(streamed.writes), float(np.finfo(net.constants.dtype).tiny)
-    for place in streamed.recurrent:
-        if (x := writes[place]).dtype == "float":  # it would fade to denormals, which are slow
-            writes[place] = ops.where(abs(x) < tiny, 0, x)
-    return ExportGraph(inputs, outputs, net.constants, origins, writes, streamed.fills), streamed
 
 
 def size(node: Tensor) -> int:

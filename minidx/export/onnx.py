@@ -16,7 +16,8 @@ from minidx.compiler.graph.tensor import Tensor, topological
 from minidx.compiler.precision import numpy_dtype
 from minidx.config.rules import FLAG
 from minidx.errors import ConfigError, needs_extra
-from minidx.export.graph import ExportGraph, exportable, freeze, one_hop
+from minidx.export.freezing import freeze, one_hop
+from minidx.export.graph import ExportGraph, exportable
 from minidx.export.legend import legend_of
 from minidx.export.onnx_operators import Translator
 from minidx.export.onnx_scans import translate_scan

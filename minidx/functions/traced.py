@@ -35,8 +35,8 @@ _Finder: TypeAlias = Callable[[Mapping[str, Array], Callable[[Array], _Getter]],
 
 class Traced:
     """`inputs` names the arena of each shared argument, with its layout if it is a container.
-    `sizes` has the arenas that each call has to itself. `takes` and `gives` list where each array of
-    the arguments and of the results is."""
+    `sizes` has the arenas that each call has to itself. `takes` and `gives` list where each array
+    of the arguments and of the results is."""
 
     def __init__(
         self,

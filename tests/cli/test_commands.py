@@ -208,8 +208,8 @@ def test_export_a_stream(run):
         ("export model -o net.txt", ".onnx"),
         ("export model -o net.h --integers int8", "--data"),
         ("export model -o net.onnx --name x", "for C"),
-        ("export model -o net.onnx --stream", "for C"),
-        ("export model -o net.h --stream --integers int8 --data fruit.csv", "leave integers out"),
+        ("export model -o net.onnx --stream", "needs no stream"),
+        ("export model -o net.h --stream --integers int8 --data fruit.csv", "needs no stream"),
         ("export model -o net.h --name 1x", "name"),
     ],
 )

@@ -62,8 +62,8 @@ def test_second_derivatives_of_losses(loss):
 
 
 def test_every_function_of_floats_has_a_row():
-    of_indices = {"xor", "shift_right", "to_float", "to_index"}
-    assert set(rules._ELEMENTWISE) == set(typing.get_args(opset.FunctionName)) - of_indices
+    of_integers = {"xor", "shift_right", "to_float", "to_index", "minimum", "shift_down", "look_up"}
+    assert set(rules._ELEMENTWISE) == set(typing.get_args(opset.FunctionName)) - of_integers
 
 
 def test_a_missing_row_is_an_error(monkeypatch):

@@ -1,5 +1,6 @@
 """Compiling exported headers, and running them on rows."""
 
+import ctypes
 import math
 import shutil
 import subprocess
@@ -25,6 +26,11 @@ def compile_c(compiler, source, *flags):
     done = subprocess.run(command, capture_output=True, text=True, cwd=source.parent)
     assert done.returncode == 0 and not done.stderr, done.stderr[:3000]
     return built
+
+
+def shared_library(header, prefix):
+    macros = f"-D{prefix.upper()}_API=", f"-D{prefix.upper()}_SELF_CHECK"
+    return ctypes.CDLL(compile_c("gcc", header, *macros, "-O1", "-shared", "-fPIC", "-lm"))
 
 
 def exported_names(noun, count):

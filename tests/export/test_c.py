@@ -1,3 +1,4 @@
+import copy
 import re
 import subprocess
 
@@ -6,8 +7,22 @@ import pandas
 import pytest
 
 import minidx as mx
-from tests.export.cases import CASES, assert_same_outputs, formula, model_and_rows, table_model
-from tests.export.compiling import CORTEX_M0, CORTEX_M4, SANITIZED, Program, compile_c
+from tests.export.cases import (
+    CASES,
+    STREAMS,
+    assert_same_outputs,
+    formula,
+    model_and_rows,
+    table_model,
+)
+from tests.export.compiling import (
+    CORTEX_M0,
+    CORTEX_M4,
+    SANITIZED,
+    Program,
+    compile_c,
+    shared_library,
+)
 
 PREFIXES = {name: f"net{number}" for number, name in enumerate(CASES)}
 
@@ -51,7 +66,7 @@ def test_the_header_stands_alone_and_needs_only_libm(tmp_path):
     mx.export_c(model_and_rows(CASES["Softmax"])[0], tmp_path / "net.h", "soft")
     text = (tmp_path / "net.h").read_text()
     assert "void soft_forward(const float *input, float *output)" in text
-    assert re.findall("#include <(.*)>", text) == ["math.h", "stdint.h"]
+    assert re.findall("#include <(.*)>", text) == ["math.h", "stdint.h", "string.h"]
     assert all(name.startswith("SOFT_") for name in re.findall(r"#define (\w+)", text))
     compile_c("gcc", tmp_path / "net.h", "-c")
     flags = ["-c", "-DSOFT_API=", "-DSOFT_SELF_CHECK", "-fno-stack-protector"]
@@ -59,7 +74,7 @@ def test_the_header_stands_alone_and_needs_only_libm(tmp_path):
     found = [line.split()[-2:] for line in symbols.splitlines()]
     assert [name for kind, name in found if kind == "U"] == ["expf"]
     # Only code and read-only data: with nothing writable, the function is re-entrant.
-    assert all(kind in "Tr" and name.startswith("soft_") for kind, name in found if kind != "U")
+    assert all(kind in "Ttr" and name.startswith("soft_") for kind, name in found if kind != "U")
 
 
 def test_one_header_in_two_files_of_a_program(tmp_path):
@@ -84,16 +99,87 @@ def test_stated_flash_and_stack_are_those_of_a_cortex_m(tmp_path):
     model = (net >> mx.Linear(64, 10)).build(backend="numpy")
     report = mx.export_c(model, tmp_path / "net.h")
     assert report.flash_bytes == 4 * model.params.size
-    # The convolution's output and the pool's, but never the 1,600 elements of the windows.
-    assert report.stack_bytes == 4 * (256 + 64)
+    # The convolution's output and the pool's, and never all 1,600 elements of the windows.
+    assert report.stack_bytes == 4 * (256 + 4 * 25)
     assert "takes 3,016 bytes of flash" in (text := (tmp_path / "net.h").read_text())
-    assert "1,280 bytes of stack" in text and "shape (1, 12, 12)" in text
+    assert "1,424 bytes of stack" in text and "shape (1, 12, 12)" in text
     flags = [*CORTEX_M0, "-Os", "-c", "-DNET_API=", "-fstack-usage"]
     built = compile_c("arm-none-eabi-gcc", tmp_path / "net.h", *flags)
-    _, stack, kind = (tmp_path / "net.su").read_text().split()
+    usage = (line.split() for line in (tmp_path / "net.su").read_text().splitlines())
+    ((_, stack, kind),) = (words for words in usage if words[0].endswith(":net_forward"))
     assert kind == "static" and 0 <= int(stack) - report.stack_bytes < 128
     sizes = subprocess.check_output(["arm-none-eabi-size", "-A", built], text=True)
     assert re.search(rf"\.rodata +{report.flash_bytes} ", sizes)
+
+
+def test_the_caller_can_own_the_buffers(tmp_path):
+    model, x = model_and_rows(CASES["MaxPool2d"], 30)
+    for prefix, options in (("net", {}), ("net_int8", {"integers": "int8", "calibration": x})):
+        report, macro = mx.export_c(model, tmp_path / "net.h", **options), prefix.upper()
+        (tmp_path / "main.c").write_text(f"""#include "net.h"
+            static {prefix}_forward_buffers buffers;
+            static float x[{macro}_INPUT_SIZE] = {{1, -1}}, y[2][{macro}_OUTPUT_SIZE];
+            int main(void) {{
+                {prefix}_forward(x, y[0]);
+                {prefix}_forward_with(&buffers, x, y[1]);
+                return sizeof buffers != {report.stack_bytes} || memcmp(y[0], y[1], sizeof y[0]);
+            }}
+        """)
+        assert subprocess.call([compile_c("gcc", tmp_path / "main.c", "-lm")]) == 0
+
+
+def test_float64(tmp_path):
+    model, x = model_and_rows(CASES["Conv1d"] >> mx.GELU(), dtype="float64")
+    mx.export_c(model, tmp_path / "net.h", dtype="float64")
+    library, y = shared_library(tmp_path / "net.h", "net"), np.zeros(model.output_shape)
+    library.net_forward((row := x[0].astype(float)).ctypes, y.ctypes)
+    np.testing.assert_allclose(y, model(row), rtol=1e-12)
+    assert library.net_self_check() == 0
+
+
+@pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.parametrize("integers", [None, "int8"])
+def test_a_step_takes_one_hop(name, integers, tmp_path):
+    model, rows = model_and_rows(STREAMS[name], 100)
+    report = mx.export_c(
+        model, tmp_path / "net.h", stream=True, integers=integers, calibration=integers and rows
+    )
+    prefix, stream = report.function.removesuffix("_step"), model.stream()
+    library, state = (
+        shared_library(tmp_path / "net.h", prefix),
+        np.ones(report.state_bytes, np.uint8),
+    )
+    library[f"{prefix}_reset"](state.ctypes)
+    axis = model.input_shape.index(24)
+    for hop in np.split(np.concatenate(rows[:3], axis), 72 // stream.hop, axis):
+        expected = stream(hop)
+        found = np.zeros(expected.shape, np.float32)
+        library[report.function](state.ctypes, hop.copy().ctypes, found.ctypes)
+        np.testing.assert_allclose(
+            found, expected, atol=0.02 * abs(model(rows)).max() if integers else 1e-5
+        )
+    assert library[f"{prefix}_self_check"]() == 0 and not report.float_layers
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_in_python_takes_blocks_of_any_length(name):
+    model, rows = model_and_rows(STREAMS[name])
+    stream, axis = model.stream(), model.input_shape.index(24)
+    first, *blocks = np.split(rows[0], [1, 1, 8, 19], axis)
+    found = [stream(first), *map(copy.copy(stream), blocks)]
+    (axis,) = np.flatnonzero(np.not_equal(found[1].shape, model.output_shape))
+    assert_same_outputs(np.concatenate(found, axis), model(rows[0]))
+
+
+def test_silence_after_an_impulse_reaches_zero(tmp_path):
+    model = (mx.Input(10, 1) >> mx.RNN(1, 1)).build(backend="numpy")
+    model.params.assign(np.array([0.9, 0.9, 0, 0]))
+    mx.export_c(model, tmp_path / "net.h", stream=True)
+    library, (state, x, y) = shared_library(tmp_path / "net.h", "net"), np.zeros((3, 1), np.float32)
+    for k in range(1500):
+        x[0] = k == 0
+        library.net_step(state.ctypes, x.ctypes, y.ctypes)
+    assert y[0] == 0
 
 
 def test_buffers_are_reused(tmp_path):

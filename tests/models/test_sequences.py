@@ -202,7 +202,7 @@ def test_a_stream_in_c(name, tmp_path):
         (mx.PositionalEncoding(2) >> mx.GRU(2, 2), "layer 0, PositionalEncoding.*position"),
         (mx.Transpose() >> mx.Conv1d(2, 2, 3, padding=1), 'layer 1, Conv1d.*padding="causal"'),
         (
-            mx.Transpose() >> causal(2, 2, 3, stride=2),
+            mx.Transpose() >> mx.Conv1d(2, 2, 3, stride=2),
             "layer 1, Conv1d.*one output for each time step",
         ),
         (mx.GRU(2, 2) >> mx.Flatten(), "layer 1, Flatten"),

@@ -66,8 +66,8 @@ class StreamGraph:
 
     `steps` maps each time-varying node to its counterpart, whose time axis `axes[node]` has the
     steps of one hop. The new graph runs with a batch size of 1, one row for each hop, and `writes`
-    update the state. That starts as zeros, apart from the `fills` of fixed-point padding. Some of it
-    is `recurrent`. With `has_rings`, a long past is not moved at every step, but indexed.
+    update the state. That starts as zeros, apart from the `fills` of fixed-point padding. Some of
+    it is `recurrent`. With `has_rings`, a long past is not moved at every step, but indexed.
     """
 
     def __init__(self, inputs: Mapping[Tensor, int], hop: int, has_rings: bool) -> None:

@@ -93,7 +93,7 @@ def choose_materialized(program: Program, *, has_guards: bool) -> Materialized:
         is_guarded = has_guards and bool(node.inputs) and _can_be_guarded(node)
         if node.inputs and (
             (isinstance(node.op, _ALWAYS_MATERIALIZED) and not is_guarded)
-            or (computes and is_shared)
+            or (computes and (is_shared or node.dtype in ("q8", "q16")))
             or demand.depth > _MAX_DEPTH
         ):
             kept.nodes.add(node)

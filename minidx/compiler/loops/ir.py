@@ -62,8 +62,8 @@ class Reduced:
 Function: TypeAlias = FunctionName | Literal["pair", "pair_rows", "guard"]
 """The graph's functions, and two with which the native back end packs bfloat16 values.
 
-`guard` takes a load, a fill, and pairs of an index and a size. It gives the fill, and must not load,
-if an index is outside its size.
+`guard` takes a load, a fill, and pairs of an index and a size. It gives the fill, and must not
+load, if an index is outside its size.
 """
 
 

@@ -4,10 +4,12 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from minidx.compiler.graph.tensor import Tensor
+from minidx.errors import DataError
 from minidx.export.graph import ExportGraph, size
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div
@@ -71,6 +73,30 @@ def without_outliers(
     warnings.warn(
         f"calibration leaves out row {found[0]}{f' and {len(found) - 1} more' * (len(found) > 1)}, "
         f"where a value is over {factor:g} times as far out as is usual; such values saturate",
-        stacklevel=4,
+        stacklevel=5,
     )
     return {name: np.delete(x, found, 0) for name, x in rows.items()}
+
+
+def errors(exact: ExportGraph, rounded: ExportGraph, rows: dict[str, Array]) -> dict[str, Any]:
+    """The fields of the report. The argmax is that of the first output."""
+    largest, squares, same, count = 0.0, 0.0, 0.0, len(next(iter(rows.values())))
+    for piece in pieces(rounded, rows):
+        a, b = exact.run(piece), rounded.run(piece)
+        pairs = [(a[y].astype(float), b[rounded.outputs[n]]) for n, y in exact.outputs.items()]
+        with np.errstate(all="ignore"):
+            gaps = np.concatenate([found - wanted for wanted, found in pairs], axis=None)
+        if not np.isfinite(gaps).all():
+            raise DataError(
+                "on the calibration rows, the output of the net or of its export is not finite"
+            )
+        (wanted, found), share = pairs[0], len(pairs[0][0]) / count
+        largest = max(largest, float(np.abs(gaps).max()))
+        squares += share * float(np.mean(gaps**2))
+        same += share * float(np.mean(found.argmax(-1) == wanted.argmax(-1)))
+    has_classes = wanted.ndim > 1 and wanted.shape[-1] > 1
+    return {
+        "max_error": largest,
+        "rms_error": squares**0.5,
+        "same_argmax": min(same, 1.0) if has_classes else None,
+    }

@@ -1,4 +1,4 @@
-"""Real values as weighted sums of integers, and the integer code that rounds them to a new scale."""
+"""Real values as weighted sums of integers, and the code that rounds them to a new scale."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from minidx.export.graph import Constants
 from minidx.shapes import Array, Shape
 
 LIMITS: dict[FixedPoint, int] = {"q8": 1 << 7, "q16": 1 << 15, "q32": 1 << 31, "q64": 1 << 63}
+_MOST_STEPS = 2.0**44
 
 
 def holding(bound: float, least: FixedPoint = "q32") -> FixedPoint:
@@ -125,6 +126,9 @@ class Rounder:
         """`value` on `grid`, between two bounds. No step of the way can overflow."""
         limit, offset = LIMITS[grid.dtype], (value.offset - grid.center) / grid.scale
         value = value * (1 / grid.scale)
+        # On a grid that is far too fine, all but its center saturates anyway.
+        shrunk = _MOST_STEPS / np.maximum(value.worst + abs(offset), _MOST_STEPS)
+        value, offset = value * shrunk, offset * shrunk
         reach, fraction = float((value.worst + abs(offset)).max()) + 2, 8
         if grid.dtype == "q8" and (size := float(abs(offset).max()) + 1) < 1 << 13:
             fraction = min(fraction, int(15 - math.log2(size)))  # then offsets take 16 bits
@@ -156,7 +160,7 @@ class Rounder:
                 <= abs(exact) / 4
             ).all():
                 break
-        dtype = holding(term.bound * float(abs(multipliers).max()), wide)
+        dtype = holding(max(term.bound * float(abs(multipliers).max()), 2.0**shift), wide)
         factor = self.array("multiplier", multipliers, holding(abs(multipliers).max()))
         product = integer("mul", dtype, term.integers, factor)
         return converted(integer("shift_down", dtype, product, shift), wide)

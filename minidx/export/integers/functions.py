@@ -69,10 +69,10 @@ def tabulated(f: Function, reach: float, most: float, tolerance: float) -> Table
         return None
     unit = max(min(float(abs(y).max()), most), 1e-30) / (_LIMIT - 1)
     y = (y / unit).clip(1 - _LIMIT, _LIMIT - 1)
-    while (
-        max(np.ptp(y[: _LIMIT // 2]), np.ptp(y[-_LIMIT // 2 :])) < 0.5 < np.ptp(y)
-    ):  # it saturates
-        y = (f(steps * (scale := scale / 2)) / unit).clip(1 - _LIMIT, _LIMIT - 1)
+    while max(np.ptp(y[: _LIMIT // 2]), np.ptp(y[-_LIMIT // 2 :])) < 0.5 < np.ptp(y):
+        # It saturates. With a power of two, equal functions then share a table.
+        scale = 2.0 ** np.ceil(np.log2(scale) - 1)
+        y = (f(steps * scale) / unit).clip(1 - _LIMIT, _LIMIT - 1)
     grids = [Grid("q16", np.array(each), np.zeros(())) for each in (scale, unit)]
     # Where the output saturates, the table has a corner that nothing needs.
     matters = abs(y) < max(0.5 * _LIMIT, _LIMIT * (most > unit * _LIMIT))

@@ -16,7 +16,6 @@ from minidx.export.integers.calibration import Seen
 from minidx.export.integers.fixed_point import LIMITS, Grid
 from minidx.export.integers.plan import MOVES, Plan
 from minidx.export.integers.weights import widened
-from minidx.layers.scope import describe
 from minidx.shapes import Array
 
 HEADROOM = 4
@@ -42,10 +41,8 @@ class Grids:
     def range_of(self, node: Tensor) -> Seen:
         seen = self.seen[node]
         if not np.isfinite([seen.low, seen.high]).all():
-            visit = self.plan.net.origins.get(self.plan.scan_of.get(node, node))
-            raise DataError(
-                f"on the calibration rows, {describe(visit) if visit else 'a value'} is not finite"
-            )
+            layer = self.plan.net.describe(self.plan.scan_of.get(node, node))
+            raise DataError(f"on the calibration rows, {layer} is not finite")
         return seen
 
     def free_axes(self, node: Tensor) -> set[int] | None:
@@ -122,19 +119,15 @@ class Grids:
         # Padding needs the same integer for 0 everywhere.
         is_padded = any(isinstance(x.op, opset.Pad | opset.Fold) for x in self.readers(node))
         has_center = not (is_symmetric or is_one_sided or is_padded)
-        center = (low + high) / 2 if has_center else np.zeros(())
+        middle = (low + high) / 2 if dtype == "q8" else over(np.mean, seen.sample.mean(0), axes)
+        center = middle if has_center else np.zeros(())
         reach = np.maximum(high - center, center - low)
         if dtype == "q8":
             reach = reach * _least_error_share(
                 seen.sample - center, reach, limit * (1 + is_one_sided)
             )
         matrix = self._matrix_after(node)
-        if (
-            matrix is not None
-            and self.has_narrow_weights
-            and (matrix.shape[1] % reach.size == 0)
-            and reach.size > 1
-        ):
+        if matrix is not None and self.has_narrow_weights and reach.size > 1:
             reach = _widened(matrix, reach, node)
         elif reach.any():
             reach = np.where(reach > 0, reach, np.median(reach[reach > 0]))
@@ -166,4 +159,4 @@ def _least_error_share(values: Array, reach: Array, steps: int) -> float:
         clipped = np.maximum(shares - share, 0) ** 2
         return float(np.mean(clipped + (shares > 0) * (share / steps) ** 2 / 12))
 
-    return min(np.linspace(1, 0.25, 16).tolist(), key=error)
+    return min((1 - k / 20 for k in range(16)), key=error)

@@ -55,8 +55,8 @@ class Plan:
     """`nodes` has the batched nodes in order, with each scan's before it. The inner nodes of
     `functions` are left out, and `operands` skips them.
 
-    A product with learned weights is in integers. So is what follows from it, unless that only leads
-    to something that must be in float.
+    A product with learned weights is in integers. So is what follows from it, unless that only
+    leads to something that must be in float.
     """
 
     def __init__(self, net: ExportGraph) -> None:
@@ -102,17 +102,14 @@ class Plan:
         for node in self.nodes:
             has_numbers = all(x.batched or isinstance(x.op, opset.Constant) for x in node.inputs)
             before = [chains.get(x, Function(x, ())) for x in self.operands[node]]
-            if isinstance(node.op, opset.Elementwise) and has_numbers and node.dtype == "float":
-                if len({f.root for f in before}) > 1 and len(set(self.operands[node])) > 1:
-                    continue
-                if (
-                    before
-                    and before[0].root.shape == node.shape
-                    and before[0].root.dtype == "float"
-                    and self.scan_of.get(before[0].root) is self.scan_of.get(node)
-                ):
-                    inner = dict.fromkeys(x for f in before for x in f.nodes)
-                    chains[node] = Function(before[0].root, (*inner, node))
+            if (
+                isinstance(node.op, opset.Elementwise)
+                and has_numbers
+                and len({f.root for f in before}) == 1
+            ):
+                root, inner = before[0].root, dict.fromkeys(x for f in before for x in f.nodes)
+                is_alike = (root.shape, root.dtype, node.dtype) == (node.shape, "float", "float")
+                chains |= {node: Function(root, (*inner, node))} if is_alike else {}
         functions = {node: f for node, f in chains.items() if not all(map(is_linear, f.nodes))}
         self.operands |= {node: [f.root] for node, f in functions.items()}
         needed = set(self.ends)
@@ -130,7 +127,7 @@ class Plan:
         return fixed[0] if self.net.constants.name(fixed[0]) in self.net.constants.learned else None
 
     def _products(self) -> set[Tensor]:
-        """Without a front end: a logarithm needs the digits of small values, which integers lack."""
+        """Not those of a front end: a logarithm needs small values' digits, which integers lack."""
         products, leads_on, is_front = set[Tensor](), set[Tensor](), set[Tensor]()
         for node in reversed(self.nodes):
             inner = self.functions[node].nodes if node in self.functions else [node]

@@ -23,7 +23,7 @@ from minidx.export.integers.grids import HEADROOM, Grids
 from minidx.export.integers.moves import moved
 from minidx.export.integers.plan import MOVES, Plan, is_linear, with_simpler_choices
 from minidx.export.integers.weights import Matrices
-from minidx.layers.scope import Visit, describe
+from minidx.layers.scope import Visit
 from minidx.shapes import Array
 
 # A table's error, in its steps: about as much as the weights' rounding brings.
@@ -62,7 +62,7 @@ def quantized(
 
 def _reach(grids: Grids, node: Tensor) -> float:
     seen = grids.range_of(node)
-    return HEADROOM * max(float(np.abs([seen.low, seen.high]).max()), 1e-20)
+    return HEADROOM * max(float(np.abs([seen.low, seen.high]).max()) or 1, 1e-20)
 
 
 class _Quantizer:
@@ -102,8 +102,9 @@ class _Quantizer:
             elif node not in plan.integers and node not in plan.scan_of:
                 self._keep(node)
         outputs = {name: self._float(y, is_last=True) for name, y in net.outputs.items()}
-        visits = (self._visit(x) for x in plan.nodes if x in self._floats and _computes(x))
-        layers = dict.fromkeys(describe(visit) for visit in visits if visit)
+        layers = dict.fromkeys(
+            net.describe(x) for x in plan.nodes if x in self._floats and _computes(x)
+        )
         new = replace(net, outputs=outputs, origins=self._origins)
         return Quantized(new, tuple(self._limits), tuple(layers))
 
@@ -139,9 +140,13 @@ class _Quantizer:
         return found
 
     def _is_stored(self, node: Tensor) -> bool:
-        """Whether several loops read it. Sums are too wide to keep."""
-        users = self._plan.users[node]
-        return len(users) + (node in self._plan.ends) > 1 and self._plan.integers.issuperset(users)
+        """Whether it must wait in memory for other loops. Sums are too wide for that."""
+        plan, users = self._plan, self._plan.users[node]
+        if not plan.integers.issuperset(users):
+            return False
+        others = {x for user in users for x in plan.operands[user]} & plan.integers
+        waits = node not in plan.scan_of and not others <= self._sums.keys()
+        return waits or len(users) + (node in plan.ends) > 1
 
     def _width(self, node: Tensor) -> FixedPoint:
         """A scan's errors add up, and a transposed convolution's parts may cancel."""
@@ -304,8 +309,7 @@ class _Quantizer:
         )
 
     def _add_limit(self, node: Tensor, worst: int, reach: Array | None = None) -> None:
-        visit, dtype = self._visit(node), holding(worst)
-        layer = describe(visit) if visit else "a product"
+        layer, dtype = self._net.describe(self._plan.scan_of.get(node, node)), holding(worst)
         text = (
             f"{layer[0].upper()}{layer[1:]}: no input can overflow its sums, which reach at most "
             f"{worst:,} ({worst / LIMITS[dtype]:.1%} of int{dtype[1:]})."

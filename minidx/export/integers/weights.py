@@ -12,7 +12,7 @@ _WIDEST_SEARCHED, _WIDEST_COMPENSATED = 256, 2048
 
 
 class Matrices:
-    """Any product with fixed weights as one matrix for each group, times a vector for each place."""
+    """Any product with fixed weights, as a matrix for each group times a vector for each place."""
 
     def __init__(self, node: Tensor, op: opset.Contract) -> None:
         shapes = node.inputs[0].shape + node.inputs[1].shape
