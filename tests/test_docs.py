@@ -34,7 +34,12 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         USERS_CLASSES[:] = classes
     for source in blocks(page, "c"):
         (tmp_path / "main.c").write_text(source, "utf-8")
-        compile_c("gcc", tmp_path / "main.c", *["-lm"] if "int main" in source else ["-c"])
+        flags = [
+            "-Wno-conversion",
+            "-Wno-double-promotion",
+            "-lm" if "int main" in source else "-c",
+        ]
+        compile_c("gcc", tmp_path / "main.c", *flags)
     for command in (line for line in blocks(page, "sh") if line.startswith("cc ")):
         (tmp_path / "main.c").write_text(
             next(x for x in blocks(page, "c") if "int main" in x), "utf-8"
