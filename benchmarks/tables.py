@@ -50,15 +50,51 @@ def _errors(truth, values, labels, shares):
     return {"error": np.mean(values != truth), "log loss": -np.log(right.clip(1e-7)).mean()}
 
 
-def _split(frame, target, seed):
-    is_test = np.random.default_rng(seed).permutation(len(frame)).argsort() < len(frame) // 5
-    truth, began = frame[target][is_test].to_numpy(), time.process_time()
-    config = tables.suggest(frame[~is_test], target, **QUIET)
-    result = tables.train(config, frame[~is_test], progress=False, **QUIET)
+def _shuffled(frame):
+    for seed in range(SPLITS):
+        order = np.random.default_rng(seed).permutation(len(frame))
+        yield frame.iloc[order[len(frame) // 5 :]], frame.iloc[order[: len(frame) // 5]]
+
+
+def _futures(frame):
+    """Windows of 4,500 rows, each with the 1,500 after it."""
+    for start in range(0, len(frame) - 5999, 5000):
+        yield frame[start : start + 4500], frame[start + 4500 : start + 6000]
+
+
+def _patients(seed, count):
+    """Six visits each. A patient's traits, and a level that no column shows, stay the same."""
+    rng = np.random.default_rng(seed)
+    traits, level = rng.normal(size=(count, 6)), rng.normal(size=count)
+    frame = pd.DataFrame(traits.repeat(6, 0) + rng.normal(0, 0.05, (6 * count, 6)))
+    frame = frame.round(3).add_prefix("trait")
+    frame["patient"] = [f"P{seed}-{k:04}" for k in np.arange(count).repeat(6)]
+    outcome = 0.7 * traits[:, 0] + 0.5 * np.sin(2 * traits[:, 1]) + level
+    return frame.assign(outcome=outcome.repeat(6) + rng.normal(0, 0.1, 6 * count))
+
+
+def _cases(folder):
+    """By name: the target, and a function that gives pairs of training and test rows."""
+
+    def read(name):
+        return pd.read_csv(Path(folder, f"{name}.csv"), sep=None, engine="python")
+
+    cases = {n: (target, lambda n=n: _shuffled(read(n))) for n, target in TARGETS.items()}
+    groups = [(_patients(seed, 200), _patients(seed + SPLITS, 1000)) for seed in range(SPLITS)]
+    return cases | {
+        "bike_future": ("cnt", lambda: _futures(read("bike_hour"))),
+        "new_patients": ("outcome", lambda: groups),
+    }
+
+
+def _split(known, test, target):
+    frame = pd.concat([known, test], ignore_index=True)
+    is_test = np.arange(len(frame)) >= len(known)
+    truth, began = test[target].to_numpy(), time.process_time()
+    config = tables.suggest(known, target, **QUIET)
+    result = tables.train(config, known, progress=False, **QUIET)
     has_labels = config.target.kind == "category"
-    found = tables.predict(
-        result.model, frame[is_test], interval=None if has_labels else 0.9, **QUIET
-    )
+    found = tables.predict(result.model, test, interval=None if has_labels else 0.9, **QUIET)
     ours = _errors(truth, found.values, found.labels, found.probabilities)
     ours["seconds"] = time.process_time() - began
     name = "accuracy" if has_labels else "R2"
@@ -83,11 +119,11 @@ def _split(frame, target, seed):
 def main(folder, names):
     """`folder` has a CSV file for each name in `TARGETS`."""
     ratios = {measure: [] for measure in ("error", "log loss", "seconds")}
-    ours = {"flattery": [], "coverage": []}
+    ours, cases = {"flattery": [], "coverage": []}, _cases(folder)
 
     def row(name):
-        frame = pd.read_csv(Path(folder, f"{name}.csv"), sep=None, engine="python")
-        splits = [_split(frame, TARGETS[name], seed) for seed in range(SPLITS)]
+        target, pairs = cases[name]
+        splits = [_split(known, test, target) for known, test in pairs()]
         mean = {rival: pd.DataFrame([s[rival] for s in splits]).mean() for rival in splits[0]}
         ratio = mean["minidx"] / mean["CatBoost"]
         for found, values in ((ratio, ratios), (mean["minidx"], ours)):
@@ -110,7 +146,7 @@ def main(folder, names):
         "Log loss ratio",
         "CPU ratio",
     )
-    print_table((*header, "Reported minus test", "Coverage"), map(row, names or TARGETS))
+    print_table((*header, "Reported minus test", "Coverage"), map(row, names or cases))
     for measure, values in ratios.items():
         print(f"geometric mean of the {measure} ratios: {np.exp(np.log(values or [1]).mean()):.3f}")
     for measure, values in ours.items():

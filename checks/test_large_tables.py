@@ -28,9 +28,9 @@ def write(path, rows, end="\n"):
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_no_line_is_lost_cut_or_moved(end, tmp_path):
-    lines = text_lines(path := write(tmp_path / "t.csv", 350_000, end), "utf-8")
+    lines = text_lines(path := write(tmp_path / "t.csv", 350_000, end), "utf-8", print)
     next(lines)
-    assert all(found == line(k) + "\n" for k, found in zip(range(350_000), lines, strict=True))
+    assert all(found == line(k) + end for k, found in zip(range(350_000), lines, strict=True))
     path.unlink()
 
 

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""Reading users' text, and writing a file so that a crash leaves the old one whole."""
 
 import os
 import secrets
@@ -26,6 +26,20 @@ def failing_to(action: str, kind: type[MinidxError] = CheckpointError) -> Iterat
         raise kind(f"can't {action}: {error.strerror or error}") from error
     except MemoryError as error:
         raise kind(f"can't {action}: it doesn't fit in memory") from error
+
+
+def encoding_of(content: bytes) -> str:
+    """That of text as people save it: UTF-8, UTF-16 or cp1252. It skips a byte-order mark."""
+    from charset_normalizer import from_bytes
+
+    # With more candidates it mistakes Western text. A threshold would refuse tables of symbols.
+    found = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100)
+    likely = next((match for match in found if match.encoding == "utf_8"), found.best())
+    return (
+        "utf-8-sig"
+        if likely is None or likely.encoding == "utf_8"
+        else likely.encoding.replace("_", "-")
+    )
 
 
 def write_file(path: PathLike, content: bytes, kind: type[MinidxError] = CheckpointError) -> None:

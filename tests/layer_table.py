@@ -34,6 +34,8 @@ NETS = {
             mx.Softplus(),
             mx.Sine(),
             mx.Cosine(),
+            mx.Exp(),
+            mx.Clamp(-0.2, 0.4),
             mx.CReLU(),
             mx.ReLU6(),
             mx.SCReLU(),

@@ -5,9 +5,12 @@ import io
 import itertools
 import json
 import shutil
+import signal
 import sys
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -32,7 +35,7 @@ from minidx.serialization.reading import from_data
 from minidx.tables import RunConfig, TableFormat
 from minidx.tables.checkpoints import checkpoint_files
 from minidx.tables.config import config_file
-from minidx.tables.prediction import encoding_in, inputs, write_predictions
+from minidx.tables.prediction import Predictor, encoding_in, inputs
 from minidx.tables.schema import run_config_schema
 from minidx.tables.wording import counted, to_stderr
 
@@ -70,6 +73,18 @@ def _model_in(path: Path, sizes: list[str] | None, constants: list[str] | None) 
     return mx.load(path, backend="numpy")
 
 
+@contextmanager
+def _ending_as_on_ctrl_c() -> Iterator[None]:
+    """Schedulers stop a job with SIGTERM, and it should leave a checkpoint."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        yield
+    finally:
+        if is_main:
+            signal.signal(signal.SIGTERM, before)
+
+
 @app.callback()
 def _before_any_command(
     _: Annotated[
@@ -82,7 +97,7 @@ def _before_any_command(
 @app.command()
 def init(
     table: options.TablePath,
-    target: Annotated[str, Option(metavar="COLUMN", help="The column to predict.")],
+    target: Annotated[list[str], Option(metavar="COLUMN", help="The column to predict.")],
     output: Annotated[
         Path, Option("--output", "-o", metavar="CONFIG", help="The JSON file to write.")
     ],
@@ -107,6 +122,19 @@ def init(
     small: Annotated[
         bool, Option("--small", help="Use one small net instead of an ensemble of five.")
     ] = False,
+    group: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Score on new values of this column, such as new patients."),
+    ] = None,
+    time: Annotated[
+        str | None, Option(metavar="COLUMN", help="Score on the future, by this column.")
+    ] = None,
+    random_split: Annotated[
+        bool, Option("--random-split", help="Score on rows that are held out at random.")
+    ] = False,
+    weight: Annotated[
+        str | None, Option(metavar="COLUMN", help="Weight the rows by this column.")
+    ] = None,
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
@@ -120,24 +148,40 @@ def init(
         ),
     ] = None,
     date_order: options.DateOrder = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Inspect a table, and write a run config for it.
 
     Prints how each column will be used. An existing config is kept as CONFIG.old.
     """
+    if len(target) > 1:
+        raise typer.BadParameter(
+            "a model predicts one column, so give it once", param_hint="--target"
+        )
     options.check_outputs([output], [table])
     messages: list[str] = []
     config = tables.suggest(
         table,
-        target,
+        target[0],
         numbers=number or (),
         categories=category or (),
         ignore=ignore or (),
         format=options.table_format(
-            TableFormat(), separator, decimal, encoding, missing, date_order, not_missing or ()
+            TableFormat(),
+            separator,
+            decimal,
+            encoding,
+            missing,
+            date_order,
+            sheet,
+            not_missing or (),
         ),
         report=messages.append,
         small=small,
+        group=group,
+        time=time,
+        random_split=random_split,
+        weight=weight,
     )
     if output.exists():
         names = (output.with_name(f"{output.name}.old{k or ''}") for k in itertools.count())
@@ -227,6 +271,7 @@ def train(
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
     date_order: options.DateOrder = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Train a model on a table, and print its held-out scores."""
     options.check_outputs([output], [config, data])
@@ -238,17 +283,18 @@ def train(
     run = RunConfig.load(config)
     checkpoints = checkpoint_files(saved, run.members)
     options.check_outputs([*checkpoints, record], [config, data, output])
-    form = options.table_format(run.table, separator, decimal, encoding, missing, date_order)
+    form = options.table_format(run.table, separator, decimal, encoding, missing, date_order, sheet)
     try:
-        result = tables.train(
-            dataclasses.replace(run, table=form),
-            data,
-            checkpoint=saved,
-            resume=resume,
-            record=record,
-            backend=backend,
-            progress=progress,
-        )
+        with _ending_as_on_ctrl_c():
+            result = tables.train(
+                dataclasses.replace(run, table=form),
+                data,
+                checkpoint=saved,
+                resume=resume,
+                record=record,
+                backend=backend,
+                progress=progress,
+            )
     except KeyboardInterrupt as interrupt:
         notes = getattr(interrupt, "__notes__", ())
         to_stderr(
@@ -261,7 +307,8 @@ def train(
             with suppress(OSError):  # Windows keeps a file that another process has open
                 path.unlink()
     rows = counted(result.rows, "held-out row" if result.held_out else "training row")
-    print(printing.scores(run.target.name, rows, result), f"wrote {output}", sep="\n")
+    print(printing.scores(encoding_in(result.model), rows, result))
+    print(f"These are the scores to expect on {result.scores_of}.", f"wrote {output}", sep="\n")
 
 
 @app.command()
@@ -272,26 +319,34 @@ def predict(
         list[str] | None,
         Option(metavar="COLUMN", help="Copy this column to the output. Repeatable."),
     ] = None,
-    interval: Annotated[
+    interval: options.Interval = None,
+    threshold: Annotated[
         float | None,
         Option(
-            metavar="COVERAGE",
-            help="Add prediction intervals with this coverage, such as 0.9. For regression only.",
+            metavar="P", help="Of two labels, predict the positive one from this probability on."
         ),
     ] = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Add each column's contribution to the prediction.")
+    ] = False,
     backend: options.Backend = "auto",
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
     date_order: options.DateOrder = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Predict each row of a table, and print the results as CSV."""
-    form = options.table_format(TableFormat(), separator, decimal, encoding, missing, date_order)
+    form = options.table_format(
+        TableFormat(), separator, decimal, encoding, missing, date_order, sheet
+    )
     loaded, messages = mx.load(model, backend=backend), list[str]()
     # Spooled, so that an error in the last row leaves no partial output.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as spool:
-        write_predictions(loaded, table, spool, keep or (), form, messages.append, interval)
+        Predictor(loaded, interval, threshold, explain).write(
+            table, spool, keep or (), form, messages.append
+        )
         for message in messages:
             to_stderr(message)
         spool.seek(0)
@@ -306,18 +361,22 @@ def evaluate(
     importance: Annotated[
         bool, Option("--importance", help="Also print each column's permutation importance.")
     ] = False,
+    interval: options.Interval = None,
     backend: options.Backend = "auto",
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
     date_order: options.DateOrder = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Score a model on a table that includes the target column."""
-    form = options.table_format(TableFormat(), separator, decimal, encoding, missing, date_order)
+    form = options.table_format(
+        TableFormat(), separator, decimal, encoding, missing, date_order, sheet
+    )
     loaded = mx.load(model, backend=backend)
-    found = tables.evaluate(loaded, table, importance=importance, format=form)
-    print(printing.evaluation(encoding_in(loaded).target.name, found))
+    found = tables.evaluate(loaded, table, importance=importance, interval=interval, format=form)
+    print(printing.evaluation(encoding_in(loaded), found, interval))
 
 
 @app.command()
@@ -377,6 +436,7 @@ def export(
     encoding: options.TextEncoding = None,
     missing: options.Missing = None,
     date_order: options.DateOrder = None,
+    sheet: options.Sheet = None,
 ) -> None:
     """Export a model or an ONNX file as one C header, or to ONNX."""
     options.check_outputs([output], [model, data])
@@ -390,7 +450,7 @@ def export(
     loaded, calibration = _model_in(model, size, constant), None
     if data:
         form = options.table_format(
-            TableFormat(), separator, decimal, encoding, missing, date_order
+            TableFormat(), separator, decimal, encoding, missing, date_order, sheet
         )
         if not (pieces := [x for _, x in inputs(loaded, data, form, to_stderr)]):
             raise mx.DataError(f"{data} has a header but no rows")

@@ -41,7 +41,7 @@ TextEncoding: TypeAlias = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The table's text encoding, such as cp1252 or utf-16, if it is not UTF-8.",
+        help="The table's text encoding, if it is not UTF-8, UTF-16 or cp1252.",
     ),
 ]
 Missing: TypeAlias = Annotated[
@@ -52,6 +52,19 @@ DateOrder: TypeAlias = Annotated[
     Literal["dmy", "mdy", "ymd"] | None,
     Option(help="The order of day, month and year, if it can't be detected."),
 ]
+Sheet: TypeAlias = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The sheet of a spreadsheet. By default it is the first that fits."
+    ),
+]
+Interval: TypeAlias = Annotated[
+    float | None,
+    Option(
+        metavar="COVERAGE",
+        help="Use prediction intervals with this coverage, such as 0.9. For regression only.",
+    ),
+]
 
 
 def table_format(
@@ -61,6 +74,7 @@ def table_format(
     encoding: TextEncoding,
     missing: Missing,
     date_order: DateOrder,
+    sheet: Sheet,
     not_missing: Sequence[str] = (),
 ) -> TableFormat:
     """`base`, changed by the options that were given."""
@@ -74,6 +88,7 @@ def table_format(
             word for word in words if word.casefold() not in map(str.casefold, not_missing)
         ),
         date_order=date_order or base.date_order,
+        sheet=sheet or base.sheet,
     )
 
 

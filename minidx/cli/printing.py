@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
 from minidx.tables import Evaluation, Result
-from minidx.tables.encoding import encoding_of
+from minidx.tables.encoding import Encoding, encoding_of
 from minidx.tables.wording import counted, listed
 
 _MOST_LABELS = 30
@@ -18,7 +18,7 @@ def _aligned(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  " + "  ".join(line) for line in lines)
 
 
-def scores(target: str, rows: str, found: Result | Evaluation) -> str:
+def scores(encoding: Encoding, rows: str, found: Result | Evaluation) -> str:
     def shown(name: str, value: float, digits: int = 4) -> str:
         return f"{value:.1%}" if "accuracy" in name else f"{float(f'{value:.{digits}g}'):g}"
 
@@ -28,11 +28,19 @@ def scores(target: str, rows: str, found: Result | Evaluation) -> str:
 
     header = ("", "model", "standard error", "constant guess")
     headline = ", ".join(f"{name} {shown(name, value)}" for name, value in found.scores.items())
-    return f"{target!r} on {rows}: {headline}\n{_aligned([header, *map(row, found.scores)])}"
+    table = _aligned([header, *map(row, found.scores)])
+    text = f"{encoding.target.name!r} on {rows}: {headline}\n{table}"
+    if encoding.labels and "recall" in found.scores:
+        text += (
+            f"\nPrecision, recall and PR-AUC are those of {encoding.labels[encoding.positive]!r}."
+        )
+    return text
 
 
-def evaluation(target: str, found: Evaluation) -> str:
-    parts = [scores(target, counted(found.rows, "row"), found)]
+def evaluation(encoding: Encoding, found: Evaluation, interval: float | None) -> str:
+    parts = [scores(encoding, counted(found.rows, "row"), found)]
+    if interval and found.coverage is not None:
+        parts += [f"The {100 * interval:g}% intervals have a coverage of {found.coverage:.1%}."]
     if found.labels and found.confusion_matrix is not None and len(found.labels) <= _MOST_LABELS:
         rows = (
             (label, *counts)

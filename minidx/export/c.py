@@ -90,11 +90,14 @@ def _header_of_model(
     dtype: str,
 ) -> tuple[str, ExportReport]:
     # Imported here, so that `import minidx` doesn't pay for the C writer.
+    from minidx.export import c_text
     from minidx.export.c_header import Header
     from minidx.export.c_self_check import self_check, synthetic_rows
+    from minidx.export.c_table import table_functions
     from minidx.export.integers.calibration import errors
     from minidx.export.integers.quantizer import quantized
     from minidx.export.integers.stages import staged
+    from minidx.tables.encoding import encoding_of
 
     net = exact = with_late_reshapes(freeze(inner := exportable(model), dtype))
     _check_size(exact)
@@ -119,6 +122,8 @@ def _header_of_model(
         replace(header.report, **found),
         self_check(stages, header.routines, prefix, tested),
     )
+    if not stream and (encoding := encoding_of(inner.attachments, inner.signature)):
+        ending = table_functions(encoding, prefix, c_text.type_of(np.dtype(dtype))) + ending
     return header.text(model.summary(), legend_of(inner), report, ending), report
 
 

@@ -32,7 +32,18 @@ _LONGEST_LABEL = 1000
 _FUNCTIONS = ("forward", "step", "forward_raw", "step_raw", "quantize", "dequantize")
 _OWN_NAMES = [
     *map("".join, itertools.product(_FUNCTIONS, ("", "_with", "_buffers"))),
-    *("label", "self_check", "state", "reset", "tanh", "sigmoid", "exp"),
+    *(
+        "row",
+        "encode",
+        "predict",
+        "label",
+        "self_check",
+        "state",
+        "reset",
+        "tanh",
+        "sigmoid",
+        "exp",
+    ),
 ]
 
 

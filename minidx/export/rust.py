@@ -12,7 +12,7 @@ from typing import Any
 from minidx.config.rules import WHOLE, optional
 from minidx.errors import CheckpointError, ConfigError, DataError, ShapeError
 from minidx.export.graph import exportable, finite_state
-from minidx.files import PathLike, failing_to, write_file
+from minidx.files import PathLike, encoding_of, failing_to, write_file
 from minidx.functions.arrays import as_numbers
 from minidx.layers import activations
 from minidx.layers.base import AnyLayer
@@ -109,7 +109,7 @@ def _objects(path: PathLike) -> Iterator[dict[str, Any]]:
     """The file's JSON objects, which follow each other with no separator."""
     try:
         with failing_to(f"read {path}"):
-            text = Path(path).read_text(encoding="utf-8-sig")
+            text = (content := Path(path).read_bytes()).decode(encoding_of(content))
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not UTF-8 text, as the crate's JSON is") from error
     decoder, end = json.JSONDecoder(), 0

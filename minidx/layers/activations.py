@@ -1,9 +1,11 @@
 """Activations."""
 
+import math
 from typing import Annotated, ClassVar
 
 from minidx import ops
-from minidx.config.rules import POSITIVE, Positive, Rule
+from minidx.config.rules import NUMBER, POSITIVE, Positive, Rule, optional
+from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads, ClassActivation, ClassWrapper, GradClass, NoGrads
 from minidx.layers.base import Layer, N, SameShape
 from minidx.layers.mismatch import with_channels
@@ -145,6 +147,33 @@ class Cosine(SameShape[NoGrads]):
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return ops.cos(x)
+
+
+class Exp(SameShape[NoGrads]):
+    """The exponential function, for outputs that must be positive."""
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        return ops.exp(x)
+
+
+class Clamp(SameShape[NoGrads]):
+    """Clips each value to a range.
+
+    Args:
+        low: The least value, or `None` for no bound.
+        high: The largest value, or `None` for no bound.
+    """
+
+    low: Annotated[float | None, optional(NUMBER)] = None
+    high: Annotated[float | None, optional(NUMBER)] = None
+
+    def _check(self) -> None:
+        if self.low is not None and self.high is not None and self.low > self.high:
+            raise ConfigError(f"Clamp: low, {self.low}, is above high, {self.high}")
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        low = -math.inf if self.low is None else self.low
+        return ops.clamp(x, low, math.inf if self.high is None else self.high)
 
 
 class ReLU6(SameShape[NoGrads]):

@@ -3,6 +3,7 @@
 import json
 
 from minidx.errors import ConfigError
+from minidx.files import encoding_of
 from minidx.serialization import limits
 from minidx.shapes.nested import T
 
@@ -29,8 +30,8 @@ def parse(text: str | bytes) -> object:
         raise ConfigError(f"JSON is text or bytes, not a {type(text).__name__}")
     limits.check_size(len(text))
     try:
-        text = text.removeprefix("\ufeff") if isinstance(text, str) else text
-        data = json.loads(text, object_pairs_hook=_without_repeats)
+        text = text if isinstance(text, str) else text.decode(encoding_of(text))
+        data = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
     except RecursionError:
         raise limits.too_deep() from None
     except json.JSONDecodeError as error:

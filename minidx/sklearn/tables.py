@@ -18,9 +18,9 @@ from minidx.config.rules import is_whole
 from minidx.errors import DataError
 from minidx.models.aliases import AnyModel
 from minidx.shapes import Array, FloatArray
-from minidx.tables.cells import category_key, empty_keys, spelling, tidy
+from minidx.tables.cells import as_cell, category_key, empty_keys, spelling, tidy
 from minidx.tables.encoding import CategoryCode
-from minidx.tables.files import ONE_ROW, as_cell, frame_columns
+from minidx.tables.frames import ONE_ROW, columns_of
 from minidx.tables.prediction import encoding_in
 from minidx.tables.wording import Alert, Caller, called_from
 from minidx.training.options import INSIDE_0_1
@@ -28,7 +28,7 @@ from minidx.training.options import INSIDE_0_1
 
 def _columns(X: object) -> tuple[dict[str, Any], bool]:
     """The columns by name, and whether `X` named them. An array's are x0, x1 and so on."""
-    if (named := frame_columns(X)) is not None:
+    if not hasattr(X, "toarray") and (named := columns_of(X)) is not None:
         if len(columns := dict(named)) < len(named):
             raise DataError("X has several columns of one name; rename them")
         return columns, True
@@ -94,22 +94,25 @@ class _TableEstimator(BaseEstimator):
         elif self.verbose:
             print(message)
 
-    def _suggested(self, table: dict[str, Any], target: str) -> tables.RunConfig:
+    def _suggested(
+        self, table: dict[str, Any], target: str, roles: dict[str, Any]
+    ) -> tables.RunConfig:
         """The user chose these columns, so numbers are used even if they look like row numbers."""
 
         messages: list[str] = []
 
         def suggest(numbers: list[str]) -> tables.RunConfig:
-            kinds: dict[str, Any] = {"numbers": numbers, "categories": []}
+            kinds: dict[str, Any] = {"numbers": numbers, "categories": [], **roles}
             kinds[self._target_kind] = [*kinds[self._target_kind], target]
             messages.clear()
             return tables.suggest(table, target, small=self.small, report=messages.append, **kinds)
 
-        config, used = None, {target}
+        config, used = None, {target, *roles.values()}
         # This fails if it leaves out every column. Any other error recurs in the second call.
         with suppress(DataError):
             config = suggest([])
             used.update(column.name for column in config.columns)
+            used.add(config.split_by)
         unused = (name for name in table if tidy(name) not in used)
         if (numbers := [name for name in unused if _is_numeric(table[name])]) or config is None:
             config = suggest(numbers)
@@ -118,10 +121,23 @@ class _TableEstimator(BaseEstimator):
         return config
 
     @called_from(Caller.ESTIMATOR)
-    def _fit(self, X: object, y: object, targets: Array) -> None:
+    def _fit(
+        self,
+        X: object,
+        y: object,
+        targets: Array,
+        groups: ArrayLike | None,
+        weights: ArrayLike | None,
+    ) -> None:
         columns, is_named = _columns(X)
         target = _target_name(y, columns)
-        config = self._suggested(table := columns | {target: targets}, target)
+        given = {
+            role: column_or_1d(np.asarray(x))
+            for role, x in (("group", groups), ("weight", weights))
+            if x is not None
+        }
+        table = columns | {target: targets} | {f"<{role}>": x for role, x in given.items()}
+        config = self._suggested(table, target, {role: f"<{role}>" for role in given})
         seed = self.random_state
         seed = seed if is_whole(seed) else check_random_state(seed).randint(2**31)
         changes: dict[str, Any] = {"epochs": self.epochs, "members": self.members, "seed": seed}
@@ -176,19 +192,28 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
 
     _target_kind = "categories"
 
-    def fit(self, X: object, y: ArrayLike) -> Self:
+    def fit(
+        self,
+        X: object,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
         """Train the classifier.
 
         Args:
-            X: A pandas or Polars DataFrame, a dict of columns, a list of dicts, or an array of
+            X: A data frame, a dict of columns, a list of dicts, or an array of
                 shape `(rows, features)`.
             y: One label for each row, with two or more classes in all.
+            sample_weight: A weight of 0 or more for each row.
+            groups: Each row's patient, customer or the like. Rows of one group are held out
+                together.
         """
         check_classification_targets(labels := column_or_1d(y, warn=True))
         classes, indices = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise DataError(f"y needs two or more classes, but has {len(classes)} class")
-        self._fit(X, y, indices)
+        self._fit(X, y, indices, groups, sample_weight)
         _name_labels(self.model_, classes)
         self.classes_ = classes
         return self
@@ -217,15 +242,24 @@ class TableRegressor(RegressorMixin, _TableEstimator):
 
     _target_kind = "numbers"
 
-    def fit(self, X: object, y: ArrayLike) -> Self:
+    def fit(
+        self,
+        X: object,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
         """Train the regressor.
 
         Args:
-            X: A pandas or Polars DataFrame, a dict of columns, a list of dicts, or an array of
+            X: A data frame, a dict of columns, a list of dicts, or an array of
                 shape `(rows, features)`.
             y: One number for each row. Rows where it is NaN are skipped.
+            sample_weight: A weight of 0 or more for each row.
+            groups: Each row's patient, customer or the like. Rows of one group are held out
+                together.
         """
-        self._fit(X, y, column_or_1d(y, warn=True))
+        self._fit(X, y, column_or_1d(y, warn=True), groups, sample_weight)
         return self
 
     def predict(self, X: object) -> FloatArray:

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
 import numpy as np
 
@@ -33,6 +34,7 @@ _NO_NUMBER = frozenset(
 )
 
 _PLAIN = re.compile(r"[0-9eE+\-. ]*")
+_QUOTE, _NEEDS_QUOTES = '"', re.compile(r'[,"\r\n]')
 _INVISIBLE = re.compile("[\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}]")
 _CURRENCY = "[$€£¥₹₩₽₺₪]"
 _WITH_UNIT = re.compile(
@@ -41,6 +43,39 @@ _WITH_UNIT = re.compile(
     rf"(?(inner)\)) ?(?P<after>{_CURRENCY}|%)?(?(open)\))"
 )
 _WHOLE_WITH_MARK = re.compile(r"(?:-(?=0[.,]))?(-?\d+)([.,])0+")
+
+
+class Exact(str):
+    """A cell that held a number. It has a decimal point, whatever the table's text has."""
+
+
+class Duration(Exact):
+    """In seconds."""
+
+
+class Broken(str):
+    """A spreadsheet's error, or a formula without a value."""
+
+
+def as_cell(value: object) -> str:
+    if isinstance(value, np.timedelta64):
+        value = value.astype("timedelta64[us]").item()
+    if isinstance(value, timedelta):
+        return Duration(as_cell(value.total_seconds()))
+    if isinstance(value, float | np.floating):
+        return "" if value != value else Exact(str(value).removesuffix(".0"))
+    text = "" if value is None or value is np.ma.masked else str(value)
+    return "" if text in ("<NA>", "NaT") and not isinstance(value, str) else text
+
+
+def as_line(cells: Iterable[str]) -> str:
+    """A row of CSV. Python's own writer leaves a carriage return without quotes."""
+    return (
+        ",".join(
+            f'"{x.replace(_QUOTE, _QUOTE * 2)}"' if _NEEDS_QUOTES.search(x) else x for x in cells
+        )
+        + "\n"
+    )
 
 
 def tidy(cell: str) -> str:
@@ -118,8 +153,10 @@ class Notation:
             if is_blank(cell, empty):
                 continue
             text, unit = without_unit(name_key(cell))
-            if pattern.fullmatch(text):
-                number = float(text.translate(to_plain))
+            if (is_exact := isinstance(cell, Exact) and "inf" not in cell) or pattern.fullmatch(
+                text
+            ):
+                number = float(cell if is_exact else text.translate(to_plain))
                 is_empty = spelling(repr(number)) in empty
                 numbers[cell] = np.nan if is_empty else number / 100 if "%" in unit else number
                 units.update({cell: unit} if number and not is_empty else {})

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 from minidx.errors import DataError
 from minidx.serialization import limits
 from minidx.shapes import Array
-from minidx.tables.cells import is_blank
+from minidx.tables.cells import as_cell, is_blank
 from minidx.tables.config import Column
-from minidx.tables.dates import DateKind, days_of, shown, width_of
+from minidx.tables.dates import DateKind, days_of, seconds_of, shown, width_of
 from minidx.tables.encoder import in_order, spellings
+from minidx.tables.frames import Typed
 from minidx.tables.pieces import Piece
 from minidx.tables.wording import counted, listed, option, quoted
 
@@ -24,11 +25,15 @@ _MOST_ONE_HOT = 256
 """The one-hot width of an input column. Rarer categories have too few rows to learn from."""
 _ENOUGH_TO_LEARN = 5
 """The rows that a rare category, or a missing-value flag, needs to get an input."""
+_ENOUGH_TO_SPLIT = 20
+"""The groups or the dates that folds need."""
+_ENOUGH_VALUES = 200
 _MOST_COUNTED = 4 * limits.CATEGORIES
 
 _IDENTIFIER = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uuid|key)$|^id[\W_]|"
-    r"^(?:index|row[\W_]?(?:names?|number|num|no\.?)?|no\.?|#|unnamed: \d+)$)"
+    r"^(?:index|row[\W_]?(?:names?|number|num|no\.?)?|no\.?|#|unnamed: \d+)$|"
+    r"^(?:patient|subject|participant|person|customer|client|user)[\W_]?(?:no\.?|number|#)?$)"
     r"|[a-z]I[Dd]$"
 )
 _DATE_NAME = re.compile(
@@ -39,6 +44,7 @@ _SERIALS = (20_000, 60_000)
 _DIGITS = re.compile(r"[-+]?\d[\d.,]*")
 _ZERO_WITH_UNIT = re.compile(r"-?[$€£¥(<>~]? ?0( 0)* ?[^\d_]{0,6}")
 _CODE = re.compile(r"0\d+")
+_SERIAL_NUMBER = re.compile(r"(\D*)\d[\d_-]*")
 
 
 @dataclass(frozen=True)
@@ -57,11 +63,17 @@ _CONSTANT = Decision(None, "every row has the same value")
 _EMPTY = Decision(None, "it is empty")
 
 
+def _few(cells: Typed) -> list[str]:
+    """Some of the distinct cells."""
+    return [*map(as_cell, np.unique(cells.cells)[: _ENOUGH_VALUES + 1])]
+
+
 @dataclass
 class Profile:
     """Statistics of one column, gathered piece by piece."""
 
     name: str
+    may_be_names: bool = False
     counts: Counter[str] = field(default_factory=Counter)
     filled: int = 0
     words: int = 0
@@ -74,16 +86,29 @@ class Profile:
     date_error: DataError | None = None
 
     def add(self, piece: Piece) -> None:
-        cells = piece.columns[self.name]
-        values, words = piece.notation.read(cells, piece.empty)
-        self.numbers.append(values[~np.isnan(values)])
-        self.words, self.rows = self.words + len(words), self.rows + len(cells)
+        cells, (values, words) = piece.columns[self.name], piece.read(self.name)
+        self.rows += len(cells)
         self._add_dates(piece)
+        is_duration = (
+            words
+            and (self.days is None or self.date_error)
+            and seconds_of(cells[words[0]]) is not None
+        )
+        if is_duration and all(seconds_of(cells[k]) is not None for k in words):
+            values, words = piece.numbers(self.name), []
+        self.numbers.append(values[~np.isnan(values)])
+        self.words += len(words)
         if words and not self.first_word:
             self.first_word = piece, words[0]
+        # Typed numbers are names only by request, or as identifiers.
+        if isinstance(cells, Typed) and not (self.may_be_names or _IDENTIFIER.search(self.name)):
+            cells = [] if len(self.counts) > _ENOUGH_VALUES else _few(cells)
         if len(self.counts) < _MOST_COUNTED:
-            every = piece.categories(self.name)
-            self.empty_words.update(c.strip() for c, n in zip(cells, every, strict=True) if not n)
+            every = replace(piece, columns={self.name: cells}).categories(self.name)
+            if not isinstance(cells, Typed):
+                self.empty_words.update(
+                    c.strip() for c, n in zip(cells, every, strict=True) if not n
+                )
             names = list(filter(None, every))
             self.counts.update(names)
             self.filled += len(names)
@@ -91,10 +116,9 @@ class Profile:
     def _add_dates(self, piece: Piece) -> None:
         if self.days is None or self.date_error:
             return
-        filled = (
-            c for c in dict.fromkeys(piece.columns[self.name]) if not is_blank(c, piece.empty)
-        )
-        sample = list(itertools.islice(filled, 200))
+        cells = piece.columns[self.name]
+        distinct = _few(cells) if isinstance(cells, Typed) else dict.fromkeys(cells)
+        sample = list(itertools.islice((c for c in distinct if not is_blank(c, piece.empty)), 200))
         if not self.days and sum(map(self._looks_like_a_date, sample)) < 0.8 * len(sample):
             self.days = None
         elif sample:
@@ -103,6 +127,35 @@ class Profile:
                 self.days.append(days[~np.isnan(days)])
             except DataError as error:
                 self.date_error = error
+
+    @property
+    def is_in_time_order(self) -> bool:
+        if (
+            not self.days
+            or self.date_error
+            or len(days := np.concatenate(self.days)) < 0.9 * self.rows
+        ):
+            return False
+        steps = np.diff(days)
+        is_sorted = (steps >= 0).all() or (steps <= 0).all()
+        return bool(is_sorted and np.count_nonzero(steps) >= _ENOUGH_TO_SPLIT and days.max() > 1)
+
+    @property
+    def names_individuals(self) -> bool:
+        """Whether it looks like the identifier of patients, or the like, who have several rows."""
+        distinct, is_named = len(self.counts), bool(_IDENTIFIER.search(self.name))
+        if self.days or not _ENOUGH_TO_SPLIT <= distinct <= 0.95 * self.filled:
+            return False
+        return is_named or (bool(self.words) and self.has_few_rows_each)
+
+    @property
+    def has_few_rows_each(self) -> bool:
+        return len(self.counts) > max(50, self.filled / 20)
+
+    def _is_identifier(self, cells: list[str]) -> bool:
+        """By its name, or by cells such as P-001, which differ only in their digits."""
+        prefixes = {(found := _SERIAL_NUMBER.fullmatch(cell)) and found[1] for cell in cells}
+        return bool(_IDENTIFIER.search(self.name)) or (len(prefixes) == 1 and all(prefixes))
 
     def _looks_like_a_date(self, cell: str) -> bool:
         if any(days_of(cell, order, serials=False) is not None for order in ("dmy", "mdy", "ymd")):
@@ -129,7 +182,7 @@ class Profile:
         if kind == "number":
             return self._as_number(numbers, is_target)
         if distinct < 2:
-            return _CONSTANT if distinct else _EMPTY
+            return self._as_tick(is_target) if distinct else _EMPTY
         # A column of plain numbers may have begun like dates by chance.
         if self.date_error and self.words and not is_target:
             return Decision(None, f"its dates can't be read: {self.date_error}")
@@ -142,6 +195,12 @@ class Profile:
             return self._as_number(numbers, is_target)
         return self._of_words(distinct, is_target)
 
+    def _as_tick(self, is_target: bool) -> Decision:
+        filled = sum(map(len, self.numbers)) + self.words
+        if is_target or min(filled, self.rows - filled) < _ENOUGH_TO_LEARN:
+            return _CONSTANT
+        return Decision(Column(self.name, "category"), f"{listed(self.counts, 1)} or empty")
+
     def _has_few_words(self, numbers: Array) -> bool:
         """Whether there are many distinct numbers, and a few recurring words like "unknown"."""
         words = sum(not _DIGITS.fullmatch(name) for name in self.counts)
@@ -151,7 +210,7 @@ class Profile:
         distinct = len(np.unique(numbers))
         is_whole = bool((numbers == np.round(numbers)).all())
         if distinct < 2:
-            return _CONSTANT
+            return self._as_tick(is_target)
         if is_target:
             is_labels = distinct == 2 or (is_whole and distinct <= min(_FEW, len(numbers) / 3))
             # A dash or the like is empty only among numbers, so it would be learned as a label.
@@ -180,6 +239,8 @@ class Profile:
             is_prose = sum(name.count(" ") for name in common) >= 2 * len(common)
             what = "free text" if is_prose else "an identifier"
             return Decision(None, f"it looks like {what}, since its values seldom repeat")
+        if not is_target and self.has_few_rows_each and self._is_identifier(common):
+            return Decision(None, "it is an identifier, with few rows for each value")
         if self.first_word and distinct > _FEW and self.words < sum(map(len, self.numbers)):
             return self._as_number(np.concatenate(self.numbers), is_target)
         return self._as_category(is_target)
@@ -206,7 +267,11 @@ class Profile:
         span = f"{numbers.min():g} to {numbers.max():g}"
         is_flagged = self._is_flagged(numbers) and not is_target
         reason = f"a number, from {span}" + (", with a flag for empty cells" if is_flagged else "")
-        return Decision(Column(self.name, "number", 1 + is_flagged), reason)
+        column = Column(self.name, "number", 1 + is_flagged)
+        if is_target:
+            column = _with_range(column, numbers)
+            reason += ", learned as its logarithm" if column.log else ""
+        return Decision(column, reason)
 
     def _as_category(self, is_target: bool) -> Decision:
         clashes = [group for group in spellings(self.counts, False) if len(group) > 1]
@@ -217,7 +282,7 @@ class Profile:
         if len(names) > limits.CATEGORIES:
             raise too_many_categories(self.name)
         if len(names) < 2:
-            return _CONSTANT if names else _EMPTY
+            return self._as_tick(is_target) if names else _EMPTY
         common = sum(sum(map(self.counts.__getitem__, g)) >= _ENOUGH_TO_LEARN for g in groups)
         size = len(names) if is_target else min(len(names), max(common, _FEW), _MOST_ONE_HOT)
         reason = f"{counted(len(names), 'category', 'categories')}: {listed(in_order(names), 8)}"
@@ -233,11 +298,30 @@ class Profile:
         return Decision(Column(self.name, "category", size, match_case), reason)
 
 
+def _skew(numbers: Array) -> float:
+    return float(np.mean((numbers - numbers.mean()) ** 3) / (numbers.std() ** 3 or 1))
+
+
+def _with_range(target: Column, numbers: Array) -> Column:
+    """A target that comes near 0 and never below is a count, an amount or a share."""
+    low, high = numbers.min(), numbers.max()
+    if low > 0 and _skew(numbers) > max(2, 3 * abs(_skew(np.log(numbers)))):
+        return replace(target, log=True)
+    if not 0 <= low < 4 * numbers.std():
+        return target
+    return replace(
+        target, low=0.0, high=1.0 if 0.9 < high <= 1 else 100.0 if 99 < high <= 100 else None
+    )
+
+
 def _are_row_numbers(numbers: Array) -> bool:
     """Whether distinct integers look like a row index, perhaps filtered and shuffled."""
     gaps = np.diff(np.sort(numbers))
     if numbers.min() < 0 or gaps.mean() > 50 or gaps.min() == gaps.max() > 1:
         return False
+    is_years = numbers.min() >= 1500 and numbers.max() <= 2200
+    if (np.diff(numbers) == 1).all() and len(numbers) >= 100 and not is_years:
+        return True
     starts_low = numbers.min() <= (1 if gaps.max() == 1 else 8 * gaps.mean())
     # Real measurements this dense would almost certainly have repeats.
     is_no_chance = len(numbers) / gaps.mean() > 20

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from minidx.config import field_types, new_option
-from minidx.config.rules import COUNT, BelowOne, Count, Rule, Whole, optional
+from minidx.config.rules import COUNT, NUMBER, BelowOne, Count, Rule, Whole, optional
 from minidx.errors import ConfigError, MinidxError
 from minidx.files import PathLike, failing_to, write_file
 from minidx.layers.base import AnyLayer
@@ -26,6 +26,9 @@ from minidx.tables.dates import FEATURES, width_of
 from minidx.tables.reader import DEFAULT_FORMAT, TableFormat
 from minidx.tables.wording import counted, option
 from minidx.training.upgrade import VERSION, with_first_units
+
+FIRST_CHOICES: dict[str, Any] = {"split": "random", "calibrate_bias": False}
+"""How configs of version 1 train."""
 
 _NAME = Rule("a column's name", lambda name: isinstance(name, str) and bool(name_key(name)))
 _SIZE = Rule(
@@ -51,14 +54,23 @@ class Column(Section):
             empty. A category column is one-hot encoded, so its size is the number of categories.
         match_case: Whether to keep apart categories that differ only in letter case, in character
             width or by a final full stop. By default they are merged.
+        low: For a number as the target, the least value to predict.
+        high: For a number as the target, the largest value to predict.
+        log: For a positive, skewed target, whether the net learns its logarithm. The model still
+            predicts its mean, in its own units.
     """
 
     name: Annotated[str, _NAME]
     kind: Literal["number", "category", "date", "datetime", "time"]
     size: Annotated[int, _SIZE] = 1
     match_case: bool = False
+    low: Annotated[float | None, optional(NUMBER)] = new_option(default=None)
+    high: Annotated[float | None, optional(NUMBER)] = new_option(default=None)
+    log: bool = new_option(default=False)
 
     def _check(self) -> None:
+        if self.low is not None and self.high is not None and self.low >= self.high:
+            raise FieldError(f"low: it must be below high, {self.high}")
         least = width_of(self.kind)
         if self.kind != "category" and self.size not in (least, least + 1):
             raise FieldError(
@@ -105,6 +117,13 @@ class RunConfig(Section):
         table: How the table is written.
         members: The number of nets to train, up to 100. Each holds out another fold of the rows,
             and the model is their average.
+        split: What the scores are of. With "rows", copies of a row share a fold. With "random" they
+            don't. With "group", rows with one value in the column `split_by` do. With "time", rows
+            are scored by nets that know only earlier ones, by the dates or numbers in `split_by`.
+        split_by: The name of a column, which need not be an input.
+        weight: The name of a column of sample weights.
+        calibrate_bias: Whether an ensemble's probabilities get a bias for each class, as well as a
+            temperature.
 
     Raises:
         ConfigError: If a field is invalid, or if the columns, the net and the loss don't fit
@@ -125,6 +144,10 @@ class RunConfig(Section):
     seed: Whole = 0
     table: TableFormat = DEFAULT_FORMAT
     members: Annotated[int, _MEMBERS] = new_option(default=1)
+    split: Literal["rows", "random", "group", "time"] = new_option(default="rows")
+    split_by: Annotated[str | None, optional(_NAME)] = new_option(default=None)
+    weight: Annotated[str | None, optional(_NAME)] = new_option(default=None)
+    calibrate_bias: bool = new_option(default=True)
 
     def _check(self) -> None:
         if errors := [*self._column_errors(), *self._net_errors(), *self._loss_errors()]:
@@ -136,6 +159,12 @@ class RunConfig(Section):
             if (key := tidy(column.name)) in seen:
                 yield f"columns[{index}].name: {column.name!r} is already {seen[key]}"
             seen.setdefault(key, f"columns[{index}]")
+            if (column.low, column.high, column.log) != (None, None, False):
+                yield f"columns[{index}]: low, high and log are only for the target"
+        if (self.split_by is None) == (self.split in ("group", "time")):
+            yield 'split_by: it names a column if, and only if, split is "group" or "time"'
+        if self.weight is not None and tidy(self.weight) == tidy(self.target.name):
+            yield "weight: it can't be the target"
         if self.target.kind in FEATURES:
             yield 'target.kind: a target is a "number" or a "category"'
         if self.target.kind == "number" and self.target.size != 1:
@@ -205,10 +234,15 @@ class RunConfig(Section):
         if version not in (1, VERSION):
             raise ConfigError(f"$.version: this minidx reads up to {VERSION}, not {version!r}")
         config = from_data(data, cls)
-        return config if version == VERSION else config._with_first_units()
+        return config if version == VERSION else config._as_in_first_version()
 
-    def _with_first_units(self) -> Self:
-        return replace(self, loss=with_first_units(self.loss, TracedNet.of(self.net).training))
+    def _as_in_first_version(self) -> Self:
+        loss = with_first_units(self.loss, TracedNet.of(self.net).training)
+        return replace(
+            self,
+            loss=loss,
+            **{k: v for k, v in FIRST_CHOICES.items() if getattr(self, k) == getattr(RunConfig, k)},
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "version": VERSION}
@@ -216,7 +250,7 @@ class RunConfig(Section):
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         if vars(self).pop("version", None) is None:
-            vars(self).update(vars(self._with_first_units()))
+            vars(self).update(vars(self._as_in_first_version()))
 
     def save(self, path: PathLike) -> None:
         """Write the config as a JSON file, with one line for each column and each layer."""

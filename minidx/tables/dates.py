@@ -1,26 +1,31 @@
 """Dates and times: reading them from cells, and the features that they become."""
 
 import contextlib
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from minidx.shapes import FloatArray
+from minidx.shapes.nested import T
 
 DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
+Zone: TypeAlias = Literal["none", "utc", "offset"]
 DateKind: TypeAlias = Literal["date", "datetime", "time"]
 
 EPOCH = datetime(1970, 1, 1)
 _SERIAL_ZERO = -25569
 """Spreadsheets count days from 30 December 1899."""
-_YEAR = 365.2425
+YEAR = 365.2425
 
 _MONTHS = "january february march april may june july august september october november december"
 _TIME = r"(?P<h>\d{1,2}):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap])?(?(half)\.?m\.?)"
-_CLOCK = re.compile(rf"(?:^|,? |t){_TIME}(?: ?(?:z|utc|gmt))?$")
+_CLOCK = re.compile(
+    rf"(?:^|,? |t){_TIME}(?: ?(?:z|utc|gmt))?(?: ?(?P<zone>[+-]\d\d):?(?P<zm>\d\d))?$"
+)
 _NUMERIC = re.compile(r"(\d{1,4})([-/.]) ?(\d{1,2})\2 ?(\d{1,4})\.?")
 _NAMED = re.compile(
     r"(?:[a-z]{3,9},? )??(?:(?P<d>\d{1,2})(?:st|nd|rd|th|\.)?[-/ ])?(?P<month>[a-z]{3,9})\.?[-/ ]"
@@ -28,6 +33,14 @@ _NAMED = re.compile(
 )
 _SERIAL = re.compile(r"\d{1,5}(?:[.,]\d+)?")
 _ISO_START = re.compile(r"\d{4}-\d\d-\d\d|(?:19|20)\d{6}(?:$|t)")
+_ZONE = re.compile(
+    r":\d\d(?:[.,]\d+)? ?(?:[ap]m ?)?(?:(?:utc|gmt)?[+-](\d\d(?::?\d\d)?)|z|utc|gmt)$", re.I
+)
+_AMOUNT = r"(\d+(?:\.\d+)?)"
+_DURATIONS = (
+    re.compile(rf"()(?:(-?\d+) days?,? \+?)?(\d+):(\d\d):{_AMOUNT}"),
+    re.compile(rf"(-)?p(?=.*\d)(?:(\d+)d)?(?:t(?:(\d+)h)?(?:(\d+)m)?(?:{_AMOUNT}s)?)?"),
+)
 
 FEATURES = {
     "date": ("trend", "season's sine", "season's cosine", "weekday"),
@@ -87,11 +100,29 @@ def days_of(cell: str, order: DateOrder | None, *, serials: bool = True) -> floa
                 return None
             hour = hour % 12 + 12 * (clock["half"] == "p") if clock["half"] else hour
             hours = hour + minute / 60 + float(second.replace(",", ".")) / 3600
+            if zone := clock["zone"]:
+                hours -= int(zone) + int(zone[0] + clock["zm"]) / 60
             if not (text := text[: clock.start()]):
-                return hours / 24
+                return (hours % 24 if zone else hours) / 24
         return (_date(text, order) - EPOCH).days + hours / 24
     except (ValueError, OverflowError):
         return None
+
+
+def zone_of(cell: str) -> Zone:
+    found = _ZONE.search(cell.strip())
+    return "none" if not found else "offset" if (found[1] or "").strip("0:") else "utc"
+
+
+def seconds_of(cell: str) -> float | None:
+    """Of a duration such as 26:30:00, "1 days 02:30:00" or P1DT2H30M."""
+    for found in filter(None, (form.fullmatch(cell.strip().lower()) for form in _DURATIONS)):
+        sign, *parts = found.groups()
+        total = sum(
+            float(n or 0) * unit for n, unit in zip(parts, (86400, 3600, 60, 1), strict=True)
+        )
+        return -total if sign else total
+    return None
 
 
 def orders_of(cells: Iterable[str]) -> list[DateOrder] | None:
@@ -107,18 +138,24 @@ def orders_of(cells: Iterable[str]) -> list[DateOrder] | None:
     return [order for order in valid if order in usual] or valid
 
 
+def of_kind(every: Sequence[T], kind: str) -> list[T]:
+    """From something for each feature of a datetime, those for the features of `kind`."""
+    return [
+        x for x, name in zip(every, FEATURES["datetime"], strict=True) if name in FEATURES[kind]
+    ]
+
+
 def features(days: FloatArray, kind: DateKind, origin: float) -> FloatArray:
     """A column for each of `FEATURES[kind]`."""
-    angle = 2 * np.pi * days / _YEAR
+    angle = 2 * np.pi * days / YEAR
     weekday = (np.floor(days) + EPOCH.weekday()) % 7
     every = (days - origin, np.sin(angle), np.cos(angle), weekday, days % 1 * 24)
-    found = dict(zip(FEATURES["datetime"], every, strict=True))
-    return np.column_stack([found[name] for name in FEATURES[kind]])
+    return np.column_stack(of_kind(every, kind))
 
 
 def explained(name: str, kind: DateKind, origin: float) -> list[str]:
     """What `features` gives, in words."""
-    season = f"(2 pi d / {_YEAR}), with d the days from 1970-01-01 to {name}"
+    season = f"(2 pi d / {YEAR}), with d the days from 1970-01-01 to {name}"
     every = (
         f"days from {shown(origin, 'date')} to {name}, with any fraction",
         f"sin{season}",
@@ -126,10 +163,9 @@ def explained(name: str, kind: DateKind, origin: float) -> list[str]:
         f"weekday of {name}, from 0 for Monday to 6",
         f"hours from midnight to {name}, with any fraction",
     )
-    found = dict(zip(FEATURES["datetime"], every, strict=True))
-    return [found[feature] for feature in FEATURES[kind]]
+    return of_kind(every, kind)
 
 
 def shown(days: float, kind: DateKind) -> str:
-    text = (EPOCH + timedelta(seconds=round(days * 86400))).isoformat(" ")
+    text = str(np.datetime64(math.floor(days * 86400 + 0.01), "s")).replace("T", " ")
     return {"date": text[:10], "datetime": text, "time": text[11:]}[kind]

@@ -1,7 +1,9 @@
 """Applying an `Encoding`: from a table's columns to the net's input."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from decimal import Context, Decimal
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from minidx.tables.cells import BOOLEANS, category_key
 from minidx.tables.dates import features
 from minidx.tables.encoding import CategoryCode, Encoding, NumberCode
 from minidx.tables.pieces import Piece
-from minidx.tables.wording import Report, counted, listed
+from minidx.tables.wording import Alert, Report, counted, listed
 
 Values = Mapping[str, Array]
 """Columns by name: floats with NaN for an empty cell, or strings with "" for one."""
@@ -20,13 +22,18 @@ def kind_of(code: NumberCode | CategoryCode) -> str:
     return code.kind if isinstance(code, NumberCode) else "category"
 
 
-def read_values(piece: Piece, kinds: Mapping[str, str]) -> dict[str, Array]:
-    def read(name: str) -> Array:
-        if kinds[name] == "category":
-            return np.array(piece.categories(name), object)
-        return piece.numbers(name) if kinds[name] == "number" else piece.dates(name)
-
-    return {name: read(name) for name in kinds}
+def read_column(piece: Piece, name: str, kind: str) -> Array:
+    """Besides a column's kinds there are "weight", and "order", which takes dates or numbers."""
+    if kind == "category":
+        return np.array(piece.categories(name), object)
+    if kind not in ("number", "weight") and (kind != "order" or piece.read(name)[1]):
+        return piece.dates(name)
+    values = piece.numbers(name)
+    if kind == "weight" and not (is_valid := values >= 0).all():
+        raise piece.error_at(
+            name, int(is_valid.argmin()), "is not a sample weight, which is 0 or more"
+        )
+    return values
 
 
 def is_empty(column: Array) -> Array:
@@ -51,13 +58,29 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(sorted(names), key=key))
 
 
+def _as_number(name: str) -> str | None:
+    return (
+        str(Decimal(name).normalize(Context(prec=99)))
+        if re.fullmatch(r"-?\d+(\.\d+)?", name)
+        else None
+    )
+
+
 def indices_of(code: CategoryCode, column: Array) -> Array:
     """Each cell's index among the categories, or -1 if it is empty or unseen."""
     known = {category_key(name, code.match_case): k for k, name in enumerate(code.categories)}
     for word, digit in BOOLEANS.items():
         if (index := known.get(word, known.get(digit))) is not None:
             known = {word: index, digit: index} | known
-    indices = {name: known.get(category_key(name, code.match_case), -1) for name in set(column)}
+    # A frame has 7 where its file has 007, and 0.5 for 0.50.
+    numbers = Counter(map(_as_number, code.categories))
+    by_number: dict[str | None, int] = {
+        n: k for k, n in enumerate(map(_as_number, code.categories)) if n and numbers[n] == 1
+    }
+    indices = {
+        name: known.get(category_key(name, code.match_case), by_number.get(_as_number(name), -1))
+        for name in set(column)
+    }
     return np.array([indices[name] for name in column], np.int64)
 
 
@@ -78,7 +101,11 @@ class Encoder:
             is_far = (column < code.span[0] - width) | (column > code.span[1] + width)
             self._far[code.name] += int(is_far.sum())
         filled = np.where(empty, code.fill, column)
-        numbers = filled if code.kind == "number" else features(filled, code.kind, code.origin)
+        numbers = (
+            filled - code.offset
+            if code.kind == "number"
+            else features(filled, code.kind, code.origin)
+        )
         return np.column_stack([numbers, *([empty] if code.is_flagged else [])])
 
     def encode(self, values: Values) -> FloatArray:
@@ -103,21 +130,27 @@ class Encoder:
             if len(self._examples[name]) < 3:
                 self._examples[name][cell] = None
 
-    def report(self, report: Report, truncated: Collection[str] = ()) -> None:
-        """The `truncated` columns had more categories in training than they have inputs."""
+    def report(self, report: Report, truncated: Collection[str] | None = None) -> None:
+        """The `truncated` columns had more categories in training than they have inputs.
+
+        That is `None` after training, when surprises are alerts.
+        """
+        alert = report if truncated is not None else lambda line: report(Alert(line))
         for code in self._codes:
             if count := self._empty[code.name]:
                 filled = code.shown(code.fill) if isinstance(code, NumberCode) else "no category"
                 report(f"{code.name!r}: {counted(count, 'empty cell')}, taken as {filled}")
             if isinstance(code, NumberCode) and code.span and (count := self._far[code.name]):
                 low, high = map(code.shown, code.span)
-                report(
+                alert(
                     f"{code.name!r}: {counted(count, 'cell')} far outside the training rows' "
                     f"{low} to {high}, where predictions can't be trusted"
                 )
             if count := self._unseen[code.name]:
-                which = "that has no input" if code.name in truncated else "unseen in training"
-                report(
+                which = (
+                    "that has no input" if code.name in (truncated or ()) else "unseen in training"
+                )
+                alert(
                     f"{code.name!r}: {counted(count, 'cell')} with a category {which}, "
                     f"such as {listed(self._examples[code.name])}, taken as no category"
                 )

@@ -1,6 +1,7 @@
 """How a table's columns become a net's input. It is kept in the model file."""
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Mapping
@@ -11,8 +12,10 @@ from minidx.errors import CheckpointError, ConfigError
 from minidx.models.model import Model, engine_of
 from minidx.models.traced import Signature
 from minidx.serialization.text import parse_as
+from minidx.shapes import FloatArray
 from minidx.tables import dates
-from minidx.tables.dates import DateOrder
+from minidx.tables.dates import DateOrder, Zone
+from minidx.tables.scores import probabilities
 
 _SECTION = "table"
 
@@ -20,7 +23,8 @@ _SECTION = "table"
 @dataclass(frozen=True)
 class NumberCode:
     """The encoding of a number, date or time. `fill` replaces an empty cell, `is_flagged` adds a
-    missing-value flag, and `span` is the range of the training rows."""
+    missing-value flag, and `span` is the range of the training rows. `offset` is taken off a number
+    whose digits float32 would lose."""
 
     name: str
     fill: float
@@ -28,6 +32,8 @@ class NumberCode:
     kind: Literal["number", "date", "datetime", "time"] = field(default="number", repr=False)
     is_flagged: bool = field(default=False, repr=False)
     span: tuple[float, float] | None = field(default=None, repr=False)
+    offset: float = field(default=0.0, repr=False)
+    zones: tuple[Zone, ...] = field(default=(), repr=False)
 
     @property
     def size(self) -> int:
@@ -38,13 +44,17 @@ class NumberCode:
         """The day from which a date's trend counts. A near one keeps seconds within float32."""
         return float(math.floor(self.fill))
 
+    @property
+    def in_net(self) -> str:
+        return f"{self.name} minus {self.offset!r}" if self.offset else self.name
+
     def shown(self, value: float) -> str:
         return f"{value:g}" if self.kind == "number" else dates.shown(value, self.kind)
 
     def described(self) -> list[str]:
         flag = [f"1 if {self.name} is unknown, else 0"] if self.is_flagged else []
         if self.kind == "number":
-            return [f"{self.name} ({self.fill!r} if unknown)", *flag]
+            return [f"{self.in_net} ({self.fill - self.offset!r} if unknown)", *flag]
         lines = dates.explained(self.name, self.kind, self.origin)
         return [*(f"{line} (take {self.shown(self.fill)} if unknown)" for line in lines), *flag]
 
@@ -61,17 +71,32 @@ class CategoryCode:
 
 @dataclass(frozen=True)
 class Encoding:
-    """The input columns in the net's order, the target, and how cells were written."""
+    """The input columns in the net's order, the target, and how cells were written. Of two labels,
+    the one at `positive` is looked for."""
 
     inputs: tuple[NumberCode | CategoryCode, ...]
     target: NumberCode | CategoryCode
     missing: tuple[str, ...]
     date_order: DateOrder | None = field(default=None, repr=False)
+    positive: int = field(default=1, repr=False)
+    weight: str | None = field(default=None, repr=False)
 
     @property
     def labels(self) -> tuple[str, ...] | None:
         """The label of each output, or `None` if the output is a number."""
         return self.target.categories if isinstance(self.target, CategoryCode) else None
+
+    @property
+    def spans(self) -> dict[str, slice]:
+        """Where each column is among the net's inputs."""
+        ends = itertools.accumulate(code.size for code in self.inputs)
+        return {c.name: slice(end - c.size, end) for c, end in zip(self.inputs, ends, strict=True)}
+
+    def decoded(self, outputs: FloatArray) -> FloatArray:
+        """The labels' probabilities, or a column of numbers in the target's units."""
+        if isinstance(self.target, CategoryCode):
+            return probabilities(outputs[:, : len(self.target.categories)])
+        return np.add(outputs, self.target.offset, dtype=float)
 
     def describe_inputs(self) -> list[str]:
         """A line for each of the net's inputs. The lines hold users' text, unescaped."""
@@ -102,6 +127,7 @@ def encoding_of(attachments: Mapping[str, str], signature: Signature) -> Encodin
         shapes != tuple(spec.shape for spec in signature.inputs + signature.outputs)
         or any(len(code.categories) > code.size for code in codes)
         or encoding.labels == ()
+        or encoding.positive not in (0, 1)
     ):
         raise CheckpointError("the model's table encoding is damaged: it doesn't fit the net")
     return encoding

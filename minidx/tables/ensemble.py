@@ -1,35 +1,99 @@
-"""From trained members to one model: out-of-fold outputs, calibration and averaging."""
+"""From trained members to one model: calibration, averaging, and the target's range."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
+from minidx.layers.activations import Clamp, Exp
+from minidx.layers.base import AnyLayer
 from minidx.layers.branching import Average, Ensemble
-from minidx.layers.dense import ScalarScale
-from minidx.layers.sequential import Sequential
+from minidx.layers.dense import Bias, ScalarScale
+from minidx.layers.sequential import Input, Sequential
 from minidx.models.aliases import AnyModel
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div
+from minidx.tables.config import RunConfig
 from minidx.tables.scores import log_loss, probabilities
-from minidx.tables.training_data import Examples
 
 
-def out_of_fold(models: list[AnyModel], examples: Examples) -> Array:
-    """Each held-out row's output, from a member that didn't train on it."""
-    outputs = np.zeros((len(examples.x), *models[0].output_shape), np.float32)
-    for model, held in zip(models, examples.held, strict=True):
-        outputs[held] = model(examples.x[held])
-    return outputs
-
-
-def calibrating_gain(logits: Array, y: Array) -> float:
-    """Temperature scaling: the logits' factor with the least log loss. It undoes smoothing."""
+def _temperature(logits: Array, y: Array) -> float:
     gains, step = np.geomspace(0.5, 2.5, 33), ceil_div(len(y), 100_000)
     return float(min(gains, key=lambda g: log_loss(probabilities(g * logits[::step]), y[::step])))
 
 
-def averaged(models: list[AnyModel], has_labels: bool, gain: float, backend: str) -> AnyModel:
-    members = Ensemble(*(model.net for model in models))
-    net = Sequential(members, *([ScalarScale()] if has_labels else []), Average(logits=has_labels))
-    state = {f"0.{k}.{name}": a for k, m in enumerate(models) for name, a in m.state_dict().items()}
-    joined = net.build(backend=backend)
-    joined.load_state_dict(state | ({"1.weight": np.array([gain])} if has_labels else {}))
-    return joined
+def _temperature_and_bias(logits: Array, y: Array, weights: Array) -> tuple[float, Array]:
+    """Those with the least log loss, under priors that hold them back where rows are few."""
+    step = ceil_div(logits.size, 100_000)
+    logits, y, weights = logits[::step].astype(float), y[::step], weights[::step] / weights.mean()
+    counts = np.bincount(y, weights, logits.shape[1])
+
+    def fitted(gain: float) -> tuple[float, float, Array]:
+        bias = np.zeros(len(counts))
+        for _ in range(12):
+            expected = weights @ probabilities(gain * logits + bias)
+            bias += np.log((counts + 2) / (expected + 2 * np.exp(bias)))
+        loss = log_loss(probabilities(gain * logits + bias), y, weights) * len(y)
+        return loss + 2 * np.log(gain) ** 2 + 2 * (np.exp(bias) - bias).sum(), gain, bias
+
+    return min(map(fitted, np.geomspace(0.25, 4, 33).tolist()), key=lambda found: found[0])[1:]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The layers that turn the members' outputs into the model's, with their weights by index."""
+
+    layers: list[AnyLayer]
+    weights: dict[int, dict[str, Array]]
+
+    @classmethod
+    def fitted(
+        cls, config: RunConfig, outputs: Array, y: Array, weights: Array | None, offset: float
+    ) -> "Head":
+        """To held-out `outputs`, which have a column for each label that there is."""
+        weights, target = np.ones(len(y)) if weights is None else weights, config.target
+        if target.kind == "category":
+            if config.members == 1 or not len(y):
+                return cls([Average(logits=True)], {})
+            if not config.calibrate_bias:
+                gain = {"weight": np.array([_temperature(outputs, y)])}
+                return cls([ScalarScale(), Average(logits=True)], {0: gain})
+            # Class weights are meant to shift the probabilities, so they count here too.
+            weights = (
+                weights * np.array(getattr(config.loss, "weight", None) or [1] * target.size)[y]
+            )
+            factor, bias = _temperature_and_bias(outputs, y, weights)
+            state = (
+                {"weight": np.array([factor])},
+                {"bias": np.pad(bias, (0, target.size - len(bias)))},
+            )
+            return cls(
+                [ScalarScale(), Bias(target.size), Average(logits=True)], dict(enumerate(state))
+            )
+        bounds = [None if end is None else end - offset for end in (target.low, target.high)]
+        clamp: list[AnyLayer] = [Clamp(*bounds)] if bounds != [None, None] else []
+        if not target.log:
+            return cls([Average(), *clamp], {})
+        # The exponential of a mean logarithm is too low for the mean.
+        ratio = weights @ np.exp(y) / (weights @ np.exp(outputs)) if len(y) else np.ones(1)
+        return cls([Average(), Exp(), ScalarScale(), *clamp], {2: {"weight": ratio}})
+
+    def _state(self, first: int) -> dict[str, Array]:
+        return {f"{first + k}.{n}": a for k, own in self.weights.items() for n, a in own.items()}
+
+    def __call__(self, outputs: Array) -> Array:
+        """On the outputs of one member."""
+        model = Sequential(Input(1, outputs.shape[1]), *self.layers).build(backend="numpy")
+        model.load_state_dict(self._state(0))
+        return model(outputs[:, None])
+
+    def on(self, models: list[AnyModel], backend: str) -> AnyModel:
+        if len(models) == len(self.layers) == 1:
+            return models[0]
+        joined = Sequential(Ensemble(*(model.net for model in models)), *self.layers).build(
+            backend=backend
+        )
+        state = {
+            f"0.{k}.{name}": a for k, m in enumerate(models) for name, a in m.state_dict().items()
+        }
+        joined.load_state_dict(state | self._state(1))
+        return joined

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from minidx import metrics
-from minidx.errors import DataError
 from minidx.models.model import Model
 from minidx.shapes import Array, FloatArray
 from minidx.tables.encoder import Encoder, in_order, indices_of, kind_of
 from minidx.tables.encoding import CategoryCode, Encoding
-from minidx.tables.prediction import encoding_in, opened_for
+from minidx.tables.prediction import Predictor, opened_for
 from minidx.tables.reader import DEFAULT_FORMAT, Source, TableFormat
-from minidx.tables.scores import probabilities, scored, scores_of
-from minidx.tables.training_data import read_columns, with_targets
+from minidx.tables.scores import log_loss, scored
+from minidx.tables.training_data import WEIGHT, read_columns, usable_rows
 from minidx.tables.wording import Report, listed, to_stderr
 
 # Importance runs the model on about this many rows for each column.
@@ -36,6 +35,8 @@ class Evaluation:
             that were predicted as `labels[j]`. `None` for regression.
         importance: The permutation importance of each column, largest first: how much the log loss
             or the RMSE grows when the column is shuffled. `None` unless it was requested.
+        coverage: The fraction of the targets that lie in their prediction intervals. `None` unless
+            `interval` was given.
     """
 
     scores: Mapping[str, float]
@@ -45,6 +46,7 @@ class Evaluation:
     labels: tuple[str, ...] | None
     confusion_matrix: Array | None
     importance: Mapping[str, float] | None
+    coverage: float | None = None
 
 
 def evaluate(
@@ -52,18 +54,21 @@ def evaluate(
     table: Source,
     *,
     importance: bool = False,
+    interval: float | None = None,
     format: TableFormat = DEFAULT_FORMAT,
     report: Report = to_stderr,
 ) -> Evaluation:
     """Score a model on a table that includes the target column.
 
     Rows without a target are skipped. Rows with a label that the model doesn't know count as wrong.
+    If the model was trained with sample weights, and the table has that column, they count.
 
     Args:
         model: A model from `train`, or one loaded from its file.
-        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, a
-            dict of columns, or a list of dicts with one for each row.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a data frame that narwhals
+            reads, a dict of columns, or a list of dicts with one for each row.
         importance: Whether to also compute each column's permutation importance.
+        interval: A level such as 0.9, to measure the coverage of the prediction intervals.
         format: How the table is written, where that can't be detected.
         report: A function that receives each message about the data as one line of text. The
             default prints to standard error.
@@ -72,11 +77,17 @@ def evaluate(
         DataError: If a column is absent or a cell can't be read.
         ConfigError: If the model was not trained on a table.
     """
-    encoding = encoding_in(model)
-    encoder, target = Encoder(encoding), encoding.target
-    kinds = encoder.kinds | {target.name: kind_of(target)}
-    source = opened_for(encoding, table, list(kinds), format, report)
-    values = with_targets(read_columns(source, kinds), target.name, source.path, report)
+    predictor = Predictor(model, interval, None, False)
+    encoder, target = Encoder(encoding := predictor.encoding), encoding.target
+    wanted = {
+        name: (name, kind)
+        for name, kind in (encoder.kinds | {target.name: kind_of(target)}).items()
+    }
+    source = opened_for(encoding, table, list(wanted), format, report)
+    if encoding.weight in source.header:
+        wanted[WEIGHT] = (weight := str(encoding.weight)), "weight"
+        source.indices |= source.find([weight])
+    values = usable_rows(read_columns(source, wanted), target.name, source.path, report)
     x, y, labels = encoder.encode(values), values[target.name][:, None], encoding.labels
     encoder.report(report)
     if isinstance(target, CategoryCode):
@@ -86,30 +97,39 @@ def evaluate(
         y = indices_of(replace(target, categories=labels), y[:, 0])
 
     def predicted(x: FloatArray) -> FloatArray:
-        if not np.isfinite(outputs := model(x)).all():
-            raise DataError(f"{source.path}: some row's numbers are too large for the model")
-        if not (known := len(encoding.labels or ())):
-            return outputs
-        return np.pad(probabilities(outputs[:, :known]), [(0, 0), (0, len(labels or ()) - known)])
+        found = predictor.numbers(x)
+        return np.pad(found, [(0, 0), (0, len(labels) - found.shape[1])]) if labels else found
 
-    found = predicted(x)
+    found, coverage = predicted(x), None
+    if interval is not None:
+        ends = predictor(x, None)
+        coverage = float(
+            np.mean((y[:, 0] >= np.asarray(ends.low)) & (y[:, 0] <= np.asarray(ends.high)))
+        )
     confusion = None if labels is None else metrics.confusion_matrix(found, y)
     ranked = (
-        sorted(_importance(predicted, encoding, x, y), key=lambda c: -c[1]) if importance else None
+        dict(sorted(_importance(predicted, encoding, x, y), key=lambda c: -c[1]))
+        if importance
+        else None
     )
-    return Evaluation(
-        *scored(found, y), len(y), labels, confusion, dict(ranked) if ranked else None
-    )
+    scores = scored(found, y, values.get(WEIGHT), encoding.positive)
+    return Evaluation(*scores, len(y), labels, confusion, ranked, coverage)
 
 
 def _importance(
     predicted: Callable[[FloatArray], FloatArray], encoding: Encoding, x: Array, y: Array
 ) -> Iterator[tuple[str, float]]:
-    rng, start, measure = np.random.default_rng(0), 0, "log loss" if encoding.labels else "RMSE"
+    rng = np.random.default_rng(0)
     rows = rng.permutation(len(y))[:_SHUFFLED_ROWS]
     rows = np.tile(rows, min(_MOST_SHUFFLES, _SHUFFLED_ROWS // len(rows)))
-    before = scores_of(predicted(x[rows]), y[rows])[measure]
-    for code in encoding.inputs:
-        shuffled, inputs = x[rows], slice(start, start := start + code.size)
-        shuffled[:, inputs] = x[rng.permutation(rows), inputs]
-        yield code.name, scores_of(predicted(shuffled), y[rows])[measure] - before
+    x, y = x[rows], y[rows]
+
+    def error() -> float:
+        found = predicted(x)
+        return log_loss(found, y) if encoding.labels else float(np.mean((found - y) ** 2) ** 0.5)
+
+    before = error()
+    for name, span in encoding.spans.items():
+        x[:, span] = (own := x[:, span].copy())[rng.permutation(len(x))]
+        yield name, error() - before
+        x[:, span] = own

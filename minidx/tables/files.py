@@ -1,30 +1,30 @@
-"""From a file or a data frame to text: the lines of a text file or a spreadsheet, or rows."""
+"""From a file to its lines of text, its rows of cells, or its frames."""
 
-import csv
-import glob
+import codecs
 import gzip
 import io
+import itertools
+import re
 import sys
+import zipfile
 import zlib
-from collections.abc import Generator, Iterator, Mapping, Sized
-from datetime import timedelta
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from minidx.errors import DataError, needs_extra
-from minidx.files import failing_to
-from minidx.tables.wording import option
+from minidx.files import encoding_of, failing_to
+from minidx.tables.cells import Broken, as_cell, loose_key
+from minidx.tables.wording import Report, listed, option
 
 STANDARD_INPUT = Path("-")
-ONE_ROW = "for one row, pass [dict(row)]"
+HEADER_LINES = 100
 
-_PARQUET = """
-    SELECT coalesce(COLUMNS(*)::VARCHAR, '') FROM read_parquet($path, hive_partitioning = false)
-"""
-_ROWS_A_FETCH = 2048
-_LONGEST_LINE = 2_000_000
+_LONGEST_LINE, _SAMPLE_BYTES = 2_000_000, 1 << 20
+_FORMULA_ALONE = re.compile(
+    rb'<c r="([A-Z]+)(\d+)"(?![^>]*t="str")[^>]*><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>'
+)
 
 
 def is_parquet(path: Path) -> bool:
@@ -35,115 +35,118 @@ def is_spreadsheet(path: Path) -> bool:
     return path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods")
 
 
-def text_lines(path: Path, encoding: str) -> Generator[str]:
-    """The lines that are not blank, with their line ends."""
+class _Replayed(io.RawIOBase):
+    """`start`, and then the rest of `file`, which may be a pipe."""
+
+    def __init__(self, start: bytes, file: io.BufferedIOBase) -> None:
+        self._parts = io.BytesIO(start), file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._parts[0].readinto(buffer) or self._parts[1].readinto(buffer)
+
+
+def text_lines(path: Path, encoding: str, report: Report) -> Generator[str]:
+    """With their own line ends. For UTF-8, which is the default, the encoding is detected."""
     if path.suffix.lower() == ".numbers":
         raise DataError(f"{path} is an Apple Numbers spreadsheet; save it as CSV UTF-8 or .xlsx")
-    codec = "utf-8-sig" if encoding == "utf-8" else encoding
 
-    def opened() -> io.TextIOWrapper:
+    def opened() -> io.BufferedIOBase:
         if path == STANDARD_INPUT:
-            return open(sys.stdin.fileno(), encoding=codec, closefd=False)
-        if path.suffix.lower() == ".gz":
-            return gzip.open(path, "rt", encoding=codec)
-        return open(path, encoding=codec)
+            return open(sys.stdin.fileno(), "rb", closefd=False)
+        return gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb")
 
     try:
-        with failing_to(f"read {path}", DataError), opened() as file:
+        with failing_to(f"read {path}", DataError), opened() as raw:
+            start = raw.read(_SAMPLE_BYTES)
+            if codecs.lookup(encoding).name == "utf-8":
+                end = start.rfind(b"\n") if len(start) == _SAMPLE_BYTES else len(start)
+                encoding = encoding_of(start[: end - end % 2 * (b"\0" in start[:4])])
+                if encoding != "utf-8-sig":
+                    report(f"{path} is {encoding} text")
+            file = io.TextIOWrapper(io.BufferedReader(_Replayed(start, raw)), encoding, newline="")
             while line := file.readline(_LONGEST_LINE):
                 if len(line) == _LONGEST_LINE:
                     raise DataError(f"can't read {path}: a line is longer than the limit of 2 MB")
-                if not line.isspace():
-                    yield line
+                yield line
     except UnicodeError as error:
-        advice = f"use {option('encoding', 'cp1252', 'latin-1', 'utf-16')}, or "
         raise DataError(
-            f"can't read {path}: it is not {encoding.upper()} text; "
-            f"{advice * (encoding == 'utf-8')}save it as CSV UTF-8"
+            f"can't read {path}: it is not {encoding.upper().removesuffix('-SIG')} text; use "
+            f"{option('encoding', 'cp1252', 'latin-1', 'utf-16')}, or save it as CSV UTF-8"
         ) from error
     except (EOFError, zlib.error) as error:
         raise DataError(f"{path} is a truncated or damaged GZIP file ({error})") from error
 
 
-def as_cell(value: object) -> str:
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    if isinstance(value, float | np.floating):
-        return "" if value != value else str(value).removesuffix(".0")
-    text = "" if value is None else str(value)
-    return "" if text in ("<NA>", "NaT") and not isinstance(value, str) else text
+def _cells(path: Path, book: Any, name: str) -> list[list[str]]:
+    """As a person sees them."""
+    from python_calamine import CellError
+
+    has_merges = path.suffix.lower() != ".ods"
+    sheet = book.get_sheet_by_name(name, load_merged_cells=has_merges)
+    rows = [
+        [
+            Broken(x.value)
+            if isinstance(x, CellError) and x.value != "#N/A"
+            else as_cell(getattr(x, "value", x))
+            for x in row
+        ]
+        for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    ]
+    # Programs that write formulas seldom calculate them, and number their sheets in order.
+    with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive:
+        text = archive.read(f"xl/worksheets/sheet{book.sheet_names.index(name) + 1}.xml")
+        for letters, number in _FORMULA_ALONE.findall(text):
+            column = sum((c - 64) * 26**k for k, c in enumerate(letters[::-1])) - 1
+            with suppress(IndexError):
+                rows[int(number) - 1][column] = rows[int(number) - 1][column] or Broken("=...")
+    # Not across columns, as a title is.
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges if has_merges else ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[column : column + 1] = rows[top][column : column + 1]
+    margin = min((next(k for k, x in enumerate(row) if x) for row in rows if any(row)), default=0)
+    return [row[margin:] for row in itertools.dropwhile(lambda row: not any(row), rows)]
 
 
-def spreadsheet_lines(path: Path) -> Generator[str]:
-    """The first sheet as CSV, with the values that its formulas had when it was saved."""
+def sheet_rows(
+    path: Path, sheet: str | None, wanted: Sequence[str], report: Report
+) -> list[list[str]]:
+    """By default, those of the first visible sheet that has the wanted columns."""
     with needs_extra("tables"):
-        from python_calamine import CalamineError, CalamineWorkbook
+        from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
     try:
         with CalamineWorkbook.from_path(path) as book:
-            rows = book.get_sheet_by_index(0).to_python()
+            if sheet is not None and sheet not in book.sheet_names:
+                raise DataError(f"{path} has no sheet {sheet!r}; it has {listed(book.sheet_names)}")
+            visible = (
+                s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible
+            )
+            first, keys = None, {*map(loose_key, wanted)}
+            for name in visible if sheet is None else [sheet]:
+                rows = _cells(path, book, name)
+                if any(keys <= {*map(loose_key, row)} for row in rows[:HEADER_LINES]):
+                    if sheet is None and len(book.sheet_names) > 1:
+                        report(
+                            f"reading the sheet {name!r} of {path}; {option('sheet')} picks another"
+                        )
+                    return rows
+                first = first or rows
+            return first or []
     except (CalamineError, OSError) as error:
         raise DataError(f"can't read the spreadsheet {path}: {error}") from error
-    for row in rows:
-        csv.writer(line := io.StringIO()).writerow(map(as_cell, row))
-        yield line.getvalue()
 
 
-def parquet_rows(path: Path) -> Generator[tuple[str, ...]]:
-    """The column names, and then each row."""
+def parquet_frames(path: Path) -> Iterator[Any]:
+    """Arrow tables. The first has no rows."""
     with needs_extra("tables"):
-        import duckdb
-    # Absolute and escaped, since DuckDB would take a name for a URL or a pattern.
-    arguments = {"path": glob.escape(str(path.absolute()))}
+        import pyarrow as arrow  # type: ignore[import-untyped]
+        from pyarrow import parquet
     try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as db:
-            db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-            # A query would rename columns that differ only in case.
-            db.execute("SELECT name, num_children FROM parquet_schema($path)", arguments)
-            yield _top_names(db.fetchall()[1:])
-            result = db.execute(_PARQUET, arguments)
-            while rows := result.fetchmany(_ROWS_A_FETCH):
-                yield from rows
-    except duckdb.Error as error:
+        with open(path, "rb") as raw:  # since pyarrow would take a name for a URL
+            file = parquet.ParquetFile(raw)
+            yield file.schema_arrow.empty_table()
+            yield from (arrow.Table.from_batches([batch]) for batch in file.iter_batches())
+    except (arrow.ArrowException, OSError) as error:
         raise DataError(f"can't read {path}: {str(error).splitlines()[0]}") from error
-
-
-def _top_names(schema: list[tuple[Any, ...]]) -> tuple[str, ...]:
-    """A Parquet schema lists a tree of fields, depth first."""
-    names, inner = [], 0
-    for name, children in schema:
-        if not (inner):
-            names.append(name)
-        inner = max(inner - 1, 0) + (children or 0)
-    return tuple(names)
-
-
-def frame_columns(frame: Any) -> list[tuple[str, Any]] | None:
-    """The names and columns of a pandas or Polars frame, a dict of columns or a list of rows."""
-    if isinstance(frame, list | tuple) and frame and all(isinstance(r, Mapping) for r in frame):
-        names = dict.fromkeys(name for row in frame for name in row)
-        return [(str(name), [row.get(name) for row in frame]) for name in names]
-    if isinstance(frame, Mapping):
-        return [(str(name), column) for name, column in frame.items()]
-    if hasattr(frame, "iloc") and hasattr(frame, "columns"):
-        return [(str(name), column.array) for name, column in frame.items()]
-    if hasattr(frame, "get_columns"):
-        return [(column.name, column) for column in frame.get_columns()]
-    return None
-
-
-def is_categorical(column: Any) -> bool:
-    return str(getattr(column, "dtype", "")).lower().startswith(("categor", "enum"))
-
-
-def frame_rows(columns: list[tuple[str, Any]]) -> Iterator[tuple[str, ...]]:
-    for name, column in columns:
-        if isinstance(column, str | bytes) or not isinstance(column, Sized):
-            raise DataError(
-                f"the column {name!r} must be a list or an array with one value per row, not a "
-                f"{type(column).__name__}; {ONE_ROW}"
-            )
-    if len(lengths := {len(column) for _, column in columns}) > 1:
-        raise DataError(f"the columns differ in length: {sorted(lengths)}")
-    for start in range(0, max(lengths, default=0), _ROWS_A_FETCH):
-        parts = (column[start : start + _ROWS_A_FETCH] for _, column in columns)
-        yield from zip(*(map(as_cell, part) for part in parts), strict=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,35 +13,76 @@ from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
 from minidx.serialization.text import parse_as
 from minidx.shapes import FloatArray
+from minidx.tables.config import Column
+from minidx.training.options import INSIDE_0_1
 
 _SECTION = "intervals"
 _LEVELS = np.concatenate([np.linspace(0, 0.98, 50), [0.99, 0.995, 0.999, 1]])
-_MOST_GROUPS, _ROWS_A_GROUP = 8, 250
+_MOST_GROUPS, _ROWS_A_GROUP, _ROWS_TO_LEAN = 8, 250, 200
+_TINY = 1e-38
 
 
 @dataclass(frozen=True)
 class Intervals:
-    """Errors often grow with the prediction, so rows are binned by their prediction. Each bin has
-    its median prediction, and the quantiles of its absolute errors at `levels`."""
+    """Errors often grow with the prediction, so rows are binned by their prediction.
+
+    Each bin has its median prediction and, for each of `levels`, how far the interval reaches up
+    (`errors`) and down (`below`, if that differs). With `is_log` all are of logarithms.
+    """
 
     levels: tuple[float, ...]
     predictions: tuple[float, ...]
     errors: tuple[tuple[float, ...], ...]
+    below: tuple[tuple[float, ...], ...] | None = None
+    rows: int | None = None
+    is_log: bool = False
+    bounds: tuple[float | None, float | None] = (None, None)
 
     @classmethod
-    def of(cls, predictions: FloatArray, truth: FloatArray) -> Self:
+    def of(cls, predictions: FloatArray, truth: FloatArray, target: Column, *, leans: bool) -> Self:
+        if target.log:
+            predictions, truth = np.log(predictions.clip(_TINY)), np.log(truth)
         count = int(np.clip(len(truth) // _ROWS_A_GROUP, 1, _MOST_GROUPS))
-        groups = np.array_split(np.argsort(predictions), count)
-        # As in conformal prediction, the p-quantile of n errors has rank p * (n + 1).
-        errors = (
-            np.quantile(abs(predictions - truth)[g], _LEVELS, method="weibull") for g in groups
-        )
-        medians = (float(np.median(predictions[group])) for group in groups)
-        return cls((*_LEVELS.tolist(),), (*medians,), tuple((*e.tolist(),) for e in errors))
+        groups, errors = np.array_split(np.argsort(predictions), count), truth - predictions
+        medians = [float(np.median(predictions[group])) for group in groups]
+        sizes = np.array([abs(errors[group]).mean() or 1 for group in groups])
+        # The shape of the errors comes from all rows, and only their size from each bin.
+        errors = errors / np.interp(predictions, medians, sizes)
 
-    def half_widths(self, predictions: FloatArray, level: float) -> FloatArray:
-        widths = [np.interp(level, self.levels, errors) for errors in self.errors]
-        return np.interp(predictions, self.predictions, widths).astype(predictions.dtype)
+        def reach(values: FloatArray, levels: FloatArray) -> tuple[tuple[float, ...], ...]:
+            """As in conformal prediction, the p-quantile of n errors has rank p * (n + 1)."""
+            quantiles = np.quantile(values, levels, method="weibull").clip(0)
+            return tuple(map(tuple, np.outer(sizes, quantiles).tolist()))
+
+        up, down = reach(abs(errors), _LEVELS), None
+        if leans and len(truth) >= _ROWS_TO_LEAN:
+            up, down = (reach(sign * errors, (1 + _LEVELS) / 2) for sign in (1, -1))
+        return cls(
+            (*_LEVELS.tolist(),),
+            (*medians,),
+            up,
+            down,
+            len(truth),
+            target.log,
+            (target.low, target.high),
+        )
+
+    def check(self, level: float) -> None:
+        INSIDE_0_1.check("interval", level)
+        needed = math.ceil((1 + (self.below is not None)) / (1 - level) - 1 - 1e-9)
+        if self.rows is not None and self.rows < needed:
+            raise ConfigError(
+                f"an interval of {level} needs {needed:,} held-out rows, and training had "
+                f"{self.rows:,}; ask for a lower level, or train on more rows"
+            )
+
+    def around(self, values: FloatArray, level: float) -> tuple[FloatArray, FloatArray]:
+        centers, ends = np.log(values.clip(_TINY)) if self.is_log else values, []
+        for sign, table in ((-1, self.below or self.errors), (1, self.errors)):
+            reach = [np.interp(level, self.levels, errors) for errors in table]
+            end = centers + sign * np.interp(centers, self.predictions, reach)
+            ends.append(np.clip(np.exp(end) if self.is_log else end, *self.bounds))
+        return ends[0], ends[1]
 
     def attach_to(self, model: AnyModel) -> None:
         engine_of(model).attachments[_SECTION] = json.dumps(dataclasses.asdict(self))
@@ -53,7 +95,10 @@ class Intervals:
             )
         try:
             found = parse_as(cls, text)
-            np.reshape(found.errors, (len(found.predictions), len(found.levels))).max()
+            np.reshape(
+                [found.errors, found.below or found.errors],
+                (2, len(found.predictions), len(found.levels)),
+            ).max()
         except (ConfigError, ValueError) as error:
             raise CheckpointError(f"the model's intervals are damaged: {error}") from error
         return found

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,16 +28,21 @@ from minidx.training.validation import HeldRows
 _AnyTrainer = Trainer[Any, Any, Any]
 
 
-def nested_model(
-    config: RunConfig, examples: Examples, k: int, stamp: Stamp, backend: str
-) -> AnyModel:
-    """Nested validation: a net that is scored on member `k`'s fold, and stopped on the next one."""
-    rest = ~examples.held[k]
-    inner = examples.held[(k + 1) % config.members][rest]
-    part = replace(examples, x=examples.x[rest], y=examples.y[rest], held=[inner & ~inner.all()])
-    trainer = started(config, part, 0, stamp, backend)
-    fit_all(config, part, [trainer], None, False)
-    return trainer.model
+def scorers(
+    config: RunConfig,
+    examples: Examples,
+    splits: Sequence[tuple[Array, Array]],
+    stamp: Stamp,
+    backend: str,
+) -> list[AnyModel]:
+    """Nested validation: for each split, a net that knows only its first rows. Each picks its best
+    epoch as a member does, on some of those."""
+    models = []
+    for k, (known, _) in enumerate(splits):
+        part = examples.part(known, examples.held[(k + 1) % config.members])
+        models.append((trainer := started(config, part, 0, stamp, backend)).model)
+        fit_all(config, part, [trainer], None, False)
+    return models
 
 
 def resumed(path: Path, stamp: Stamp, backend: str, config: RunConfig) -> _AnyTrainer:
@@ -84,13 +88,19 @@ def fit_all(
     def fit(k: int, shared: Hook) -> History:
         add_hook(trainers[k], shared)
         held = HeldRows(examples.held[k]) if examples.held[k].any() else None
-        metric = _METRICS.get(config.monitor) if held else None
+        weights = None if examples.weights is None else examples.weights[examples.held[k]]
+        metric = (
+            functools.partial(_METRICS[config.monitor], weights)
+            if held and config.monitor != "loss"
+            else None
+        )
         monitor: Literal["loss", "metric"] = "metric" if metric else "loss"
         return trainers[k].fit(
             examples.x,
             examples.y,
             epochs=max(0, config.epochs - trainers[k].epochs),
             batch_size=config.batch_size,
+            sample_weight=examples.weights,
             validation=held,
             metric=metric,
             early_stopping=EarlyStopping(stop, monitor=monitor) if stop else None,
@@ -110,16 +120,20 @@ def fit_all(
     return side_by_side(runs, workers, steps if has_bar and not is_alone else None)[0]
 
 
-def _tie_breaking_accuracy(logits: Array, labels: Array) -> float:
+def _tie_breaking_accuracy(weights: Array | None, logits: Array, labels: Array) -> float:
     """Accuracy, which often ties on few rows. The true labels' mean probability breaks ties."""
     confidence = probabilities(logits)[np.arange(len(labels)), labels].mean()
-    return float(np.mean(logits.argmax(1) == labels)) - 1e-6 * (1 - float(confidence))
+    return float(np.average(logits.argmax(1) == labels, weights=weights)) - 1e-6 * (
+        1 - float(confidence)
+    )
 
 
-def _one_minus_brier(logits: Array, labels: Array) -> float:
+def _one_minus_brier(weights: Array | None, logits: Array, labels: Array) -> float:
     """1 minus the Brier score. It penalises confident mistakes less than the log loss does."""
     probs = probabilities(logits)
-    return float(np.mean(2 * probs[np.arange(len(labels)), labels] - (probs**2).sum(1)))
+    return float(
+        np.average(2 * probs[np.arange(len(labels)), labels] - (probs**2).sum(1), weights=weights)
+    )
 
 
 _METRICS = {"accuracy": _tie_breaking_accuracy, "brier": _one_minus_brier}

@@ -1,27 +1,43 @@
-"""Some rows of a table as text, and their columns as numbers, categories or dates."""
+"""Some rows of a table, and their columns as numbers, categories or dates."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from minidx.errors import DataError
 from minidx.shapes import FloatArray
-from minidx.tables.cells import BOOLEANS, Notation, is_blank, name_key, spelling, tidy
-from minidx.tables.dates import DateOrder, days_of, orders_of
+from minidx.tables.cells import (
+    BOOLEANS,
+    Broken,
+    Duration,
+    Notation,
+    is_blank,
+    name_key,
+    spelling,
+    tidy,
+)
+from minidx.tables.dates import DateOrder, Zone, days_of, orders_of, seconds_of, zone_of
+from minidx.tables.frames import Typed
 from minidx.tables.wording import option, quoted
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass
-class DateOrders:
-    """The day-month-year order of a table's dates. `known` comes from an option or from earlier
-    cells. `usual`, the training table's, is the fallback, and `assumed` says that it was used."""
+class DateStyle:
+    """How a table writes its dates.
+
+    The day-month-year order is `known` from an option or from cells. `usual`, the training table's,
+    is the fallback, and `assumed` says that it was used. `later` gives a column's next pieces.
+    """
 
     known: DateOrder | None
+    later: Callable[[str], Iterable[Sequence[str]]]
     usual: DateOrder | None = None
     assumed: bool = False
+    zones: defaultdict[str, set[Zone]] = field(default_factory=lambda: defaultdict(set))
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,7 @@ class Piece:
     columns: Mapping[str, Sequence[str]]
     notation: Notation
     empty: frozenset[str]
-    date_order: DateOrders
+    style: DateStyle
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -41,6 +57,14 @@ class Piece:
     def error_at(self, name: str, index: int, problem: str) -> DataError:
         where = f"{self.path}, row {self.first_row + index}, column {name!r}"
         return DataError(f"{where}: {quoted(tidy(self.columns[name][index]))} {problem}")
+
+    def check_calculated(self, names: Collection[str]) -> None:
+        for name, cells in ((name, x) for name, x in self.columns.items() if name in names):
+            for index in (k for k, cell in enumerate(cells) if isinstance(cell, Broken)):
+                problem = "is the error of a formula; correct it"
+                if cells[index].startswith("="):
+                    problem = "is a formula without a value; save it from a spreadsheet program"
+                raise self.error_at(name, index, problem)
 
     def not_a_number(self, name: str, index: int, other_fix: str = "") -> DataError:
         cell, fix = tidy(self.columns[name][index]), "correct it"
@@ -53,44 +77,73 @@ class Piece:
         fix = self.notation.advice(cell) or fix + other_fix
         return self.error_at(name, index, f"is not a number; {fix}")
 
+    def read(self, name: str) -> tuple[FloatArray, list[int]]:
+        """The numbers, with NaN where there is none, and the indices of the other cells."""
+        if not isinstance(cells := self.columns[name], Typed):
+            return self.notation.read(cells, self.empty)
+        if cells.kind == "moment":
+            return cells.values * np.nan, np.flatnonzero(~np.isnan(cells.values)).tolist()
+        codes = self.notation.read([*self.empty], ())[0]
+        return np.where(np.isin(cells.values, codes), np.nan, cells.values), []
+
     def numbers(self, name: str) -> FloatArray:
-        """A column of numbers, with NaN for its empty cells."""
-        values, words = self.notation.read(self.columns[name], self.empty)
+        """A column of numbers, with NaN for its empty cells. A duration is in seconds."""
+        values, words = self.read(name)
         for index in words:
-            if (digit := BOOLEANS.get(name_key(self.columns[name][index]))) is None:
+            cell = self.columns[name][index]
+            if (number := BOOLEANS.get(name_key(cell), seconds_of(cell))) is None:
                 raise self.not_a_number(name, index)
-            values[index] = int(digit)
+            values[index] = float(number)
         if (huge := np.abs(values) > _LARGEST).any():
             raise self.error_at(name, int(huge.argmax()), "is too large for float32")
         return values
 
     def categories(self, name: str) -> list[str]:
         """A column of categories, with "" for its empty cells."""
-        names = {cell: spelling(cell, self.notation.decimal) for cell in set(self.columns[name])}
+        cells = self.columns[name]
+        if isinstance(cells, Typed):
+            _, firsts, places = np.unique(cells.cells, return_index=True, return_inverse=True)
+            cells = np.array([cells[k] for k in firsts], object)[places].tolist()
+        names = {cell: spelling(cell, self.notation.decimal) for cell in set(cells)}
         names = {cell: "" if n.casefold() in self.empty else n for cell, n in names.items()}
-        return [names[cell] for cell in self.columns[name]]
+        return [names[cell] for cell in cells]
 
     def _order_of(self, name: str) -> DateOrder | None:
-        order, cells = self.date_order, self.columns[name]
-        if order.known or not (possible := orders_of(set(cells))):
-            return order.known
-        if len(possible) == 1:
-            order.known = possible[0]
-        elif order.usual in possible:
-            order.assumed = True
-        else:
+        style, cells = self.style, self.columns[name]
+        if style.known or not (possible := orders_of(set(cells))):
+            return style.known
+        later = iter(style.later(name))
+        while len(possible) > 1 and (more := next(later, None)):
+            shown = orders_of(set(more)) or []
+            possible = [order for order in possible if order in shown] or possible
+        style.assumed = len(possible) > 1 and style.usual in possible
+        if len(possible) > 1 and not style.assumed:
             index = next(k for k, cell in enumerate(cells) if orders_of([cell]))
             ways = option("date_order", *possible)
             raise self.error_at(name, index, f"can be read in several ways; use {ways}")
-        return order.known or order.usual
+        style.known = style.usual if style.assumed else possible[0]
+        return style.known
+
+    def _note_zones(self, name: str, zones: Iterable[Zone]) -> None:
+        self.style.zones[name].update(zones)
+        if {"none", "offset"} <= self.style.zones[name]:
+            raise DataError(
+                f"{self.path}, column {name!r}: its times, or those of training, are partly with "
+                "a time zone and partly without; give all of them a zone, or none"
+            )
 
     def dates(self, name: str) -> FloatArray:
         """A column of dates as days since 1970, with NaN for its empty cells."""
-        order, days = self._order_of(name), {}
-        for index, cell in enumerate(self.columns[name]):
+        if isinstance(cells := self.columns[name], Typed) and cells.kind != "number":
+            self._note_zones(name, [cells.zone] if not np.isnan(cells.values).all() else [])
+            return cells.values if cells.kind == "moment" else cells.values / 86400
+        order, days = self._order_of(name), dict[str, float | None]()
+        for index, cell in enumerate(cells := [*cells]):
             if cell not in days:
                 days[cell] = np.nan if is_blank(cell, self.empty) else days_of(cell, order)
+                days[cell] = float(cell) / 86400 if isinstance(cell, Duration) else days[cell]
                 if days[cell] is None:
                     how = f" in the order {order}" if order else ""
                     raise self.error_at(name, index, f"is not a date{how}; write it as 2024-01-31")
-        return np.array([days[cell] for cell in self.columns[name]], float)
+        self._note_zones(name, {zone_of(cell) for cell in days if ":" in cell})
+        return np.array([days[cell] for cell in cells], float)

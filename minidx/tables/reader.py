@@ -3,21 +3,22 @@
 import csv
 import itertools
 import os
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 from minidx.config import new_option
-from minidx.config.rules import Rule, optional
+from minidx.config.rules import Rule, instance_of, optional
 from minidx.errors import DataError
 from minidx.files import PathLike
 from minidx.serialization.fields import Section
 from minidx.serialization.reading import nearest
-from minidx.tables import files
+from minidx.tables import files, frames
 from minidx.tables.cells import (
     MISSING,
     Notation,
+    as_line,
     empty_keys,
     loose_key,
     may_be_grouped,
@@ -25,11 +26,11 @@ from minidx.tables.cells import (
     shows_decimal_mark,
     tidy,
 )
-from minidx.tables.pieces import DateOrders, Piece
+from minidx.tables.pieces import DateStyle, Piece
 from minidx.tables.wording import Report, counted, listed, option, quoted
 
 Source: TypeAlias = "PathLike | Frame | Mapping[str, Any] | Sequence[Mapping[Any, Any]]"
-"""A path, "-" for standard input, a pandas or Polars frame, a dict of columns or a list of rows."""
+"""A path, "-" for standard input, a data frame, a dict of columns or a list of rows."""
 
 
 class Frame(Protocol):
@@ -38,7 +39,8 @@ class Frame(Protocol):
 
 
 CELLS_A_PIECE = 200_000
-_HEADER_LINES = 100
+# How far to read ahead for a date that shows its order.
+_MOST_PIECES_AHEAD = 25
 _SEPARATORS = "\t;,|"
 _TOTALS = frozenset({"total", "totals", "total:", "grand total"})
 
@@ -70,12 +72,14 @@ class TableFormat(Section):
     Args:
         separator: The character between cells. `None` detects a comma, semicolon, tab or bar.
         decimal: The decimal mark, "." or ",". `None` detects it from the numbers.
-        encoding: The text encoding, such as "cp1252" or "utf-16".
+        encoding: The text encoding. With "utf-8", UTF-16 and cp1252 are detected too.
         missing: The strings that mean a missing value, in any letter case. They replace the default
             list. `predict` and `evaluate` add them to the list that the model was trained with. An
             empty cell is always missing.
         date_order: The order of day, month and year: "dmy", "mdy" or "ymd". `None` detects it
             from the dates.
+        sheet: The name of a spreadsheet's sheet. `None` takes the first visible one that has the
+            columns.
     """
 
     separator: Annotated[str | None, optional(_SEPARATOR)] = None
@@ -83,6 +87,7 @@ class TableFormat(Section):
     encoding: Annotated[str, _ENCODING] = "utf-8"
     missing: Annotated[tuple[str, ...], WORDS] = MISSING
     date_order: Literal["dmy", "mdy", "ymd", None] = new_option(default=None)
+    sheet: Annotated[str | None, optional(instance_of(str))] = new_option(default=None)
 
 
 DEFAULT_FORMAT = TableFormat()
@@ -129,18 +134,20 @@ class Table:
     ) -> None:
         self.path, self._form, self._report = name_of(source), form, report
         self._separator: str | None = None
-        self._rows: Iterator[Sequence[str]]
-        self.date_order = DateOrders(form.date_order)
-        self.categorical: set[int] = set()
+        self._rows: Iterator[Sequence[str]] = iter(())
+        self._frames: Iterable[list[tuple[str, Any]]] = ()
+        self._ahead = deque[dict[str, Sequence[str]]]()
+        self.optional = set[str]()  # columns that training won't read
+        self.style, self.categorical = DateStyle(form.date_order, self._later), set[int]()
         if isinstance(source, str | os.PathLike):
             self._open(Path(source), wanted)
-        elif (columns := files.frame_columns(source)) is not None:
-            self.header, self._rows = [tidy(n) for n, _ in columns], files.frame_rows(columns)
-            self.categorical = {k for k, (_, c) in enumerate(columns) if files.is_categorical(c)}
+        elif (columns := frames.columns_of(source)) is not None:
+            self.header, self._frames = [tidy(name) for name, _ in columns], [columns]
+            self.categorical = {k for k, (_, c) in enumerate(columns) if frames.is_categorical(c)}
         else:
             raise DataError(
-                "a table is the path of a file, a pandas or Polars DataFrame, a dict of columns or "
-                f"a list of one or more dicts, not this {type(source).__name__}; {files.ONE_ROW}"
+                "a table is the path of a file, a data frame, a dict of columns or a list of one "
+                f"or more dicts, not this {type(source).__name__}; {frames.ONE_ROW}"
             )
         self.indices = self.find(wanted)
 
@@ -150,23 +157,33 @@ class Table:
                 f"{path} is a folder, not a table" if path.is_dir() else f"no file {path}"
             )
         if files.is_parquet(path):
-            self._rows = files.parquet_rows(path)
-            self.header = list(map(tidy, next(self._rows)))
+            self._frames = (frames.columns_of(x) or [] for x in files.parquet_frames(path))
+            self.header = [tidy(name) for name, _ in next(self._frames)]
         elif files.is_spreadsheet(path):
-            self._open_text(files.spreadsheet_lines(path), wanted, ",")
+            rows = files.sheet_rows(path, self._form.sheet, wanted, self._report)
+            head = [*map(as_line, rows[: files.HEADER_LINES])]
+            start = self._header_line(head, wanted, ",")
+            self._take_header(iter(rows[start:]), wanted, start)
         else:
-            lines = files.text_lines(path, self._form.encoding)
-            self._open_text(lines, wanted, self._form.separator or _SEPARATORS)
+            lines, again = itertools.tee(files.text_lines(path, self._form.encoding, self._report))
+            filled = (pair for pair in enumerate(again) if not pair[1].isspace())
+            places = dict(itertools.islice(filled, files.HEADER_LINES))
+            start = self._header_line(
+                [*places.values()], wanted, self._form.separator or _SEPARATORS
+            )
+            below = itertools.islice(lines, [*places][start], None)
+            self._take_header(_split(below, self._separator or ",", strict=True), wanted, start)
 
-    def _open_text(self, lines: Iterator[str], wanted: Sequence[str], separators: str) -> None:
-        head = list(itertools.islice(lines, _HEADER_LINES))
+    def _header_line(self, head: list[str], wanted: Sequence[str], separators: str) -> int:
         if not head:
             raise DataError(f"{self.path} is empty")
         if head[0].count("\0") > len(head[0]) // 3:
-            ways = option("encoding", "utf-16", "utf-16-be")
+            ways = option("encoding", "utf-16-le", "utf-16-be")
             raise DataError(f"{self.path} is not UTF-8 text; try {ways}")
         start, self._separator = _find_header(head, wanted, separators)
-        rows = _split(itertools.chain(head[start:], lines), self._separator, strict=True)
+        return start
+
+    def _take_header(self, rows: Iterator[list[str]], wanted: Sequence[str], skipped: int) -> None:
         try:
             self.header = list(map(tidy, next(rows)))
         except csv.Error as error:
@@ -174,8 +191,8 @@ class Table:
         while len(self.header) > 1 and not self.header[-1]:
             self.header.pop()
         self.find(wanted)
-        if start:
-            self._report(f"skipped {counted(start, 'line')} above the header of {self.path}")
+        if skipped:
+            self._report(f"skipped {counted(skipped, 'line')} above the header of {self.path}")
         self._rows = self._checked(rows)
 
     def find(self, names: Iterable[str]) -> dict[str, int]:
@@ -224,6 +241,8 @@ class Table:
         try:
             for row in rows:
                 text = "".join(row)
+                if len(row) < 2 and not text.strip() and row != [""]:
+                    continue
                 # The first row may be a rule under the header.
                 if width > 1 and not text.strip(None if count else " -=_:\N{EN DASH}\N{EM DASH}"):
                     blank += 1
@@ -256,22 +275,34 @@ class Table:
             f"{counted(len(row), 'cell')}, but the header has {len(self.header)}; {fix}"
         )
 
+    def _parts(self, indices: Mapping[str, int], size: int) -> Iterator[dict[str, Sequence[str]]]:
+        for columns in self._frames:
+            yield from frames.parts(columns, indices, size)
+        while rows := list(itertools.islice(self._rows, size)):
+            yield {name: [row[index] for row in rows] for name, index in indices.items()}
+
+    def _later(self, name: str) -> Iterator[Sequence[str]]:
+        yield from (columns[name] for columns in [*self._ahead])
+        while len(self._ahead) < _MOST_PIECES_AHEAD and (columns := next(self._unread, None)):
+            self._ahead.append(columns)
+            yield columns[name]
+
     def pieces(self, indices: Mapping[str, int] | None = None, width: int = 0) -> Iterator[Piece]:
         """The wanted columns, or those at `indices`. `width` is an encoded row's size."""
-        indices = self.indices if indices is None else indices
         size = max(16, CELLS_A_PIECE // max(len(self.header), width // 16))
+        self._unread = self._parts(self.indices if indices is None else indices, size)
         first_row, notation, empty = 1, None, empty_keys(self._form.missing)
-        while rows := list(itertools.islice(self._rows, size)):
-            columns = {name: [row[index] for row in rows] for name, index in indices.items()}
+        while columns := self._ahead.popleft() if self._ahead else next(self._unread, None):
             notation = notation or self._notation(columns)
-            usual = notation or Notation()
-            yield Piece(self.path, first_row, columns, usual, empty, self.date_order)
-            first_row += len(rows)
-        if self.date_order.assumed:
+            piece = Piece(self.path, first_row, columns, notation or Notation(), empty, self.style)
+            if files.is_spreadsheet(Path(self.path)):
+                piece.check_calculated(columns.keys() - self.optional)
+            yield piece
+            first_row += len(piece)
+        if self.style.assumed:
             self._report(
-                f"some dates in {self.path} don't show their order, so they are read as in "
-                f"training, {self.date_order.usual}; use {option('date_order', '...')} "
-                "to change that"
+                f"the dates in {self.path} don't show their order, so they are read as in "
+                f"training, {self.style.usual}; use {option('date_order', '...')} to change that"
             )
 
     def _notation(self, columns: Mapping[str, Sequence[str]]) -> Notation | None:
@@ -280,7 +311,11 @@ class Table:
             return Notation(".", self._form.decimal == ".")
         if self._form.decimal:
             return Notation(self._form.decimal, is_certain=True)
-        cells = {name: dict.fromkeys(column) for name, column in columns.items()}
+        cells = {
+            name: [x for x in dict.fromkeys(column) if type(x) is str]
+            for name, column in columns.items()
+            if name not in self.optional
+        }
         if any(shows_decimal_mark(column, ".") for column in cells.values()):
             return Notation(".", is_certain=True)
         if any(shows_decimal_mark(column, ",") for column in cells.values()):

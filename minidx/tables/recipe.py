@@ -53,19 +53,28 @@ def _lr_scale(inputs: int) -> float:
 
 
 def recipe(
-    columns: tuple[Column, ...], target: Column, rows: int, form: TableFormat, *, small: bool
+    columns: tuple[Column, ...],
+    target: Column,
+    rows: int,
+    form: TableFormat,
+    *,
+    small: bool,
+    rarest: float = 1.0,
 ) -> RunConfig:
+    """`rarest` is the share of the rows that the rarest label has."""
     has_labels = target.kind == "category"
     # The work grows as the square root of the rows. Classification overfits sooner than regression.
     epochs = max(8, round(min(240, 8000 / math.sqrt(rows)) / (1 + has_labels)))
     batch_size = min(max(32, 2 ** round(math.log2(rows / 16))), 256 if rows < 200_000 else 1024)
     validation = 1 / _MEMBERS if rows < 200_000 else 0.05
     steps = epochs * ceil_div(round(rows * (1 - validation)), batch_size)
+    # Of two labels, smoothing would raise a rare one's probability in every row.
+    is_smoothed = not small and (target.size > 2 or rarest >= 0.1)
     return RunConfig(
         columns,
         target,
         _net(columns, target, small=small),
-        CrossEntropy(label_smoothing=0.0 if small else 0.1) if has_labels else MSE(),
+        CrossEntropy(label_smoothing=0.1 * is_smoothed) if has_labels else MSE(),
         Adam(CosineCycles(0.04 if has_labels else 0.1, ceil_div(steps, 15)), (0.9, 0.95)),
         epochs=epochs,
         batch_size=batch_size,

@@ -1,12 +1,12 @@
 """A model's scores, their standard errors and their baseline, and a check for target leakage."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from minidx import metrics
 from minidx.shapes import Array, FloatArray
 
 _LEAST_PROBABILITY = 1e-15
@@ -18,32 +18,48 @@ def probabilities(logits: FloatArray) -> FloatArray:
     return np.asarray(odds / odds.sum(1, keepdims=True))
 
 
-def log_loss(probs: FloatArray, y: Array) -> float:
-    return float(-np.log(np.maximum(probs[np.arange(len(y)), y], _LEAST_PROBABILITY)).mean())
+def log_loss(probs: FloatArray, y: Array, weights: Array | None = None) -> float:
+    losses = -np.log(np.maximum(probs[np.arange(len(y)), y], _LEAST_PROBABILITY))
+    return float(np.average(losses, weights=weights))
 
 
-def _auc(scores: FloatArray, is_positive: Array) -> float:
-    """The chance that a positive row scores above a negative one. A tie counts half."""
-    negatives = np.sort(scores[~is_positive])
-    below = sum(np.searchsorted(negatives, scores[is_positive], side) for side in ("left", "right"))
-    return (
-        float(np.mean(below) / 2 / len(negatives)) if 0 < len(negatives) < len(scores) else math.nan
-    )
+def _of_one_label(probs: FloatArray, is_it: Array, weights: Array) -> dict[str, float]:
+    """Rows of equal probability count together."""
+    _, ranks = np.unique(-probs, return_inverse=True)
+    hits, misses = np.bincount(ranks, weights * is_it), np.bincount(ranks, weights * ~is_it)
+    found, is_chosen = hits.cumsum(), probs > 0.5
+    right, total = (weights * is_it)[is_chosen].sum(), found[-1]
+    with np.errstate(invalid="ignore"):
+        return {
+            "AUC": float((misses * (found - hits / 2)).sum() / (total * misses.sum())),
+            "precision": float(right / (weights[is_chosen].sum() or 1)),
+            "recall": float(right / total),
+            "PR-AUC": float((hits * found / (hits + misses).cumsum()).sum() / total),
+        }
 
 
-def scores_of(predictions: FloatArray, y: Array) -> dict[str, float]:
+def scores_of(predictions: FloatArray, y: Array, weights: Array, positive: int) -> dict[str, float]:
     """`predictions` are probabilities if `y` is a vector of labels, or numbers if it is 2-D."""
+    mean = functools.partial(np.average, weights=weights)
     if y.ndim > 1:
-        errors = predictions - y
-        rmse, mae = float(np.sqrt(np.mean(errors**2))), float(np.mean(np.abs(errors)))
-        return {"R2": metrics.r2(predictions, y), "RMSE": rmse, "MAE": mae}
+        errors, spread = (predictions - y)[:, 0], mean((y[:, 0] - mean(y[:, 0])) ** 2)
+        r2 = 1 - mean(errors**2) / spread if np.ptp(y) else not errors.any()
+        return {
+            "R2": float(r2),
+            "RMSE": float(mean(errors**2) ** 0.5),
+            "MAE": float(mean(abs(errors))),
+        }
     is_right = predictions.argmax(1) == y
-    rows, right = np.bincount(y), np.bincount(y, is_right)
+    rows, right = np.bincount(y, weights), np.bincount(y, weights * is_right)
     return {
-        "accuracy": float(is_right.mean()),
+        "accuracy": float(mean(is_right)),
         "balanced accuracy": float((right[rows > 0] / rows[rows > 0]).mean()),
-        "log loss": log_loss(predictions, y),
-    } | ({"AUC": _auc(predictions[:, 1], y == 1)} if predictions.shape[1] == 2 else {})
+        "log loss": log_loss(predictions, y, weights),
+    } | (
+        _of_one_label(predictions[:, positive], y == positive, weights)
+        if predictions.shape[1] == 2
+        else {}
+    )
 
 
 class Scored(NamedTuple):
@@ -54,19 +70,23 @@ class Scored(NamedTuple):
     standard_errors: Mapping[str, float]
 
 
-def scored(predictions: FloatArray, y: Array) -> Scored:
-    predictions, rng, size = (
+def scored(predictions: FloatArray, y: Array, weights: Array | None, positive: int) -> Scored:
+    rng, size = np.random.default_rng(0), min(len(y), _MOST_ROWS)
+    predictions, weights = (
         predictions.astype(float),
-        np.random.default_rng(0),
-        min(len(y), _MOST_ROWS),
+        np.ones(len(y)) if weights is None else weights,
     )
-    guess = y.mean(0) if y.ndim > 1 else np.bincount(y, minlength=predictions.shape[1]) / len(y)
+    guess = (
+        np.average(y, 0, weights)
+        if y.ndim > 1
+        else np.bincount(y, weights, predictions.shape[1]) / weights.sum()
+    )
     draws = (rng.integers(len(y), size=size) for _ in range(_RESAMPLES))
-    again = [scores_of(predictions[rows], y[rows]) for rows in draws]
+    again = [scores_of(predictions[rows], y[rows], weights[rows], positive) for rows in draws]
     deviations = {name: np.ma.masked_invalid([s[name] for s in again]).std() for name in again[0]}
     return Scored(
-        scores_of(predictions, y),
-        scores_of(np.broadcast_to(guess, predictions.shape), y),
+        scores_of(predictions, y, weights, positive),
+        scores_of(np.broadcast_to(guess, predictions.shape), y, weights, positive),
         {
             name: float(np.ma.filled(s, math.nan)) * math.sqrt(size / len(y))
             for name, s in deviations.items()

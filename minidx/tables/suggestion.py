@@ -1,9 +1,10 @@
 """A first run config for a table."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
-from minidx.config.rules import instance_of
+from minidx.config.rules import FLAG, instance_of
 from minidx.errors import ConfigError, DataError
 from minidx.tables.column_kinds import Decision, Profile
 from minidx.tables.config import Column, RunConfig
@@ -22,6 +23,10 @@ def suggest(
     format: TableFormat = DEFAULT_FORMAT,
     report: Report = to_stderr,
     small: bool = False,
+    group: str | None = None,
+    time: str | None = None,
+    random_split: bool = False,
+    weight: str | None = None,
 ) -> RunConfig:
     """Inspect a table, and propose a run config that predicts `target` from the other columns.
 
@@ -29,8 +34,8 @@ def suggest(
     left out. Every decision is reported with its reason.
 
     Args:
-        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, a
-            dict of columns, or a list of dicts with one for each row.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a data frame that narwhals
+            reads, a dict of columns, or a list of dicts with one for each row.
         target: The name of the column to predict.
         numbers: Names of columns to read as numbers, whatever they look like. List the target here
             to force regression.
@@ -42,6 +47,12 @@ def suggest(
             standard error.
         small: Whether to propose one small net, for an embedded device, instead of an ensemble of
             five larger ones.
+        group: A column that names each row's patient, customer or the like. The scores are then of
+            new groups, and the column is not an input.
+        time: A column of dates or numbers that orders the rows. The scores are then of the future.
+        random_split: Whether to split the rows at random, even if they have copies, groups or an
+            order in time. Without one of these three arguments, the split is chosen from the table.
+        weight: A column of sample weights. It is not an input.
 
     Raises:
         DataError: If the table can't be read, a column mixes numbers with text, or no usable target
@@ -51,9 +62,26 @@ def suggest(
     instance_of(str).check("target", target)
     source = Table(table, [target], format, report)
     target = source.header[source.indices[target]]
+    FLAG.check("random_split", random_split)
+    if (group is not None) + (time is not None) + random_split > 1:
+        raise ConfigError("the split is by group, by time or at random; give only one of these")
+    group, time, weight = (
+        None if name is None else _named(source, name) for name in (group, time, weight)
+    )
+    if target in (group, time, weight):
+        raise ConfigError(f"{target!r} is the target, so it can't be a group, a time or a weight")
     chosen = _chosen_kinds(source, target, number=numbers, category=categories, ignore=ignore)
-    used = [name for name in source.header if name and chosen.get(name) != "ignore"]
-    profiles, rows = {name: Profile(name) for name in used}, 0
+    roles = {group: "it names the groups", weight: "it holds the sample weights"}
+    chosen |= {name: "ignore" for name in roles if name}
+    # A column that is left out may still show groups, or an order in time.
+    is_open = not (group or time or random_split)
+    used = [
+        n
+        for n in source.header
+        if n and (chosen.get(n) != "ignore" or (is_open and source.header.count(n) == 1))
+    ]
+    profiles, rows = {n: Profile(n, n == target or chosen.get(n) == "category") for n in used}, 0
+    source.optional = {name for name in used if chosen.get(name) == "ignore"}
     for piece in source.pieces(source.find(used)):
         rows += len(piece)
         for profile in profiles.values():
@@ -67,7 +95,7 @@ def suggest(
         if not name:
             decisions.append((f"column {index + 1}", Decision(None, "it has no name")))
         elif kind == "ignore":
-            decisions.append((repr(name), Decision(None, "you asked for that")))
+            decisions.append((repr(name), Decision(None, roles.get(name, "you asked for that"))))
         elif name == target:
             goal = profiles[name].decide(kind, is_target=True)
         else:
@@ -81,11 +109,49 @@ def suggest(
         reasons = "".join(f"; {name}: {d.reason}" for name, d in decisions[:3])
         raise DataError(f"{source.path} has no column to learn {target!r} from{reasons}")
 
+    if not (group or time or random_split):
+        others = {
+            name: profile for name, profile in profiles.items() if name not in (target, weight)
+        }
+        group, time = _inferred_split(others, {column.name for column in columns})
     report(f"{counted(rows, 'row')}; {_task(goal.column, profiles[target])}: {goal.reason}")
     for name, decision in decisions:
         line = f"  {name}: {'' if decision.column else 'left out: '}{decision.reason}"
-        report(Alert(line) if decision.loses_data else line)
-    return recipe(columns, goal.column, rows, format, small=small)
+        report(
+            Alert(line)
+            if decision.loses_data and name != repr(weight) and (is_open or name != repr(group))
+            else line
+        )
+    if is_open and (group or time):
+        how = f"each {group!r} has several rows, so the scores will be of new groups"
+        how = (
+            how
+            if group
+            else f"the rows are in the order of {time!r}, so the scores will be of the future"
+        )
+        report(f"{how} (use {option('random_split')} for those of rows like these)")
+    counts = profiles[target].counts.values()
+    config = recipe(
+        columns, goal.column, rows, format, small=small, rarest=min(counts) / sum(counts)
+    )
+    split: Any = "group" if group else "time" if time else "random" if random_split else "rows"
+    return replace(config, split=split, split_by=group or time, weight=weight)
+
+
+def _inferred_split(
+    profiles: Mapping[str, Profile], inputs: set[str]
+) -> tuple[str | None, str | None]:
+    """The column of groups, or else that of times."""
+    groups = [p for name, p in profiles.items() if name not in inputs and p.names_individuals]
+    if groups:
+        return min(groups, key=lambda profile: len(profile.counts)).name, None
+    return None, next((name for name, p in profiles.items() if p.is_in_time_order), None)
+
+
+def _named(source: Table, given: str) -> str:
+    instance_of(str).check("a column's name", given)
+    # `find` raises on a duplicated name, but such columns can still be ignored.
+    return given if given in source.header else source.header[source.find([given])[given]]
 
 
 _Kind = Literal["number", "category", "ignore"]
@@ -105,9 +171,7 @@ def _chosen_kinds(
     for kind, names in groups.items():
         WORDS.check(f"the columns for {kind!r}", names)
         for given in names:
-            # `find` raises on a duplicated name, but such columns can still be ignored.
-            name = given if given in source.header else source.header[source.find([given])[given]]
-            if chosen.setdefault(name, kind) != kind:
+            if chosen.setdefault(name := _named(source, given), kind) != kind:
                 raise ConfigError(f"{given!r} is named for {chosen[name]} and for {kind}")
     if chosen.get(target) == "ignore":
         raise ConfigError(f"{target!r} is the target, so it can't be ignored")

@@ -9,22 +9,26 @@ import numpy as np
 
 from minidx.config.rules import instance_of
 from minidx.errors import ConfigError
-from minidx.files import PathLike, failing_to
+from minidx.files import PathLike
 from minidx.models.aliases import AnyModel
 from minidx.models.model import Model
-from minidx.tables.checkpoints import Stamp, checkpoint_files, save_during_fit
+from minidx.shapes import Array
+from minidx.shapes.strides import ceil_div
+from minidx.tables.checkpoints import Stamp, checkpoint_files, save_during_fit, set_aside
 from minidx.tables.config import RunConfig
-from minidx.tables.ensemble import averaged, calibrating_gain, out_of_fold
+from minidx.tables.contributions import Background
+from minidx.tables.ensemble import Head
 from minidx.tables.intervals import Intervals
-from minidx.tables.members import fit_all, nested_model, resumed, started
+from minidx.tables.members import fit_all, resumed, scorers, started
 from minidx.tables.reader import Source
-from minidx.tables.scores import probabilities, scored
+from minidx.tables.scores import scored
 from minidx.tables.training_data import Examples, read_examples
 from minidx.tables.wording import Alert, Report, counted, to_stderr
 from minidx.training.history import History
 
 # With fewer validation rows per member, early stopping overfits them and inflates their scores.
 _ENOUGH_TO_CHOOSE = 50
+_ROWS_OF_THE_AVERAGE = 20_000
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,14 @@ class Result:
         history: The training history of the first ensemble member.
         scores: The scores by name. Each held-out row is scored by a net that didn't train on it.
             Classification has "accuracy", "balanced accuracy", "log loss" and, for two labels,
-            "AUC". Regression has "R2", and "RMSE" and "MAE" in the target's units.
+            "AUC", "precision", "recall" and "PR-AUC". Regression has "R2", and "RMSE" and "MAE" in
+            the target's units.
         rows: The number of rows that were scored.
         held_out: Whether those rows were held out. If false, the scores are on the training rows.
         baseline: The same scores for a constant prediction: the target's mean, or the labels'
             frequencies.
         standard_errors: The bootstrap standard error of each score.
+        scores_of: In words, what the scores hold for: new rows, new groups or the future.
     """
 
     model: Model[Any, Any, Any]
@@ -52,6 +58,7 @@ class Result:
     held_out: bool
     baseline: Mapping[str, float] = field(default_factory=dict)
     standard_errors: Mapping[str, float] = field(default_factory=dict)
+    scores_of: str = "new rows"
 
 
 def train(
@@ -72,11 +79,11 @@ def train(
 
     Args:
         config: The run config, from `suggest` or `RunConfig.load`.
-        table: The path of a CSV, TSV, Parquet or spreadsheet file, a pandas or Polars DataFrame, a
-            dict of columns, or a list of dicts with one for each row.
+        table: The path of a CSV, TSV, Parquet or spreadsheet file, a data frame that narwhals
+            reads, a dict of columns, or a list of dicts with one for each row.
         checkpoint: The path of a checkpoint file. It is written after an epoch once a minute, on
             Ctrl-C and after the last epoch. The files of further ensemble members end in `.2`, `.3`
-            and so on.
+            and so on. Without `resume`, existing ones are kept with the suffix `.old`.
         resume: Whether to continue from `checkpoint`. The rows and the config must be the same as
             before, except for `epochs`.
         record: The path of a JSON Lines file to which the first member's run is appended.
@@ -114,10 +121,8 @@ def train(
         report(f"resuming after {counted(trainers[0].epochs, 'epoch')}")
     for trainer, path in zip(trainers, files, strict=False):
         save_during_fit(trainer, path)
-    if not (resume):
-        for stale in files[1:]:
-            with failing_to(f"remove {stale}"):
-                stale.unlink(missing_ok=True)
+    if not resume:
+        set_aside(files, report)
     try:
         history = fit_all(config, examples, trainers, record, progress)
     except KeyboardInterrupt as interrupt:
@@ -127,38 +132,54 @@ def train(
     if config.members == 1 and config.early_stopping and history.best_epoch is not None:
         best = trainers[0].epochs - len(history.loss) + history.best_epoch + 1
         measure = config.monitor if history.metric else "loss"
-        rows = "held-out" if examples.held[0].any() else "training"
-        report(f"kept epoch {best} of {trainers[0].epochs}, whose {rows} {measure} was best")
+        part = "held-out" if examples.held[0].any() else "training"
+        report(f"kept epoch {best} of {trainers[0].epochs}, whose {part} {measure} was best")
     for trainer in trainers:
         stamp.take_off(trainer.model)
-    models = scorers = [trainer.model for trainer in trainers]
-    if config.early_stopping and 0 < examples.held[0].sum() < _ENOUGH_TO_CHOOSE:
-        if config.members > 1:
-            scorers = [
-                nested_model(config, examples, k, stamp, backend) for k in range(config.members)
-            ]
-        else:
-            report("the few held-out rows also chose the best epoch, so the scores are optimistic")
-    return _result(models, scorers, examples, history, backend)
+    models = judges = [trainer.model for trainer in trainers]
+    splits = examples.folds.forecasts or [(~held, held) for held in examples.held]
+    is_few = config.early_stopping and 0 < examples.held[0].sum() < _ENOUGH_TO_CHOOSE
+    if examples.folds.forecasts or (is_few and config.members > 1):
+        judges = scorers(config, examples, splits, stamp, backend)
+    elif is_few:
+        report("the few held-out rows also chose the best epoch, so the scores are optimistic")
+    outputs = [judge(examples.x[held]) for judge, (_, held) in zip(judges, splits, strict=True)]
+    rows = np.concatenate([np.flatnonzero(held) for _, held in splits])
+    if not examples.folds.forecasts:  # the last net that held a row out scores it
+        rows, places = np.unique(rows[::-1], return_index=True)
+        outputs = [np.concatenate(outputs)[::-1][places]]
+    return _result(config, models, examples, rows, np.concatenate(outputs), history, backend)
 
 
 def _result(
+    config: RunConfig,
     models: list[AnyModel],
-    scorers: list[AnyModel],
     examples: Examples,
+    rows: Array,
+    outputs: Array,
     history: History,
     backend: str,
 ) -> Result:
-    labels, is_held = examples.encoding.labels, np.any(examples.held, 0)
-    outputs, y, gain = out_of_fold(scorers, examples)[is_held], examples.y[is_held], 1.0
-    if labels and len(models) > 1 and is_held.any():
-        gain = calibrating_gain(outputs[:, : len(labels)], y)
-    model = models[0] if len(models) == 1 else averaged(models, bool(labels), gain, backend)
-    examples.encoding.attach_to(model)
-    if not is_held.any():
-        outputs, y = model(examples.x), examples.y
-    elif not labels:
-        Intervals.of(outputs[:, 0], y[:, 0]).attach_to(model)
-    predictions = probabilities(gain * outputs[:, : len(labels)]) if labels else outputs
-    scores, baseline, standard_errors = scored(predictions, y)
-    return Result(model, history, scores, len(y), bool(is_held.any()), baseline, standard_errors)
+    """`outputs` are those for the held-out `rows`."""
+    encoding, is_held = examples.encoding, bool(len(rows))
+    known, offset = len(encoding.labels or "1"), getattr(encoding.target, "offset", 0.0)
+    weights = (
+        examples.weights if examples.weights is None or not is_held else examples.weights[rows]
+    )
+    head = Head.fitted(
+        config, outputs[:, :known], examples.y[rows], weights if is_held else None, offset
+    )
+    encoding.attach_to(model := head.on(models, backend))
+    sample = examples.x[:: ceil_div(len(examples.x), _ROWS_OF_THE_AVERAGE)]
+    Background.of(encoding, sample, encoding.decoded(model(sample))).attach_to(model)
+    predictions = encoding.decoded(head(outputs) if is_held else model(examples.x))
+    truth = examples.truth[rows] if is_held else examples.truth
+    if is_held and not encoding.labels:
+        # Which way the last forecasts were off says little of the next.
+        leans = not examples.folds.forecasts
+        Intervals.of(predictions[:, 0], truth[:, 0], config.target, leans=leans).attach_to(model)
+    scores, baseline, errors = scored(predictions, truth, weights, encoding.positive)
+    count = len(np.unique(rows)) or len(truth)
+    return Result(
+        model, history, scores, count, is_held, baseline, errors, examples.folds.scores_of
+    )

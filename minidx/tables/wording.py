@@ -38,6 +38,8 @@ _OPTIONS = {
     "ignore": ("--ignore", "ignore=", "DataFrame.drop"),
     "classification": ("--category", "categories=", "TableClassifier"),
     "regression": ("--number", "numbers=", "TableRegressor"),
+    "sheet": ("--sheet", "TableFormat(sheet=...)"),
+    "random_split": ("--random-split", "random_split=True", "shuffling the rows"),
     "init": ("init", "suggest"),
     "train": ("`minidx train`", "minidx.tables.train"),
 }

@@ -245,17 +245,17 @@ def test_divergence_leaves_no_model(run):
 
 
 def test_a_missing_extra_is_named(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "duckdb", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     Path("fruit.parquet").touch()
     assert "'tables' extra" in run(PREDICT.replace(".csv", ".parquet")).err
 
 
-def test_help_loads_neither_llvm_nor_duckdb():
+def test_help_loads_neither_llvm_nor_pyarrow():
     command = [sys.executable, "-X", "importtime", "-m", "minidx", "--help"]
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
     assert "predict" in done.stdout
     assert "typer" in done.stderr
-    assert not any(name in done.stderr for name in ("llvmlite", "duckdb", "matplotlib"))
+    assert not any(name in done.stderr for name in ("llvmlite", "pyarrow", "matplotlib"))
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows can't send Ctrl-C to just one process")

@@ -36,6 +36,8 @@ FORMULAS = {
     mx.Softplus(): (lambda x: np.logaddexp(x, 0), ""),
     mx.Sine(): (np.sin, ""),
     mx.Cosine(): (np.cos, ""),
+    mx.Exp(): (np.exp, ""),
+    mx.Clamp(-0.5): (lambda x: x.clip(-0.5), ""),
     mx.CReLU(): (lambda x: x.clip(0, 1), ""),
     mx.SCReLU(): (lambda x: x.clip(0, 1) ** 2, ""),
     mx.Softmax(2.0): (lambda x: np.exp(x / 2) / np.exp(x / 2).sum(-1, keepdims=True), ""),

@@ -6,7 +6,8 @@ import re
 
 import minidx as mx
 
-SAME = "ReLU Sigmoid Tanh SiLU GELU ELU Softplus Sine Cosine CReLU SCReLU Softmax ScalarScale"
+SAME = "ReLU Sigmoid Tanh SiLU GELU ELU Softplus Sine Exp Clamp CReLU SCReLU Softmax ScalarScale"
+SAME += " Cosine"
 SAME += " Identity SELU Mish SoftClip ReLU6"
 SIZED = "Bias Diag Swish RMSNorm DyT LayerNorm Standardize Unstandardize"
 SIZE = re.compile(r"(?<![\w.])\d+(?![\w.])")

@@ -50,5 +50,6 @@ def config_for(path, target, **changes):
         "plateau": 40,
         "monitor": "loss" if is_number else "accuracy",
         "members": 1,
+        "split": "random",
     }
     return dataclasses.replace(config, **plain | changes)

@@ -45,11 +45,16 @@ def grades():
 
 def test_each_row_is_scored_by_the_member_that_did_not_see_it(grades):
     config, columns, result = grades
-    examples, gain = read_examples(config, columns, print), result.model.state_dict()["1.weight"]
+    examples, state = read_examples(config, columns, print), result.model.state_dict()
     assert (np.sum(examples.held, 0) == 1).all() and result.rows == 300
-    each = softmax(gain * result.model.part(0)(examples.x), -1)
+    each = softmax(state["1.weight"] * result.model.part(0)(examples.x) + state["2.bias"], -1)
     shares = each[np.arange(300), np.argmax(examples.held, 0)]
+    rarer = int(np.bincount(examples.y).argmin())
+    is_rarer, is_chosen = examples.y == rarer, shares.argmax(1) == rarer
     expected = {
+        "precision": metrics.precision_score(is_rarer, is_chosen),
+        "recall": metrics.recall_score(is_rarer, is_chosen),
+        "PR-AUC": metrics.average_precision_score(is_rarer, shares[:, rarer]),
         "accuracy": metrics.accuracy_score(examples.y, shares.argmax(1)),
         "balanced accuracy": metrics.balanced_accuracy_score(examples.y, shares.argmax(1)),
         "log loss": metrics.log_loss(examples.y, shares),

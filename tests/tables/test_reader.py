@@ -2,7 +2,6 @@ import datetime
 import gzip
 import os
 
-import duckdb
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -54,6 +53,9 @@ SAME = {
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", "|"),
     "byte-order mark": "\ufeff" + CLEAN,
+    "cp1252": CLEAN.replace("3.5", "€3.5").encode("cp1252"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "CRCRLF": CLEAN.replace("\n", "\r\r\n"),
@@ -110,17 +112,13 @@ def test_gzip(name, save):
 
 
 def test_parquet(save, tmp_path):
-    query = "COPY (FROM read_csv($source, types = {'mass': 'FLOAT'})) TO $to (FORMAT parquet)"
-    duckdb.execute(query, {"source": str(save(CLEAN)), "to": str(tmp_path / "t.parquet")})
+    pd.read_csv(save(CLEAN), dtype={"mass": "float32"}).to_parquet(tmp_path / "t.parquet")
     assert read(tmp_path / "t.parquet", decimal=",") == VALUES
 
 
 MENDED = {
-    "latin-1": (CLEAN.encode("latin-1"), 'encoding="latin-1"', {"encoding": "latin-1"}),
-    "utf-16": (CLEAN.encode("utf-16"), 'encoding="utf-16"', {"encoding": "utf-16"}),
+    "utf-16 without a mark": (CLEAN.encode("utf-16-le"), "utf-16", {"encoding": "utf-16-le"}),
     "colons": (CLEAN.replace(",", ":"), "separator=", {"separator": ":"}),
-    "cp1252": (CLEAN.replace("3.5", "€3.5").encode("cp1252"), "cp1252", {"encoding": "cp1252"}),
-    "big-endian": (("\ufeff" + CLEAN).encode("utf-16-be"), "utf-16", {"encoding": "utf-16"}),
     "a word": (CLEAN.replace("\n,", "\nlost,"), "row 3.*'mass'.*missing=", {"missing": ["LOST"]}),
 }
 
@@ -351,7 +349,10 @@ def test_dates_as_people_write_them(form, moments):
 
 
 def test_other_dates_and_times():
-    assert dates(["25570.5", "1970-01-01 07:00+01:00", "6:00 PM"]).tolist() == [1.5, 0.25, 0.75]
+    assert dates(["25570.5", "1970-01-01 06:00", "6:00 PM"]).tolist() == [1.5, 0.25, 0.75]
+    assert dates(["1970-01-01 07:00+01:00", "1970-01-01T12:00Z"]).tolist() == [0.25, 0.5]
+    with pytest.raises(mx.DataError, match="partly with a time zone and partly without"):
+        dates(["1970-01-01 07:00+01:00", "1970-01-01 12:00"])
     with pytest.raises(mx.DataError, match=r'date_order="dmy"\) or TableFormat\(date_order="mdy"'):
         dates(["01/02/1970"])
     assert [dates(["01/02/1970"], date_order=order)[0] for order in ("dmy", "mdy")] == [31, 1]

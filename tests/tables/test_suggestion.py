@@ -153,7 +153,7 @@ def test_the_effort_adapts_to_the_rows():
 def test_the_users_choice_overrides(suggest):
     columns = {"y": cycle(3, 4, 5), "id": range(ROWS), "c": cycle(1, 2, "3+"), "d": MEASURED}
     config, _ = suggest(columns, numbers=["Y", "id"], categories=["c"], ignore=["x", "d"])
-    assert config.target == Column("y", "number")
+    assert config.target == Column("y", "number", low=0)
     assert config.columns == (Column("id", "number"), Column("c", "category", 3))
 
 

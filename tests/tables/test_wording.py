@@ -61,7 +61,6 @@ def test_advice_suits_the_caller(cells, flag, argument, change, tmp_path, capsys
 @pytest.mark.parametrize(
     ("content", "flag"),
     [
-        ("x,y\né,1\n".encode("latin-1"), "--encoding latin-1"),
         ("x,y\n1,1\n".encode("utf-16-be"), "--encoding utf-16"),
         (b"x:y\n1:1\n", "--separator"),
         (
