@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from minidx.errors import CheckpointError, ConfigError
 from minidx.models.model import Model, engine_of
 from minidx.models.traced import Signature

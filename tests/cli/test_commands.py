@@ -259,7 +259,8 @@ def test_help_loads_neither_llvm_nor_pyarrow():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows can't send Ctrl-C to just one process")
-def test_ctrl_c_leaves_a_checkpoint(run):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_run_leaves_a_checkpoint(run, stop):
     config_for("fruit.csv", "grade", epochs=10**6, early_stopping=None).save("run.json")
     command = [sys.executable, "-m", "minidx", *TRAIN.split(), "--record", "log"]
     with subprocess.Popen(
@@ -274,11 +275,11 @@ def test_ctrl_c_leaves_a_checkpoint(run):
             log = Path("log")
             while process.poll() is None and not (log.exists() and log.stat().st_size > 1000):
                 time.sleep(0.05)
-            process.send_signal(signal.SIGINT)
+            process.send_signal(stop)
             err = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert (process.returncode, len(err.splitlines())) == (130, 1)
+    assert (process.returncode, len(err.splitlines())) == (128 + stop, 1)
     assert "--resume" in err and not Path("new").exists()
 
     epochs = mx.Trainer.load("new.checkpoint", backend="numpy").epochs + 2
@@ -287,6 +288,37 @@ def test_ctrl_c_leaves_a_checkpoint(run):
     assert not Path("new.checkpoint").exists()
     run(TRAIN.replace("new", "whole"))
     assert mx.load("new", backend="numpy").params == mx.load("whole", backend="numpy").params
+
+
+def test_a_new_run_keeps_the_checkpoint_of_another(run):
+    Path("new.checkpoint").write_text("hours of work")
+    assert "new.checkpoint.old" in run(TRAIN).err
+    assert Path("new.checkpoint.old").read_text() == "hours of work"
+
+
+def test_a_failed_init_keeps_the_config(run):
+    before = Path("run.json").read_text()
+    assert run("init fruit.csv --target none -o run.json").status == 1
+    assert run("init fruit.csv --target grade --target price -o run.json").status == 2
+    assert Path("run.json").read_text() == before
+
+
+@pytest.mark.parametrize("cell", ["a\rb", "a\n\nb", "-5%", "x;=1+1", "+1 (555) 010"])
+def test_a_kept_cell_stays_one_cell_and_no_formula(run, cell):
+    write("new.csv", {"mass": [1500], "farm": ["east"], "note": [cell]})
+    _, (*_, found) = run("predict model new.csv --keep note --backend numpy").rows
+    assert found == {"x;=1+1": "x;'=1+1", "+1 (555) 010": "'+1 (555) 010"}.get(cell, cell)
+
+
+def test_groups_weights_coverage_and_explanations(run):
+    write("fruit.csv", fruit() | {"crate": [*"abcdefgh"] * 15, "w": [1, 2] * 60})
+    run("init fruit.csv --target price --ignore grade --group crate --weight w --small -o run.json")
+    assert "new groups of 'crate'" in run(TRAIN).out
+    assert "90%" in run("evaluate new fruit.csv --interval 0.9").out
+    header, *rows = run("predict new fruit.csv --explain").rows
+    assert header == ["price", "contribution(mass)", "contribution(farm)"]
+    assert np.ptp(np.array(rows, float) @ [1, -1, -1]) < 0.01
+    assert {row[0] for row in run(f"{PREDICT} --threshold 1e-9").rows[1:]} in ({"fine"}, {"poor"})
 
 
 def test_version(run):
