@@ -144,7 +144,8 @@ class Notation:
         if self.decimal == "." and _PLAIN.fullmatch("".join(cells)):
             try:
                 if not any(_PLAIN.fullmatch(word) for word in empty if word):
-                    return np.array([float(cell or "nan") for cell in cells]), []
+                    filled = cells if all(cells) else [cell or "nan" for cell in cells]
+                    return np.fromiter(map(float, filled), float, len(cells)), []
             except ValueError:
                 pass
         pattern, numbers, words, units = self._pattern(), {}, set(), {}

@@ -17,8 +17,8 @@ from minidx.tables.scores import log_loss, scored
 from minidx.tables.training_data import WEIGHT, read_columns, usable_rows
 from minidx.tables.wording import Report, listed, to_stderr
 
-# Importance runs the model on about this many rows for each column.
-_SHUFFLED_ROWS, _MOST_SHUFFLES = 20_000, 10
+# Importance shuffles a small table several times, until it has about this many rows or cells.
+_SHUFFLED_ROWS, _SHUFFLED_CELLS, _MOST_SHUFFLES = 20_000, 200_000, 10
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,8 @@ def _importance(
 ) -> Iterator[tuple[str, float]]:
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(y))[:_SHUFFLED_ROWS]
-    rows = np.tile(rows, min(_MOST_SHUFFLES, _SHUFFLED_ROWS // len(rows)))
+    enough = min(_SHUFFLED_ROWS, _SHUFFLED_CELLS // len(encoding.inputs))
+    rows = np.tile(rows, np.clip(enough // len(rows), 1, _MOST_SHUFFLES))
     x, y = x[rows], y[rows]
 
     def error() -> float:

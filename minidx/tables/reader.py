@@ -5,6 +5,7 @@ import itertools
 import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
@@ -279,7 +280,7 @@ class Table:
         for columns in self._frames:
             yield from frames.parts(columns, indices, size)
         while rows := list(itertools.islice(self._rows, size)):
-            yield {name: [row[index] for row in rows] for name, index in indices.items()}
+            yield {name: [*map(itemgetter(index), rows)] for name, index in indices.items()}
 
     def _later(self, name: str) -> Iterator[Sequence[str]]:
         yield from (columns[name] for columns in [*self._ahead])

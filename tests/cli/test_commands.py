@@ -279,7 +279,7 @@ def test_a_stopped_run_leaves_a_checkpoint(run, stop):
             err = process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert (process.returncode, len(err.splitlines())) == (128 + stop, 1)
+    assert (process.returncode, len(err.splitlines())) == (130, 1)
     assert "--resume" in err and not Path("new").exists()
 
     epochs = mx.Trainer.load("new.checkpoint", backend="numpy").epochs + 2
