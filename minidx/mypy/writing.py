@@ -126,9 +126,16 @@ def _leaves_grads_open(info: nodes.TypeInfo) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _structure(leaf: Sketch) -> Structure | None:
-    shape = with_symbols(leaf.layer.input_shape() or ())
-    with only_sizes(), suppress(Undecided, ShapeError):
+    shape = leaf.layer.input_shape() or ()
+
+    def traced(shape: NestedShape) -> Structure:
         return explore(lambda: leaf.layer._trace(feeds("x", shape), Scope(training=False)))[0][1]
+
+    with only_sizes(), suppress(Undecided, ShapeError):
+        return traced(with_symbols(shape))
+    # A layer that loops over a sequence has the same parameters for one step.
+    with suppress(Undecided, ShapeError):
+        return traced(tuple(size or 1 for size in shape))
     return None
 
 

@@ -68,8 +68,17 @@ def scan(
 ) -> tuple[State, Outputs]: ...
 @overload
 def scan(
+    step: Callable[[Tensor, Any], tuple[Tensor, Outputs]],
+    state: Array | float,
+    xs: Inputs | Array | None = ...,
+    *,
+    length: int | None = ...,
+    reverse: bool = ...,
+) -> tuple[Tensor, Outputs]: ...
+@overload
+def scan(
     step: Callable[[State, Any], tuple[State, Outputs]],
-    state: State | Array | float,
+    state: State,
     xs: Inputs | Array | None = ...,
     *,
     length: int | None = ...,

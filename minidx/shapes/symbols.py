@@ -18,7 +18,8 @@ _FRESH = itertools.count()
 
 class Symbol(Unknown):
     """A polynomial in three kinds of variable. A type variable, `N`, is at least 1. An `int`
-    parameter, `n@12` with its line, may be 0. An `opaque` size, `?@7!`, is at least 1.
+    parameter, `n@12` with its line, or a quotient may be 0. An `opaque` size, `?@7!`, is at least
+    1.
 
     In ops, the code must hold for all values of the type variables, so they equal no other size.
     """
@@ -60,7 +61,8 @@ class Symbol(Unknown):
         number = dict(self.polynomial.terms).get((), 0) if isinstance(other, int) else 0
         if (found := (self.polynomial + Polynomial.of(-number)).divided(divisor)) is None:
             a, b = (f"({n})" if " " in str(n) else n for n in (self, other))
-            return opaque(f"({a} // {b})".replace("`", ""), hash((self, other)))
+            name = f"({a} // {b})@{hash((self, other))}".replace("`", "")
+            return Symbol(Polynomial.of(name))
         return symbolic(found) + (number and number // other)
 
     def __mod__(self, other: Any = None) -> Any:
@@ -131,9 +133,9 @@ def _is_size(name: str) -> bool:
     return name.endswith("!") or "@" not in name
 
 
-def opaque(text: str = "?", key: int | None = None) -> Any:
-    """A size that may equal any other. Without a `key`, it is a new one."""
-    return Symbol(Polynomial.of(f"{text}@{next(_FRESH) if key is None else key}!"))
+def opaque() -> Any:
+    """A new size, which may equal any other."""
+    return Symbol(Polynomial.of(f"?@{next(_FRESH)}!"))
 
 
 def with_symbols(shape: NestedShape) -> NestedShape:
