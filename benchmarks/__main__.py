@@ -22,6 +22,7 @@ PARTS = (
     "evaluators",
     "sweep",
     "infer",
+    "tiny",
     "onnx",
     "devices",
     "start",
@@ -111,6 +112,8 @@ def main():
         sweep.main(arguments.only)
     if "infer" in parts:
         inference.against_onnxruntime()
+    if "tiny" in parts:
+        inference.on_tiny_nets(arguments.only)
     if "onnx" in parts:
         onnx_files.exports(arguments.only)
     if "onnx" in parts and arguments.models:

@@ -10,6 +10,7 @@ from torch import nn
 
 import minidx as mx
 from benchmarks.timing import micros, print_table, race, repeated
+from benchmarks.twins import twin
 from benchmarks.workloads import dense
 
 COUNT = 60
@@ -64,23 +65,6 @@ def drawn(seed):
             return f"{name}, batch {batch_size}", (net, batch_size)
 
 
-def _in_torch(layer):
-    match layer:
-        case mx.Linear(inputs, outputs):
-            return nn.Linear(inputs, outputs)
-        case mx.Conv1d(inputs, outputs) | mx.Conv2d(inputs, outputs):
-            return getattr(nn, type(layer).__name__)(inputs, outputs, 3, padding=1)
-        case mx.GRU(inputs, hidden) | mx.LSTM(inputs, hidden):
-            module = getattr(nn, type(layer).__name__)(inputs, hidden, batch_first=True)
-            module.register_forward_hook(lambda _, x, y: y[0])
-        case mx.GlobalAvgPool():
-            module = nn.Identity()
-            module.register_forward_hook(lambda _, x, y: y.mean(tuple(range(2, y.ndim))))
-        case _:
-            return getattr(nn, type(layer).__name__)()
-    return module
-
-
 def ratios(net, batch_size):
     """minidx's time for a training step and for inference, and each over PyTorch's."""
     model, rng = net.build(threads=1), np.random.default_rng(0)
@@ -89,8 +73,7 @@ def ratios(net, batch_size):
         rng.random((steps * batch_size, *s), np.float32)
         for s in (model.input_shape, model.output_shape)
     )
-    module = nn.Sequential(*map(_in_torch, net.layers))
-    module.load_state_dict({name: torch.tensor(a) for name, a in model.state_dict().items()})
+    module = twin(model)
     inputs, targets = torch.tensor(batch := x[:batch_size]), torch.tensor(y[:batch_size])
     if x.ndim == 4:
         module, inputs = (value.to(memory_format=torch.channels_last) for value in (module, inputs))
