@@ -15,7 +15,7 @@ from benchmarks.twins import twin
 from benchmarks.workloads import WORKLOADS
 from minidx.compiler.graph.opset import Contract
 from minidx.compiler.graph.program import Program
-from minidx.compiler.graph.tensor import work
+from minidx.compiler.graph.tensor import terms
 from minidx.models.model import engine_of
 
 TINY_NETS = {
@@ -80,7 +80,9 @@ def _tiny_row(name, rows, folder):
         turn=0.05,
     ).values()
     nodes = Program({"y": engine_of(model).traced.inference.output}).nodes()
-    products = rows * sum(work(node) for node in nodes if isinstance(node.op, Contract))
+    products = rows * sum(
+        np.prod(node.shape) * terms(node) for node in nodes if isinstance(node.op, Contract)
+    )
     times, share = map(micros, (ours, *theirs)), 2 * products / ours * spun / operations
     ratios = (f"{min(theirs) / time:.2f}x" for time in (ours, ours_imported))
     return (

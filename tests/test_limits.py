@@ -9,7 +9,6 @@ import pytest
 
 import minidx as mx
 from minidx.compiler.backends.native.batching import Planner
-from minidx.compiler.backends.native.executable import nests_of
 from minidx.compiler.backends.native.target import host
 from minidx.models import file, passes
 from minidx.models.model import engine_of
@@ -151,7 +150,7 @@ def test_long_causal_attention_needs_the_memory_of_a_few_rows(training):
     x, trainer = np.zeros((1, 1500, 8)), mx.Trainer(model, mx.MSE(), mx.Adam())
     trainer.step(x, x) if training else model(x)
     function = step_of(trainer) if training else engine_of(model).function(passes.forward)
-    planner, scores = Planner(nests_of(program_in(function)), host(), 4), 4 * 1500**2 * 4
+    planner, scores = Planner(program_in(function), host(), 4), 4 * 1500**2 * 4
     for rows in (2, 32, 500):
         scratch = planner.plan(planner.choose(rows)).scratch_bytes(rows, 1)
         assert scratch < 8 * scores + 8 * rows * x.nbytes

@@ -41,32 +41,39 @@ class Slot:
 
 
 def lay_out(
-    shapes: Mapping[str, Shape], itemsize: int, tables: Mapping[str, bool]
+    shapes: Mapping[str, Shape], itemsize: int, contiguous: Mapping[str, int]
 ) -> dict[str, Slot]:
     """Give each array a slot that starts on a cache line. Padding is never written.
 
-    `tables` fixes the layout of the matrices that it names: column-major if true, else row-major.
+    `contiguous` fixes the innermost axis of the arrays that it names.
     """
     lanes = LINE // itemsize
     slots: dict[str, Slot] = {}
     offset = 0
     for name, shape in shapes.items():
-        is_matrix = len(shape) == 2
-        strides = _matrix_strides(shape, lanes, tables.get(name)) if is_matrix else None
-        slots[name] = Slot(shape, offset, strides or dense_strides(shape))
+        axis = contiguous.get(name, _fullest_axis(shape, lanes) if len(shape) == 2 else None)
+        strides = (
+            dense_strides(shape)
+            if axis is None
+            else strides_along(axis, shape, padded_pitch(shape[axis], lanes))
+        )
+        slots[name] = Slot(shape, offset, strides)
         offset = round_up(slots[name].end, lanes)
     return slots
 
 
-def _matrix_strides(shape: Shape, lanes: int, by_column: bool | None) -> Shape:
-    """Make the axis that wastes the fewest SIMD lanes contiguous."""
-    rows, columns = shape
+def _fullest_axis(matrix: Shape, lanes: int) -> int:
+    """The axis that wastes the fewest SIMD lanes."""
+    rows, columns = matrix
     # On a tie, avoid an axis of one vector: each broadcast would then be used only once.
     down = columns * ceil_div(rows, lanes), rows <= lanes
-    is_better = down <= (rows * ceil_div(columns, lanes), columns <= lanes)
-    transposed = is_better if by_column is None else by_column
-    pitch = padded_pitch(rows if transposed else columns, lanes)
-    return (1, pitch) if transposed else (pitch, 1)
+    return int(down > (rows * ceil_div(columns, lanes), columns <= lanes))
+
+
+def strides_along(axis: int, shape: Shape, pitch: int) -> Shape:
+    """Row-major strides, but with `axis` innermost, in runs that are `pitch` apart."""
+    outer = [pitch * stride for stride in dense_strides(shape[:axis] + shape[axis + 1 :])]
+    return (*outer[:axis], 1, *outer[axis:])
 
 
 def padded_pitch(run: int, lanes: int) -> int:

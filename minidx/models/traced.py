@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feeds
-from minidx.compiler.graph.tensor import Tensor, Value, as_float, topological, transposition
+from minidx.compiler.graph.tensor import Tensor, Value, as_float, topological
+from minidx.compiler.loops.layouts import contiguous_axes
 from minidx.compiler.precision import Precision, arithmetic
 from minidx.compiler.storage import Slot, lay_out
 from minidx.compiler.tracer import Units
@@ -154,18 +155,12 @@ class TracedNet:
 
     def _lay_out(self, itemsize: int) -> dict[str, Slot]:
         variables = self.inference.trace.variables
-        tables = {
-            place.name: transposition(node.inputs[0]) is None
-            for node in topological(leaves(self.inference.output))
-            if isinstance(node.op, opset.Gather) and not node.inputs[0].batched
-            for source in topological([node.inputs[0]])
-            if isinstance(place := source.op, opset.Stored)
-        }
-        tables |= {name: False for name, variable in variables.items() if variable.is_sparse}
+        contiguous = contiguous_axes(topological(leaves(self.inference.output)))
+        contiguous |= {name: 1 for name, variable in variables.items() if variable.is_sparse}
         slots: dict[str, Slot] = {}
         for arena in (PARAMS, STATISTICS):
             shapes = {n: v.tensor.shape for n, v in variables.items() if v.place.arena == arena}
-            slots |= lay_out(shapes, itemsize, tables)
+            slots |= lay_out(shapes, itemsize, contiguous)
         return slots
 
     def _pass(self, *, training: bool) -> Pass:

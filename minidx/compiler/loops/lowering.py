@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import IndexMap, Stored
@@ -17,9 +16,10 @@ from minidx.compiler.loops.fusion import Job, fuse
 from minidx.compiler.loops.indexing import Counters
 from minidx.compiler.loops.inlining import choose_materialized, regroups, squeezed
 from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Reduction, Store
+from minidx.compiler.loops.layouts import channel_axis
 from minidx.compiler.loops.step_memory import StepMemory
 from minidx.compiler.precision import DType
-from minidx.compiler.storage import Slot
+from minidx.compiler.storage import Slot, strides_along
 from minidx.errors import ConfigError
 from minidx.shapes import Shape
 from minidx.shapes.strides import dense_strides
@@ -27,16 +27,16 @@ from minidx.shapes.strides import dense_strides
 _FILLED_WHOLE = opset.Elementwise | opset.Reduce | opset.Contract | opset.Concat
 
 
-def lower(program: Program, *, has_guards: bool = False) -> list[Nest]:
+def lower(program: Program, *, has_guards: bool = False, channels_last: bool = False) -> list[Nest]:
     """The nests that compute `program`, in the order in which they run. With `has_guards`, padding
-    is tested for where it is read, and takes no memory."""
+    is tested for where it is read, and takes no memory. `channels_last` lays out the images."""
     results = {
         name: Access(
             Buffer("result", math.prod(x.shape), True, x.dtype, name), 0, dense_strides(x.shape)
         )
         for name, x in program.results.items()
     }
-    nests = fuse(_Lowering(program, {}, results, has_guards).jobs)
+    nests = fuse(_Lowering(program, {}, results, has_guards, channels_last).jobs)
     # Puts update tables in place, so they run after every read of the old rows.
     return sorted(nests, key=lambda nest: isinstance(nest, ir.Sparse) and nest.kind == "put")
 
@@ -52,6 +52,23 @@ def _overlaps(mapping: IndexMap, shape: Shape) -> bool:
     return False
 
 
+def _borders(
+    place: Access, shape: Shape, starts: Shape, inside: Shape, fill: float
+) -> list[Kernel]:
+    """Fill the padding alone, if it lies in contiguous runs."""
+    whole, box, borders = ir.fill(place.buffer, fill), [*shape], []
+    for axis, (start, size, stride) in enumerate(zip(starts, inside, place.strides, strict=True)):
+        for at, box[axis] in ((0, start), (start + size, shape[axis] - start - size)):
+            if box[axis] and stride == 1:
+                return [whole]
+            if box[axis]:
+                strides = tuple(s for s, n in zip(place.strides, box, strict=True) if n > 1)
+                store = Store(Access(place.buffer, place.offset + at * stride, strides), 0)
+                borders.append(replace(whole, shape=squeezed(tuple(box)), stores=(store,)))
+        box[axis], place = size, replace(place, offset=place.offset + start * stride)
+    return borders
+
+
 class _Lowering:
     """`_memory` maps each materialized tensor to its location, with strides over its own axes."""
 
@@ -61,8 +78,10 @@ class _Lowering:
         given: Mapping[Tensor, Access],
         results: Mapping[str, Access],
         has_guards: bool = False,
+        channels_last: bool = False,
     ) -> None:
         self.jobs: list[Job] = []
+        self._channels_last = channels_last
         self._memory, self._is_step = dict(given), bool(given)
         # The step of a scan may compute a value directly into its history.
         self._destinations = {
@@ -123,39 +142,33 @@ class _Lowering:
         return Access(Buffer("temporary", size, node.batched, node.dtype), 0, strides)
 
     def _store(
-        self, node: Tensor, target: Access, fill: float | None = None, *, adds: bool = False
+        self, node: Tensor, target: Access, fills: Iterable[Kernel] = (), *, adds: bool = False
     ) -> None:
-        """Store `node` at `target`, after filling the target's buffer if asked to."""
+        """Store `node` at `target`, right after `fills`."""
         loops = Counters(node.shape, self._memory)
         value = loops.value(node, loops.index)
         store = Store(loops.access(target, loops.index), value, adds)
         kernel = Kernel(squeezed(node.shape), node.batched, None, loops.listing.code, (store,))
-        self.jobs.append(Job(kernel, () if fill is None else (ir.fill(target.buffer, fill),)))
+        self.jobs.append(Job(kernel, tuple(fills)))
 
     def _materialize(self, node: Tensor) -> Access:
         if isinstance(node.op, opset.Gather | opset.Scatter):
             return self._sparse(node)
-        strides = dense_strides(node.shape) if regroups(node) else None
+        strides = dense_strides(node.shape) if regroups(node) else self._along_channels(node)
         target = self._destinations.get(node) or self._temporary(node, strides)
         x = node.inputs[0]
         match node.op:
-            case opset.Reduce(kind, axes):
-                order = [a for a in range(len(x.shape)) if a not in axes] + list(axes)
-                shape = tuple(x.shape[axis] for axis in order)
-                self._reduce(node, target, kind, shape, [[*map(order.index, sorted(order))]])
-            case opset.Contract(left, right, result):
-                sizes = dict(zip(left + right, x.shape + node.inputs[1].shape, strict=True))
-                letters = list(dict.fromkeys(result + left + right))
-                terms = [[*map(letters.index, term)] for term in (left, right)]
-                self._reduce(node, target, "sum", tuple(sizes[k] for k in letters), terms)
+            case opset.Reduce() | opset.Contract():
+                self._reduce(node, target)
             case opset.Fold(mapping):
                 adds = _overlaps(mapping, x.shape)
                 has_gaps = adds or math.prod(x.shape) < math.prod(node.shape)
                 through = Access(target.buffer, *mapping.locate(target.strides))
-                self._store(x, through, 0.0 if has_gaps else None, adds=adds)
+                self._store(x, through, [ir.fill(target.buffer, 0.0)] * has_gaps, adds=adds)
             case opset.Pad(starts, fill):
                 corner = sum(at * stride for at, stride in zip(starts, target.strides, strict=True))
-                self._store(x, replace(target, offset=corner), fill)
+                fills = _borders(target, node.shape, starts, x.shape, fill)
+                self._store(x, replace(target, offset=corner), fills)
             case opset.Concat(axis):
                 offset = target.offset
                 for part in node.inputs:
@@ -167,17 +180,39 @@ class _Lowering:
                 self._store(node, target)
         return target
 
-    def _reduce(
-        self,
-        node: Tensor,
-        target: Access,
-        kind: Literal["sum", "max"],
-        shape: Shape,
-        terms: list[list[int]],
-    ) -> None:
-        """`shape` is the result's, then the reduced axes. `terms` has each operand's axes in it."""
-        loops, outer = Counters(shape, self._memory), Counters(node.shape, self._memory)
-        pairs = zip(node.inputs, terms, strict=True)
+    def _along_channels(self, node: Tensor) -> Shape | None:
+        is_free = node.batched and node not in self._materialized.row_major
+        if not (self._channels_last and is_free and len(squeezed(node.shape)) > 1):
+            return None
+        if isinstance(node.op, opset.Reduce | opset.Contract):
+            x, code = node, self._reduction(node).term
+        else:
+            x = (
+                node.inputs[0]
+                if isinstance(node.op, opset.Pad | opset.Concat | opset.Fold)
+                else node
+            )
+            (loops := Counters(x.shape, self._memory)).value(x, loops.index)
+            code = loops.listing.code
+        axis = channel_axis(code, x.shape, is_product=isinstance(node.op, opset.Contract))
+        if axis is not None and isinstance(node.op, opset.Fold):
+            axis = node.op.mapping.steps[axis][0]
+        return None if axis is None else strides_along(axis, node.shape, node.shape[axis])
+
+    def _reduction(self, node: Tensor) -> Reduction:
+        x, kind = node.inputs[0], node.op.kind if isinstance(node.op, opset.Reduce) else "sum"
+        # `shape` is the result's, then the reduced axes. `terms` has each operand's axes in it.
+        if isinstance(op := node.op, opset.Contract):
+            sizes = dict(zip(op.left + op.right, x.shape + node.inputs[1].shape, strict=True))
+            letters = list(dict.fromkeys(op.result + op.left + op.right))
+            shape = tuple(sizes[letter] for letter in letters)
+            terms = [[*map(letters.index, term)] for term in (op.left, op.right)]
+        else:
+            assert isinstance(op, opset.Reduce)
+            order = [a for a in range(len(x.shape)) if a not in op.axes] + list(op.axes)
+            shape = tuple(x.shape[axis] for axis in order)
+            terms = [[*map(order.index, sorted(order))]]
+        loops, pairs = Counters(shape, self._memory), zip(node.inputs, terms, strict=True)
         factors = tuple(loops.value(x, tuple(loops.index[a] for a in axes)) for x, axes in pairs)
         last = (
             loops.listing.add(ir.Apply("mul", factors, node.dtype))
@@ -185,9 +220,12 @@ class _Lowering:
             else factors[0]
         )
         term, reduced = loops.listing.code[: last + 1], squeezed(shape[len(node.shape) :])
-        reduction = Reduction(kind, reduced, sums_rows(node), term)
-        is_trivial = not reduced and not reduction.over_rows
-        body: ir.Code = term if is_trivial else (ir.Reduced(),)
+        return Reduction(kind, reduced, sums_rows(node), term)
+
+    def _reduce(self, node: Tensor, target: Access) -> None:
+        reduction, outer = self._reduction(node), Counters(node.shape, self._memory)
+        is_trivial = not reduction.shape and not reduction.over_rows
+        body: ir.Code = reduction.term if is_trivial else (ir.Reduced(),)
         store = Store(outer.access(target, outer.index), len(body) - 1)
         kernel = Kernel(squeezed(node.shape), node.batched, reduction, body, (store,))
         self.jobs.append(Job(replace(kernel, reduction=None) if is_trivial else kernel))

@@ -11,8 +11,13 @@ from minidx.compiler.backends.native.pairing import with_pairs
 from minidx.compiler.backends.native.plan import PhasePlan, plan_for
 from minidx.compiler.backends.native.target import Target
 from minidx.compiler.backends.native.wide_layers import has_wide_layers
+from minidx.compiler.graph.program import Program
+from minidx.compiler.loops.convolutions import gathered
 from minidx.compiler.loops.ir import Nest
+from minidx.compiler.loops.lowering import lower
+from minidx.compiler.loops.partial_sums import sum_rows_last
 from minidx.compiler.storage import LINE
+from minidx.config import cached_property
 from minidx.shapes.strides import ceil_div, round_up
 
 Batching: TypeAlias = Literal["one row", "rows", "one tile", "two tiles", "tiles", "groups"]
@@ -32,8 +37,9 @@ _LARGE_SCRATCH = 1 << 28
 class Planner:
     """A program's plans, each made on first use. Racing threads all get the same one."""
 
-    def __init__(self, nests: Sequence[Nest], target: Target, itemsize: int) -> None:
-        self._nests = nests
+    def __init__(self, program: Program, target: Target, itemsize: int) -> None:
+        self._program = sum_rows_last(program.rewritten(gathered))
+        self._nests = nests = lower(self._program)
         self._plans: dict[Batching | tuple[Batching, int], PhasePlan] = {}
         is_inference = not any(a.buffer.kind == "stored" for nest in nests for a in nest.writes)
         self._machine = Machine(target, itemsize, 1, keeps_order=is_inference)
@@ -54,19 +60,24 @@ class Planner:
             self._plans.setdefault((batching, rows), plan)
         return self._plans[batching, rows]
 
-    def _nests_for(self, machine: Machine) -> Sequence[Nest]:
-        if machine.tile == 1:
-            return with_packing(self._nests, machine)
-        # Pairs change a sum's last bits, and inference must not depend on the batch size.
-        may_pair = machine.target.multiplies_pairs and not machine.keeps_order
-        return with_pairs(self._nests) if may_pair else self._nests
+    @cached_property
+    def _layouts(self) -> list[Sequence[Nest]]:
+        """The nests with channels first and, if there are images, with channels last."""
+        last = lower(self._program, channels_last=True)
+        strides = [[a.strides for n in nests for a in n.writes] for nests in (self._nests, last)]
+        return [self._nests] if strides[0] == strides[1] else [self._nests, last]
 
     def _plan_for(
         self, machine: Machine, *, sums_groups: bool = False, wide_for: int = 0
     ) -> PhasePlan:
-        return plan_for(
-            self._nests_for(machine), machine, sums_groups=sums_groups, wide_for=wide_for
-        )
+        # Pairs change a sum's last bits, and inference must not depend on the batch size.
+        may_pair = machine.target.multiplies_pairs and not machine.keeps_order
+        if machine.tile == 1:
+            options = [with_packing(nests, machine) for nests in self._layouts]
+        else:
+            options = [with_pairs(self._nests) if may_pair else [*self._nests]]
+        plans = (plan_for(n, machine, sums_groups=sums_groups, wide_for=wide_for) for n in options)
+        return min(plans, key=lambda plan: plan.batch_cycles(_ROWS_PER_BLOCK))
 
     def _make_plan(self, batching: Batching) -> PhasePlan:
         match batching:

@@ -22,10 +22,6 @@ from minidx.compiler.backends.native.jit import Library
 from minidx.compiler.backends.native.plan import PhasePlan
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import ORDER, PER_STEP, REPORTED, Program
-from minidx.compiler.loops.convolutions import gathered
-from minidx.compiler.loops.ir import Nest
-from minidx.compiler.loops.lowering import lower
-from minidx.compiler.loops.partial_sums import sum_rows_last
 from minidx.compiler.storage import LINE
 from minidx.errors import DataError, memory_for
 from minidx.shapes import Array
@@ -42,10 +38,6 @@ def array_names(program: Program) -> list[str]:
     return list(dict.fromkeys([*feeds, *program.results, *(p.arena for p in program.places())]))
 
 
-def nests_of(program: Program) -> list[Nest]:
-    return lower(sum_rows_last(program.rewritten(gathered)))
-
-
 def source_of(program: Program, plan: PhasePlan) -> str:
     widths = {arena: program.step_width(arena) for arena in (PER_STEP, REPORTED)}
     return emit_program(plan, array_names(program), widths, flush=bool(program.writes))
@@ -54,7 +46,7 @@ def source_of(program: Program, plan: PhasePlan) -> str:
 def generate(
     program: Program, machine: target.Target, itemsize: int, batching: Batching = "tiles"
 ) -> tuple[PhasePlan, str]:
-    plan = Planner(nests_of(program), machine, itemsize).plan(batching)
+    plan = Planner(program, machine, itemsize).plan(batching)
     return plan, source_of(program, plan)
 
 
@@ -70,7 +62,7 @@ class _Code:
 
     def __init__(self, program: Program, machine: target.Target, itemsize: int) -> None:
         self.names, self._program = array_names(program), program
-        self._planner = Planner(nests_of(program), machine, itemsize)
+        self._planner = Planner(program, machine, itemsize)
         self._variants: dict[PhasePlan, _Variant] = {}
 
     def variant(self, batch_size: int, thread_cap: int | None) -> tuple[_Variant, int]:

@@ -233,10 +233,11 @@ def plan_for(
     phases = _phases(by_outputs(steps, wide_for) if wide_for else steps, machine)
     regions = _, private, persistent, _ = _regions(phases, machine, sums.buffers)
     fitting = machine.target.fits_l2 // max(1, private.length + persistent.length)
-    weights = {
-        a.buffer for step in steps if step.batched for a in step.reads if not a.buffer.batched
-    }
-    if sum(buffer.size for buffer in weights) * machine.itemsize > machine.target.fits_l2:
+    touched = {b for step in steps if step.batched for b in _touched(step)}
+    weights, values = (sum(b.size for b in touched if b.batched == k) for k in (False, True))
+    if weights * machine.itemsize > machine.target.fits_l2 and weights > 2 * values * (
+        machine.tile == 1
+    ):
         fitting = _MAX_GROUP_ROWS  # reading the weights again would cost more
     group = 1 if machine.one_row else max(1, min(fitting, _MAX_GROUP_ROWS // machine.tile))
     if sums.buffers:
