@@ -9,13 +9,13 @@ import numpy as np
 from minidx import ops
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.folding import Folder, compacted
 from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.streaming import StreamGraph
 from minidx.compiler.graph.tensor import Tensor, constant, mixes_rows, reshape
 from minidx.compiler.precision import arithmetic, numpy_dtype
 from minidx.config.rules import one_of
 from minidx.errors import ConfigError, DataError
-from minidx.export.folding import Folder, compacted
 from minidx.export.graph import (
     FLOAT,
     Constants,
@@ -70,7 +70,7 @@ def freeze(model: Exportable, precision: str = "float32") -> ExportGraph:
     net = ExportGraph(inputs, outputs, Constants(dtype), origins_of(graph.trace.visits))
     net = net.rewritten(Simplifier(inputs.values()))
     _check_no_batch_ops(net.nodes(), net.origins)
-    net = net.rewritten(Folder(net.nodes(), [*net.outputs.values()]))
+    net = net.rewritten(Folder(net.nodes(), [*net.outputs.values()], into_weights=True))
     values = {v.place: state[name] for name, v in traced.variables.items()}
     return with_constants(net, values, np.promote_types(dtype, arithmetic(traced.precision)))
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from minidx.compiler.backends.base import usable_cores
+from minidx.compiler.backends.cores import usable_cores
 from minidx.files import PathLike
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of

@@ -1,6 +1,5 @@
 """The back end interface: compile a program, bind it to arrays, and run it."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -102,9 +101,3 @@ class Placement:
     @property
     def dtype(self) -> np.dtype[Any]:
         return arithmetic(self.precision)
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -58,10 +58,11 @@ def _borders(
     """Fill the padding alone, if it lies in contiguous runs."""
     whole, box, borders = ir.fill(place.buffer, fill), [*shape], []
     for axis, (start, size, stride) in enumerate(zip(starts, inside, place.strides, strict=True)):
-        for at, box[axis] in ((0, start), (start + size, shape[axis] - start - size)):
-            if box[axis] and stride == 1:
+        for at, length in ((0, start), (start + size, shape[axis] - start - size)):
+            if length and stride == 1:
                 return [whole]
-            if box[axis]:
+            if length:
+                box[axis] = length
                 strides = tuple(s for s, n in zip(place.strides, box, strict=True) if n > 1)
                 store = Store(Access(place.buffer, place.offset + at * stride, strides), 0)
                 borders.append(replace(whole, shape=squeezed(tuple(box)), stores=(store,)))

@@ -11,10 +11,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from minidx import ops
+from minidx.compiler.graph.folding import compacted
 from minidx.compiler.graph.opset import FunctionName
 from minidx.compiler.graph.tensor import Tensor, broadcast, constant, elementwise
 from minidx.compiler.precision import FixedPoint
-from minidx.export.folding import compacted
 from minidx.export.graph import Constants
 from minidx.shapes import Array, Shape
 

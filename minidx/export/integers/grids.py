@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.folding import compacted
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.precision import FixedPoint
 from minidx.errors import DataError
 from minidx.export import patterns
-from minidx.export.folding import compacted
 from minidx.export.integers.calibration import Seen
 from minidx.export.integers.fixed_point import LIMITS, Grid
 from minidx.export.integers.plan import MOVES, Plan

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from minidx.compiler.graph import opset
+from minidx.compiler.graph.folding import compacted
 from minidx.compiler.graph.scans import ScanBuilder
 from minidx.compiler.graph.tensor import Tensor, with_inputs
 from minidx.compiler.precision import FixedPoint
 from minidx.errors import ConfigError
 from minidx.export import patterns
-from minidx.export.folding import compacted
 from minidx.export.graph import ExportGraph
 from minidx.export.integers import weights
 from minidx.export.integers.calibration import observed, without_outliers

@@ -11,6 +11,7 @@ from minidx.compiler.backends.native.pairing import with_pairs
 from minidx.compiler.backends.native.plan import PhasePlan, plan_for
 from minidx.compiler.backends.native.target import Target
 from minidx.compiler.backends.native.wide_layers import has_wide_layers
+from minidx.compiler.graph.folding import Folder
 from minidx.compiler.graph.program import Program
 from minidx.compiler.loops.convolutions import gathered
 from minidx.compiler.loops.ir import Nest
@@ -38,6 +39,9 @@ class Planner:
     """A program's plans, each made on first use. Racing threads all get the same one."""
 
     def __init__(self, program: Program, target: Target, itemsize: int) -> None:
+        if not program.writes:
+            results = [*program.results.values()]
+            program = program.rewritten(Folder(program.nodes(), results, into_weights=False))
         self._program = sum_rows_last(program.rewritten(gathered))
         self._nests = nests = lower(self._program)
         self._plans: dict[Batching | tuple[Batching, int], PhasePlan] = {}

@@ -92,7 +92,7 @@ class PhasePlan:
     def group_rows(self) -> int:
         return self.group * self.machine.tile
 
-    @property
+    @cached_property
     def working_set(self) -> int:
         """The bytes of one tile that should stay in the cache. A scan's memory only streams by."""
         return 0 if _has_loops(self.phases) else self.private.length

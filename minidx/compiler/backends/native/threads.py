@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from minidx.compiler.backends.base import usable_cores
+from minidx.compiler.backends.cores import usable_cores
 from minidx.compiler.backends.native.team import MOST_THREADS
 
 # The minimum cycles of work for each thread: in a batch, to pay for the barriers, and in a whole

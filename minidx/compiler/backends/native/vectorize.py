@@ -62,14 +62,15 @@ def _problem(
     return Problem(counts, tuple(operands), operations, registers, machine.target.registers)
 
 
-def _reuse_innermost(kernel: Kernel, own: list[int], sizes: Shape, machine: Machine) -> list[int]:
-    """Move the axes that reuse a large input, such as a convolution's output channels, innermost.
-    That input then passes through the cache once."""
-    inputs = [access for access in ir.loads(kernel.term) if access.buffer.batched]
-    if not inputs or not kernel.batched or kernel.stores[0].accumulates:
+def _reuse_innermost(kernel: Kernel, own: list[int], machine: Machine) -> list[int]:
+    """Move the axes that reuse a large operand, such as a convolution's output channels, innermost.
+    That operand then passes through the cache once."""
+    loads = [a for a in ir.loads(kernel.term) if a.buffer.batched or machine.tile == 1]
+    if not loads or not kernel.batched or kernel.stores[0].accumulates:
         return own
-    largest = max(inputs, key=lambda access: access.buffer.size)
-    if largest.buffer.size * machine.tile * machine.itemsize < machine.target.fits_l2:
+    largest, target = max(loads, key=lambda access: access.buffer.size), machine.target
+    room = target.fits_l2 if largest.buffer.batched else target.l1_cache
+    if largest.buffer.size * machine.tile * machine.itemsize < room:
         return own
     return sorted(own, key=lambda axis: not largest.strides[axis])
 
@@ -141,7 +142,7 @@ def _with_lanes(logical: Kernel, lanes: int, layouts: Layouts) -> VectorizedKern
         ([TILE] if over_rows else []) + inner + ([ROW] if over_rows else []),
         key=lambda axis: axis == lanes,
     )
-    own = _reuse_innermost(kernel, own, sizes, machine)
+    own = _reuse_innermost(kernel, own, machine)
     free = _with_tiles(kernel, own, machine) if has_rows and not over_rows else own
     return VectorizedKernel(
         machine,

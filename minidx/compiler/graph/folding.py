@@ -1,4 +1,4 @@
-"""Folding the fixed scales and shifts after a product, such as BatchNorm's, into its weights."""
+"""Folding the fixed scales and shifts after a product, such as BatchNorm's, into one of each."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -56,9 +56,15 @@ class _Biased(NamedTuple):
 
 
 class Folder:
-    """A rewrite for `rewritten`. It leaves alone a product or weights that are used twice."""
+    """A rewrite for `rewritten`. It leaves alone a product or weights that are used twice.
 
-    def __init__(self, nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    Scaling the weights pays only if they are constants. Otherwise only images are worth folding.
+    """
+
+    def __init__(
+        self, nodes: Sequence[Tensor], outputs: Sequence[Tensor], *, into_weights: bool
+    ) -> None:
+        self._into_weights = into_weights
         self._uses = Counter([*outputs, *(x for node in nodes for x in node.inputs)])
         self._found: dict[Tensor, _Biased] = {}
 
@@ -73,11 +79,9 @@ class Folder:
         if len(varying) != 1 or not node.batched:
             return None
         if isinstance(node.op, opset.Contract):
-            return (
-                _Biased(node, None)
-                if all(self._uses[x] == 1 or x.batched for x in original.inputs)
-                else None
-            )
+            is_own = all(self._uses[x] == 1 or x.batched for x in original.inputs)
+            is_worthy = is_own if self._into_weights else len(node.shape) > 2
+            return _Biased(node, None) if is_worthy else None
         if self._uses[x := varying[0]] > 1 or x not in self._found:
             return None
         product, bias = self._found[x]
@@ -98,6 +102,7 @@ class Folder:
             case ("mul", _) | ("div", True):
                 scale = fixed if node.op.function == "mul" else 1 / fixed
                 places = np.arange(np.prod(scale.shape, dtype=int)).reshape(scale.shape)
-                if (scaled := _times(product, scale, places)) is not None:
+                scaled = _times(product, scale, places) if self._into_weights else product * scale
+                if scaled is not None:
                     return _Biased(scaled, None if bias is None else bias * scale)
         return None
