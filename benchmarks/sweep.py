@@ -13,7 +13,7 @@ from benchmarks.timing import micros, print_table, race, repeated
 from benchmarks.twins import twin
 from benchmarks.workloads import dense
 
-COUNT = 60
+COUNT, SEPARABLE_COUNT = 60, 16
 # Multiply-adds in one forward pass of a batch, so that the sweep takes minutes.
 MOST_WORK = 1.5e9
 
@@ -65,6 +65,19 @@ def drawn(seed):
             return f"{name}, batch {batch_size}", (net, batch_size)
 
 
+def separable(seed):
+    """A strided convolution, and two depthwise ones with a pointwise one after each."""
+    rng = random.Random(seed)
+    side, width, batch_size = (round(2 ** rng.uniform(*ends)) for ends in ((4, 7), (2, 6), (0, 6)))
+    kernel, widths = rng.choice([3, 5]), (width, rng.randint(width, 2 * width), 2 * width)
+    layers = [mx.Input(3, side, side), mx.Conv2d(3, width, kernel, 2, 1), mx.ReLU()]
+    for n, outputs in itertools.pairwise(widths):
+        layers += [mx.Conv2d(n, n, kernel, rng.choice([1, 2]), kernel // 2, groups=n), mx.ReLU()]
+        layers += [mx.Conv2d(n, outputs, 1), mx.ReLU()]
+    net = mx.Sequential(*layers, mx.GlobalAvgPool(), mx.Linear(2 * width, 10))
+    return f"separable {widths}, {side}x{side}, batch {batch_size}", (net, batch_size)
+
+
 def ratios(net, batch_size):
     """minidx's time for a training step and for inference, and each over PyTorch's."""
     model, rng = net.build(threads=1), np.random.default_rng(0)
@@ -98,7 +111,8 @@ def ratios(net, batch_size):
 
 
 def main(only=None):
-    cases, found = KNOWN | dict(map(drawn, range(COUNT))), []
+    cases = KNOWN | dict([*map(drawn, range(COUNT)), *map(separable, range(SEPARABLE_COUNT))])
+    found = []
 
     def row(name):
         step, step_ratio, call, call_ratio = ratios(*cases[name])

@@ -26,8 +26,8 @@ Batching: TypeAlias = Literal["one row", "rows", "one tile", "two tiles", "tiles
 rows: register blocks span up to one, two or four tiles, and "groups" also takes sums over the batch
 group by group."""
 
-# Below this cost, compiling another plan doesn't pay off.
-_MIN_CYCLES_PER_ROW = 5_000
+# Below this cost, or if tiles waste less, making another plan doesn't pay off.
+_MIN_CYCLES_PER_ROW, _LEAST_WASTE = 5_000, 1.03
 # Kernels that vectorize within a row run slower than estimated: they read weights by column.
 _ROWS_SLOWDOWN = 1.15
 _ROWS_PER_BLOCK = 8
@@ -128,10 +128,11 @@ class Planner:
             2 * self.plan("rows").scratch_bytes(batch_size, 1) < scratch
         ):
             return "rows"
-        if per_row > _MIN_CYCLES_PER_ROW:
-            # A tile whose values come from memory takes up to twice as long.
-            slowdown = 1 + min(1, tiles.working_set / (32 * fits_l2))
-            in_tiles = fixed + round_up(batch_size, tile) * per_row * slowdown
+        # A tile whose values come from memory takes up to twice as long.
+        slowdown = 1 + min(1, tiles.working_set / (32 * fits_l2))
+        waste = slowdown * round_up(batch_size, tile) / batch_size
+        if per_row > _MIN_CYCLES_PER_ROW and waste > _LEAST_WASTE:
+            in_tiles = fixed + batch_size * per_row * waste
             per_row, fixed = self.plan("rows").cycles
             if fixed + batch_size * per_row * _ROWS_SLOWDOWN < in_tiles:
                 return "rows"

@@ -33,6 +33,15 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def _estrin(x: Value, coefficients: Sequence[float]) -> tuple[Value, Value]:
+    """The polynomial, with half of Horner's latency, and x squared."""
+    pairs = [_horner(x, coefficients[k : k + 2]) for k in range(0, len(coefficients), 2)]
+    square, total = x * x, pairs.pop()
+    for pair in reversed(pairs):
+        total = total.times_plus(square, pair)
+    return total, square
+
+
 def _nearest(x: Value, factor: float, offset: int = 0) -> tuple[Value, Value]:
     """Round `x * factor` to an integer n by adding the magic number 1.5 * 2^fraction_bits.
 
@@ -43,14 +52,15 @@ def _nearest(x: Value, factor: float, offset: int = 0) -> tuple[Value, Value]:
     return shifted - magic, _bits(shifted)
 
 
-def _split_exp(x: Value, offset: int = 0) -> tuple[Value, Value]:
+def _split_exp(x: Value, offset: int = 0, *, is_rough: bool = False) -> tuple[Value, Value]:
     """Range reduction: p and 2^(n + offset), where exp(x) = (1 + p) * 2^n. That power must be a
-    normal number."""
+    normal number. If `is_rough`, the error grows with x."""
     form = _format(x)
     n, exponent = _nearest(x, 1 / math.log(2), form.bias + offset)
-    for piece in _ln2(form):
+    for piece in [math.log(2)] if is_rough else _ln2(form):
         x = n.times_plus(-piece, x)
-    p = (x * x).times_plus(_horner(x, polynomials.exp_tail(form.eps)), x)
+    tail, square = _estrin(x, polynomials.exp_tail(form.eps))
+    p = square.times_plus(tail, x)
     return p, (exponent << form.fraction_bits).cast("bitcast", x.type)
 
 
@@ -88,9 +98,9 @@ def expm1(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     size = abs(x).at_most(20)
-    p, power = _split_exp(size + size)
-    grown = p.times_plus(power, power - 1)
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    p, power = _split_exp(size + size, is_rough=True)  # tanh flattens faster than that
+    ratio = p.times_plus(power, power - 1) / p.times_plus(power, power + 1)
+    return ratio.intrinsic("copysign", x)
 
 
 def sigmoid(x: Value) -> Value:
