@@ -13,12 +13,14 @@ from minidx.compiler.backends.native.target import Target
 from minidx.compiler.backends.native.wide_layers import has_wide_layers
 from minidx.compiler.graph.folding import Folder
 from minidx.compiler.graph.program import Program
+from minidx.compiler.loops.axes import simplified
 from minidx.compiler.loops.convolutions import gathered
-from minidx.compiler.loops.ir import Nest
+from minidx.compiler.loops.ir import Kernel, Nest
 from minidx.compiler.loops.lowering import lower
 from minidx.compiler.loops.partial_sums import sum_rows_last
 from minidx.compiler.storage import LINE
 from minidx.config import cached_property
+from minidx.shapes import Shape
 from minidx.shapes.strides import ceil_div, round_up
 
 Batching: TypeAlias = Literal["one row", "rows", "one tile", "two tiles", "tiles", "groups"]
@@ -33,6 +35,11 @@ _ROWS_SLOWDOWN = 1.15
 _ROWS_PER_BLOCK = 8
 # Beyond this much scratch memory, a plan is chosen for its memory and not for its speed.
 _LARGE_SCRATCH = 1 << 28
+
+
+def _sums(nests: Sequence[Nest]) -> list[Shape]:
+    reductions = (simplified(nest).reduction for nest in nests if isinstance(nest, Kernel))
+    return [reduction.shape for reduction in reductions if reduction]
 
 
 class Planner:
@@ -65,11 +72,16 @@ class Planner:
         return self._plans[batching, rows]
 
     @cached_property
-    def _layouts(self) -> list[Sequence[Nest]]:
+    def _channels_last(self) -> Sequence[Nest]:
+        return lower(self._program, channels_last=True)
+
+    def _layouts(self, machine: Machine) -> list[Sequence[Nest]]:
         """The nests with channels first and, if there are images, with channels last."""
-        last = lower(self._program, channels_last=True)
-        strides = [[a.strides for n in nests for a in n.writes] for nests in (self._nests, last)]
-        return [self._nests] if strides[0] == strides[1] else [self._nests, last]
+        both = [self._nests, self._channels_last]
+        first, last = ([a.strides for nest in nests for a in nest.writes] for nests in both)
+        # A sum's axes may collapse in only one layout, and its chunks then differ.
+        changes_bits = machine.keeps_order and _sums(both[0]) != _sums(both[1])
+        return both[:1] if first == last or changes_bits else both
 
     def _plan_for(
         self, machine: Machine, *, sums_groups: bool = False, wide_for: int = 0
@@ -77,7 +89,7 @@ class Planner:
         # Pairs change a sum's last bits, and inference must not depend on the batch size.
         may_pair = machine.target.multiplies_pairs and not machine.keeps_order
         if machine.tile == 1:
-            options = [with_packing(nests, machine) for nests in self._layouts]
+            options = [with_packing(nests, machine) for nests in self._layouts(machine)]
         else:
             options = [with_pairs(self._nests) if may_pair else [*self._nests]]
         plans = (plan_for(n, machine, sums_groups=sums_groups, wide_for=wide_for) for n in options)

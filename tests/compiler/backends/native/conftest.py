@@ -3,6 +3,8 @@ import dataclasses
 import pytest
 
 from minidx.compiler.backends.native import batching, target, threads
+from minidx.compiler.backends.native.batching import Planner
+from minidx.compiler.loops import layouts
 
 
 def _shaped(host, name):
@@ -45,3 +47,11 @@ def batch_by(monkeypatch):
         monkeypatch.setattr(batching.Planner, "choose", lambda _, n: how if n > 1 else "one row")
 
     return choose
+
+
+@pytest.fixture
+def channels_last(monkeypatch):
+    """Plans within rows take this layout wherever they may, for two channels or more."""
+    options = Planner._layouts
+    monkeypatch.setattr(Planner, "_layouts", lambda *arguments: options(*arguments)[-1:])
+    monkeypatch.setattr(layouts, "_LEAST_CHANNELS", 2)

@@ -24,10 +24,12 @@ NESTED_SEEDS = SEARCH or (10, 32, 102)
 
 
 @pytest.fixture
-def random_plan(seed, compile_for, batch_by, monkeypatch):
-    """The seed chooses the target, the batching and how threads share the work."""
+def random_plan(seed, compile_for, batch_by, monkeypatch, request):
+    """The seed chooses the target, the batching, the layout and how threads share the work."""
     compile_for(TARGETS[seed // 4 % 4])
     batch_by(("tiles", "rows", "groups", "two tiles", "rows")[(seed + seed // 5) % 5])
+    if seed // 3 % 2:
+        request.getfixturevalue("channels_last")
     if seed % 7 < 4:
         monkeypatch.setattr(plan, "_WORTH_SHARING_CYCLES", 0)
     if seed // 2 % 2:
