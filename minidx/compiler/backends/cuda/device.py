@@ -35,8 +35,14 @@ class Device:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Lock the stream, since any work submitted to it during a capture joins the graph."""
-        with self._lock, self._device, self._stream:
-            yield
+        with self._lock, self._device:
+            # `with stream` would not go back to one that the user has set with `use`.
+            before = cupy.cuda.get_current_stream()
+            self._stream.use()
+            try:
+                yield
+            finally:
+                before.use()
 
     def free_bytes(self) -> int:
         return runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()

@@ -13,9 +13,10 @@ _DIGEST_BYTES = 32
 
 def _folder() -> Path | None:
     """The cache directory, or `None` if caching is off or another user could write to it."""
-    import platformdirs
+    if (chosen := os.environ.get("MINIDX_CACHE_DIR")) is None:
+        import platformdirs
 
-    chosen = os.environ.get("MINIDX_CACHE_DIR", platformdirs.user_cache_dir("minidx"))
+        chosen = platformdirs.user_cache_dir("minidx")
     if not chosen:
         return None
     folder = Path(chosen) / "objects"

@@ -42,6 +42,7 @@ class Machine:
     backwards: bool = False
     sanitize: bool = False
     source_folder: str | None = None
+    stream: object = None
     sources: set = field(default_factory=set)
     copies: list = field(default_factory=list)
     counts: collections.Counter = field(default_factory=collections.Counter)
@@ -53,7 +54,6 @@ class Machine:
 machine = Machine()
 _allocations = {}
 _kernels = {}
-_streams = []
 _all_streams = weakref.WeakSet()
 
 
@@ -105,11 +105,8 @@ class Stream:
         self.ptr, self.pending, self._captured = id(self), [], None
         _all_streams.add(self)
 
-    def __enter__(self):
-        _streams.append(self)
-
-    def __exit__(self, *error):
-        _streams.pop()
+    def use(self):
+        machine.stream = self
 
     def add(self, work):
         (self.pending if self._captured is None else self._captured).append(work)
@@ -140,15 +137,15 @@ class Graph:
     def launch(self):
         machine.counts["replays"] += 1
         for work in self.work:
-            _streams[-1].add(work)
+            machine.stream.add(work)
 
 
 def memcpyAsync(dst, src, size, kind, stream):
-    assert stream == _streams[-1].ptr and not _streams[-1].is_capturing()
+    assert stream == machine.stream.ptr and not machine.stream.is_capturing()
     assert _is_on_device(dst, size) == (kind != DEVICE_TO_HOST)
     assert _is_on_device(src, size) == (kind != HOST_TO_DEVICE)
     machine.copies.append((kind, size))
-    _streams[-1].add(functools.partial(ctypes.memmove, dst, src, size))
+    machine.stream.add(functools.partial(ctypes.memmove, dst, src, size))
 
 
 def getDeviceCount():
@@ -208,7 +205,7 @@ class RawKernel:
         assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and 0 < block[0] <= 1024
         assert all(type(word) is np.uint64 for word in args)
         machine.counts["launches"] += 1
-        _streams[-1].add(functools.partial(self._run, (*grid, *block), args))
+        machine.stream.add(functools.partial(self._run, (*grid, *block), args))
 
     def _run(self, sizes, args):
         launch = (ctypes.c_uint * 4)(*sizes, machine.backwards)
@@ -238,6 +235,7 @@ cuda = _module(
     Device=nullcontext,
     MemoryPointer=MemoryPointer,
     Stream=Stream,
+    get_current_stream=lambda: machine.stream,
     alloc=MemoryPointer,
     compiler=_module("cupy.cuda.compiler", CompileException=CompileException),
     memory=_module("cupy.cuda.memory", OutOfMemoryError=OutOfMemoryError),
@@ -288,6 +286,7 @@ def emulating(**settings):
         pytest.skip("needs g++")
     with replacing_cupy(cupy), pytest.MonkeyPatch.context() as patch:
         patch.setitem(globals(), "machine", Machine(**settings))
+        Stream(non_blocking=False).use()
         if machine.sanitize:
             keep_values_apart(patch)
         yield machine

@@ -102,8 +102,8 @@ def launched(body):
     """What a block of four threads leaves in `out`."""
     source = f'typedef float real;\nextern "C" __global__ void test(int *out) {{\n  {body}\n}}\n'
     kernel, out = emulator.RawModule(source).get_function("test"), np.zeros(4, np.int32)
-    with (stream := emulator.Stream(non_blocking=True)):
-        kernel((1, 1), (4,), (np.uint64(out.ctypes.data),))
+    (stream := emulator.Stream(non_blocking=True)).use()
+    kernel((1, 1), (4,), (np.uint64(out.ctypes.data),))
     stream.synchronize()
     return out.tolist()
 
@@ -114,3 +114,9 @@ def test_the_emulator_shows_a_missing_or_divergent_barrier(machine):
     assert launched(mirror.format("")) == [0, 0, 0, 4]
     with pytest.raises(AssertionError, match="only some threads"):
         launched(mirror.format("if (threadIdx.x) __syncthreads();"))
+
+
+def test_the_users_stream_stays_current(machine):
+    (own := emulator.Stream(non_blocking=False)).use()
+    mx.Linear(2, 1).build(backend="cuda")([0.0, 1.0])
+    assert machine.stream is own and not own.pending
