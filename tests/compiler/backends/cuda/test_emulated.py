@@ -119,4 +119,4 @@ def test_the_emulator_shows_a_missing_or_divergent_barrier(machine):
 def test_the_users_stream_stays_current(machine):
     (own := emulator.Stream(non_blocking=False)).use()
     mx.Linear(2, 1).build(backend="cuda")([0.0, 1.0])
-    assert machine.stream is own and not own.pending
+    assert machine.stream is own

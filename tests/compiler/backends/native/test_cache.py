@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import minidx as mx
-from minidx.compiler.backends.native import cache, executable, jit, shuffling, target
+from minidx.compiler.backends.native import cache, executable, jit, target
 from tests.open_files import held_open
 
 SOURCE = "define void @nothing() {\nret void\n}"
@@ -121,7 +121,8 @@ def test_processes_compile_one_net_at_once_and_one_dies(folder):
 
 
 def test_rates_and_similar_batch_sizes_share_one_program(folder, compiles):
-    shuffling.library(target.host())  # compiled once in a process, whichever test comes first
+    # Shuffling and backing up are compiled once in a process, whichever test comes first.
+    mx.Trainer(mx.Linear(1, 1).build(), mx.MSE(), mx.SGD(0.1)).fit([[0], [1]], [[0], [1]])
     compiles.clear()
     x, y = np.ones((40, 11)), np.ones((40, 13))
     for rate, batch_size in ((1e-3, 32), (2e-2, 17), (0.3, 40)):
