@@ -4,6 +4,7 @@ Layers are recognized by their attributes, since importing their classes would m
 """
 
 import warnings
+from collections.abc import Container
 from typing import Any, NamedTuple, Self
 
 from minidx import ops
@@ -50,19 +51,19 @@ class Padded(NamedTuple):
         return y if self.length is None else (self.masked(y), self.length)
 
 
-def _is_padded(x: Value) -> bool:
-    return isinstance(x, tuple) and isinstance(x[1], Tensor) and not x[1].shape
+def lengths_by_sequence(trace: Trace) -> dict[Tensor, Tensor]:
+    """The sequences that go on to a layer that is given their lengths, with those lengths."""
+    lengths: dict[Tensor, Tensor] = {}
+    for visit in reversed(trace.visits):
+        match visit.input:
+            case (Tensor() as steps, Tensor(shape=()) as length) if getattr(
+                visit.layer, "_takes_lengths", False
+            ):
+                lengths |= {x: length for x in topological([steps]) if len(x.shape) > 1}
+    return lengths
 
 
-def _before_lengths(trace: Trace) -> set[Tensor]:
-    """The sequences that go on to a layer that is given their lengths."""
-    inputs = [v.input for v in trace.visits if getattr(v.layer, "_takes_lengths", False)]
-    steps = [x[0] for x in inputs if isinstance(x, tuple) and _is_padded(x)]
-    nodes = topological(x for x in steps if isinstance(x, Tensor))
-    return {node for node in nodes if len(node.shape) > 1}
-
-
-def _mistake(visit: Visit, padded: set[Tensor], trace: Trace) -> str | None:
+def _mistake(visit: Visit, padded: Container[Tensor], trace: Trace) -> str | None:
     remedy = getattr(visit.layer, "_against_padding", None)
     if remedy and visit.output in padded and isinstance(visit.input, Tensor):
         return f"the padding reaches the real steps through {describe(visit)}; {remedy}"
@@ -80,19 +81,7 @@ def _mistake(visit: Visit, padded: set[Tensor], trace: Trace) -> str | None:
 
 
 def warn_of_sequence_mistakes(trace: Trace) -> None:
-    padded = _before_lengths(trace)
+    padded = lengths_by_sequence(trace)
     # A container comes after its parts, and is what the user wrote.
     if found := [*filter(None, (_mistake(visit, padded, trace) for visit in trace.visits))]:
         warnings.warn(found[-1], stacklevel=3)
-
-
-def warn_of_statistics(trace: Trace) -> None:
-    padded = _before_lengths(trace)
-    for moments in trace.moments:
-        if moments.source in padded:
-            warnings.warn(
-                f"the net is given lengths, but the statistic {moments.mean.place.name!r} counts "
-                "the padding as data; scale the data yourself, or call model.update_statistics "
-                "on unpadded data before training",
-                stacklevel=4,
-            )

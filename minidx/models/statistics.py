@@ -15,7 +15,7 @@ from minidx.functions.arguments import Arguments
 from minidx.functions.arrays import ArraySpec
 from minidx.functions.rows import Rows
 from minidx.gradients import Path
-from minidx.layers.padding import warn_of_statistics
+from minidx.layers.padding import lengths_by_sequence
 from minidx.layers.scope import Moments, Variable, Visit
 from minidx.models.calling import call
 from minidx.models.dataset import Dataset, counted, with_array_like
@@ -108,6 +108,14 @@ def _unrounded(engine: Engine, rows: Rows, value: Tensor) -> Array:
     return evaluate(nodes, lambda op: rows.arrays[op.name][:], len(rows), np.dtype(float))[value]
 
 
+def _real_steps(engine: Engine, rows: Rows, value: Tensor, length: Tensor | None) -> Array:
+    values = _unrounded(engine, rows, value)
+    if length is None:
+        return values
+    counts = np.broadcast_to(_unrounded(engine, rows, length), len(values))
+    return values[np.arange(values.shape[1]) < counts[:, None]]
+
+
 def _inner_value(engine: Engine, x: Value, value: Tensor) -> Value:
     tracer.required("statistics").is_dry = True  # the later statistics are not set yet
     return call(engine, engine.traced.inference, x, as_float(value))
@@ -138,11 +146,12 @@ def _values(engine: Engine, mean: Variable, chunks: Iterable[Rows]) -> Iterator[
     paths = [(v, path) for v, own, path in net.unstandardized if own.mean.place == mean.place]
     if not sources and not paths:
         raise ConfigError(f"{mean.place.name!r} is not set; train the members of an ensemble first")
+    lengths = lengths_by_sequence(net.trace)
     for rows in chunks:
         for piece in map(rows.part, rows.pieces()):
             if len(piece := piece.part(counted(piece))):
                 yield from (_targets(piece, *path) for path in paths)
-                yield from (_unrounded(engine, piece, source) for source in sources)
+                yield from (_real_steps(engine, piece, x, lengths.get(x)) for x in sources)
 
 
 def lost_in_float32(traced: TracedNet, state: Mapping[str, Array]) -> str | None:
@@ -207,7 +216,6 @@ def learn_from_first_data(
             yield data
 
     if engine.unset_statistic():
-        warn_of_statistics(engine.traced.inference.trace)
         set_unset_moments(engine, checked)
     if engine.columns is None:
         engine.columns = columns

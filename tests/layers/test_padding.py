@@ -1,4 +1,4 @@
-"""The warnings for layers that see the padding of shorter sequences."""
+"""Statistics, and warnings, for layers that see the padding of shorter sequences."""
 
 import numpy as np
 import pytest
@@ -25,11 +25,13 @@ def test_building_warns_of_a_bidirectional_layer():
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_the_first_training_warns_of_standardize():
-    model = padded(mx.Standardize(2), mx.GRU(2, 2)).build(backend="numpy")
-    with pytest.warns(UserWarning, match=r"statistic '0\.0\.0\.mean' counts the padding"):
-        step(model)
+@pytest.mark.parametrize("before", [mx.Identity(), mx.Bias(2)])
+def test_statistics_leave_the_padding_out(before):
+    model = padded(before, mx.Standardize(2), mx.GRU(2, 2)).build(backend="numpy")
     step(model)
+    state, real = model.state_dict(), X[0].reshape(-1, 2)[:6]
+    np.testing.assert_allclose(state["0.0.1.mean"], real.mean(0), rtol=1e-6)
+    np.testing.assert_allclose(state["0.0.1.std"], real.std(0), rtol=1e-6)
 
 
 def test_statistics_that_were_set_beforehand_get_no_warning():
