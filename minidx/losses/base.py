@@ -152,7 +152,7 @@ class Loss(Config, abstract=True):
 
     @tame()
     def _checked(self, output_shape: NestedShape, target: Any) -> tuple[Value, list[Tensor]]:
-        """The target in its form, and terms that are NaN in the rows with an invalid label."""
+        """The target in its form, and terms that are NaN in the rows where it is invalid."""
         faults = []
 
         def checked(forms: Targets, y: Any) -> Value:
@@ -164,7 +164,10 @@ class Loss(Config, abstract=True):
                 y = ops.broadcast_to(y, forms[-1].shape)
             form = self._form("the target", (_ROWS, *y.shape), forms, output_shape)
             if not form.classes:
-                return as_float(ops.reshape(y, form.shape))
+                y = as_float(ops.reshape(y, form.shape))
+                if form.kind != "numbers":
+                    faults.append(ops.sum(ops.where(abs(y - 0.5) <= 0.5001, 0, math.nan)))
+                return y
             (low, high), y = form.span, ops.reshape(y, form.shape)
             if high - low >= form.classes:
                 is_valid = ((y >= 0) & (y < form.classes)) | ops.equal(y, form.ignored or 0)
@@ -175,7 +178,8 @@ class Loss(Config, abstract=True):
             faults.append(ops.sum(invalid))
             return labels
 
-        return checked(self._targets(output_shape), target), faults
+        with within(place="the check for valid labels or probabilities", owner=self):
+            return checked(self._targets(output_shape), target), faults
 
     @tame()
     def _by_row(self, output: Value, target: Value, weight: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,11 @@ def _mean_and_std(
     ends = np.empty(0)
     for part in parts:
         exact = part.reshape(-1, part.shape[-1]).astype(np.float64)
+        for k in np.flatnonzero(~np.isfinite(exact).all(0))[:1]:
+            raise DataError(
+                f"can't set {name!r}: the layers before it give NaN or infinity in column {k}; "
+                "look for values outside the domain of a function such as log"
+            )
         values = exact.astype(dtype).astype(np.float64)
         ends = np.vstack([*ends, exact.min(0), exact.max(0)])
         ends = np.stack([ends.min(0), ends.max(0)])

@@ -93,6 +93,12 @@ class Batches:
         call.memory[ROWS] = self.order[span]
         return call, 0, span.stop - start
 
+    def locate(self, start: int) -> str:
+        """Say where the first NaN arises in the batch that starts at this position."""
+        assert self._traced
+        call, first, stop = self._call(self._traced, start, 1)
+        return self._traced.executable.locate(call.memory, slice(first, stop))
+
     def take(self, start: int, most: int, done: Callable[[int, Array], None]) -> Array:
         """Run from one to `most` batches. Gives a view of each one's loss and denominator.
 
@@ -111,9 +117,8 @@ class Batches:
                 call.run(first, stop, 0)
                 done(stop - first, reported)
             elif not call.run(first, stop, 0, functools.partial(done, stop - first, reported)):
-                most = (
-                    len(reported) // 2
-                )  # steps repeat exactly, so bisection finds the failing one
+                # Steps repeat exactly, so bisection finds the failing one.
+                most = len(reported) // 2
                 continue
             seconds = max(SECONDS_A_CALL, 10 * effects.bytes / _BYTES_A_SECOND if effects else 0)
             speed = (stop - first) / max(time.perf_counter() - began, 1e-9)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minidx.config.rules import Rule
-from minidx.errors import ConfigError, DataError
+from minidx.errors import ConfigError, DataError, DivergenceError
 from minidx.functions.arrays import pieces
 from minidx.losses.base import Target
 from minidx.models import passes
@@ -106,6 +106,9 @@ class Validation(Hook):
 
         def advance(rows: int, reported: Array) -> None:
             nonlocal done, sums
+            for batch in np.flatnonzero(np.isnan(reported[:, 0]))[:1]:
+                where = self._batches.locate(done + int(batch) * _BATCH_SIZE)
+                raise DivergenceError(f"the validation loss is NaN. {where}".strip())
             with np.errstate(invalid="ignore", over="ignore"):
                 done, sums = done + rows, add_losses(*sums, reported)
 

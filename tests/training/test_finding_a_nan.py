@@ -132,3 +132,34 @@ def test_a_layer_runs_once_on_a_grid_that_all_rows_share(backend):
     (shared, found), (by_row, expected) = run(lambda x: x), run(ops.splat)
     assert (shared, by_row) == ((3, 4), (300, 3, 4))
     np.testing.assert_allclose(found.to_vector(), expected.to_vector(), rtol=1e-3, atol=1e-4)
+
+
+class Logarithm(mx.SameShape[mx.NoGrads]):
+    def forward(self, x, scope):
+        return ops.log(x)
+
+
+def test_a_validation_row_outside_a_domain_is_named(backend):
+    x = np.random.default_rng(0).uniform(1, 2, (300, 4))
+    (bad := x.copy())[233, 2] = -1
+    model = (mx.Input(4) >> Logarithm() >> mx.Linear(4, 1)).build(backend=backend)
+    with pytest.raises(mx.DivergenceError, match=r"validation loss.*of log, .* for row 233"):
+        mx.Trainer(model, mx.MSE(), mx.Adam()).fit(x, x[:, 0], validation=(bad, x[:, 0]))
+    model = (mx.Input(4) >> Logarithm() >> mx.Standardize(4)).build(backend=backend)
+    with pytest.raises(mx.DataError, match=r"'1\.mean'.* NaN or infinity in column 2"):
+        mx.Trainer(model, mx.MSE(), mx.Adam()).fit(bad, x)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"),
+    [
+        (mx.CrossEntropy(), [[0.5, 0.5], [2.0, -1.0]]),
+        (mx.CrossEntropy(), [1.0, 7.0]),
+        (mx.BCEWithLogits(), [[0.0, 1.0], [-1.0, 1.0]]),
+    ],
+)
+def test_a_compiled_step_names_an_invalid_target(loss, y):
+    trainer = mx.Trainer(model := mx.Linear(1, 2).build(backend="numpy"), optimizer=mx.Adam())
+    step = mx.compile(lambda x, y: trainer.minimize(loss(model(x), y)))
+    with pytest.raises(mx.DivergenceError, match=r"valid labels or probabilities, .* for row 1"):
+        step(np.ones((2, 1)), np.array(y))
