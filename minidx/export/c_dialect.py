@@ -12,6 +12,7 @@ from minidx.compiler.loops import ir
 from minidx.compiler.loops.ir import Access, Buffer, Function
 from minidx.compiler.precision import is_fixed_point
 from minidx.export.c_globals import Globals
+from minidx.export.c_text import counting
 from minidx.shapes import Array, Shape
 
 _OF_FIXED_POINT: dict[Function, str] = {
@@ -83,16 +84,13 @@ class Dialect(Writer):
                 name = self.globals.array("table", np.array(table, np.int16))
                 return f"(int32_t){name}[{texts[index]}]"
             case ir.Apply(function, operands, dtype) if is_fixed_point(dtype):
-                # An `int` may have only 16 bits, so operands are widened first.
-                kind = self.c.name_of(dtype)
-                cast = [
-                    self._type(code[k]) != kind and (not n or not isinstance(code[k], ir.Number))
-                    for n, k in enumerate(operands)
-                ]
-                named = (
-                    f"({kind})" * c + grouped(texts[k]) for c, k in zip(cast, operands, strict=True)
-                )
-                text = _OF_FIXED_POINT[function].format(**dict(zip("abc", named, strict=False)))
+                kind, named = self.c.name_of(dtype), {}
+                for letter, k in zip("abc", operands, strict=False):
+                    # An `int` may have only 16 bits, so operands are widened first.
+                    is_later_number = letter != "a" and isinstance(code[k], ir.Number)
+                    cast = "" if is_later_number or self._type(code[k]) == kind else f"({kind})"
+                    named[letter] = cast + grouped(texts[k])
+                text = _OF_FIXED_POINT[function].format(**named)
                 return f"({kind})({text})" if function == "where" else text
         return super()._text(code, place, texts, reduced)
 
@@ -111,8 +109,5 @@ class Dialect(Writer):
     def loops(self, sizes: Shape, axes: Iterable[int]) -> Iterator[None]:
         with ExitStack() as loops:
             for axis in axes:
-                k = counter(axis)
-                loops.enter_context(
-                    self.block(f"for (int32_t {k} = 0; {k} < {sizes[axis]}; {k}++)")
-                )
+                loops.enter_context(self.block(counting(counter(axis), sizes[axis])))
             yield

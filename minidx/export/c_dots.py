@@ -38,10 +38,10 @@ class Dot:
     @property
     def excess(self) -> int:
         """What is added to each weight. The smallest cores load unsigned bytes twice as fast."""
-        return 128 * ((self.weights, self.total) == ("int8_t", "int32_t"))
+        return 128 if (self.weights, self.total) == ("int8_t", "int32_t") else 0
 
     @property
-    def sums(self) -> str:
+    def sum_type(self) -> str:
         """With an excess they may wrap, until it is taken off again."""
         return "uint32_t" if self.excess else self.total
 
@@ -58,9 +58,9 @@ class Dot:
     @property
     def _order(self) -> tuple[int, ...]:
         """Bytes come in fours from each row, so that they pair up as the inputs do."""
-        return (
-            (0,) if not self.excess else (0, 2, 1, 3) if self.inputs == "int16_t" else (0, 1, 2, 3)
-        )
+        if not self.excess:
+            return (0,)
+        return (0, 2, 1, 3) if self.inputs == "int16_t" else (0, 1, 2, 3)
 
     def packed(self, matrix: Array) -> Array:
         width = len(self._order)
@@ -76,7 +76,7 @@ class Dot:
             lines.append(f"a = x[{v * self.strides[0] + (start + k) * self.strides[1]}];")
             for r in range(self.rows):
                 product = f"a * w[{start * self.rows + r * len(order) + order.index(k)}]"
-                product = f"({self.sums})({product})" if self.is_integer else product
+                product = f"({self.sum_type})({product})" if self.is_integer else product
                 lines.append(f"s{v * self.rows + r} += {product};")
         return lines
 
@@ -110,22 +110,22 @@ class Dot:
         """`terms` gives the code for one group of weights, of which a pass has `unrolled`."""
         width = len(self._order)
         span, whole = width * unrolled, self.count // width * width
-        passes, lines = whole // span if whole >= 2 * span else 0, []
+        passes = whole // span if whole >= 2 * span else 0
+        lines = []
         if passes:
             step = [line for start in range(0, span, width) for line in terms(start)]
             step.append(f"x += {span * self.strides[1]}, w += {span * self.rows};")
-            lines = [f"end = x + {passes * span * self.strides[1]};", *block("do", step)]
-            lines = [f"const {self.inputs} *const {lines[0]}", *lines[1:-1], "} while (x != end);"]
+            end = f"const {self.inputs} *const end = x + {passes * span * self.strides[1]};"
+            lines = [end, "do {", *indented(step), "} while (x != end);"]
         left, rest = whole - passes * span, self.count - passes * span
         lines += [line for start in range(0, left, width) for line in terms(start)]
         return lines + [line for start in range(left, rest) for line in self._plain(start, (0,))]
 
     def _summed(self, loop: list[str]) -> list[str]:
         sums = [f"s{k}" for k in range(self.vectors * self.rows)]
-        start = wrapped(f"{self.sums} {', '.join(f'{s} = 0' for s in sums)};")
-        start += [f"{'int32_t' if self.is_integer else self.total} a;"] * any(
-            "a = " in x for x in loop
-        )
+        start = wrapped(f"{self.sum_type} {', '.join(f'{s} = 0' for s in sums)};")
+        if any("a = " in line for line in loop):
+            start.append(f"{'int32_t' if self.is_integer else self.total} a;")
         return [*start, *loop, *(f"sums[{k}] = {s};" for k, s in enumerate(sums))]
 
     def _portable(self) -> list[str]:
@@ -135,12 +135,11 @@ class Dot:
         # The smallest cores have registers for one vector only.
         first = [
             f"const {self.inputs} *const vectors = x;",
-            f"const {self._stored} *const rows = w;",
+            f"const {self._stored_type} *const rows = w;",
         ]
         one = [f"x = vectors + {self.count} * v, w = rows;", *replace(self, vectors=1)._portable()]
-        return first + block(
-            f"for (int32_t v = 0; v < {self.vectors}; v++, sums += {self.rows})", one
-        )
+        each_vector = f"for (int32_t v = 0; v < {self.vectors}; v++, sums += {self.rows})"
+        return first + block(each_vector, one)
 
     def _in_lanes(self, lanes: int) -> list[str]:
         """A last group of lanes that is short overlaps the one before it."""
@@ -164,24 +163,19 @@ class Dot:
         ]
 
     @property
-    def _stored(self) -> str:
+    def _stored_type(self) -> str:
         return "uint8_t" if self.excess else self.weights
 
     def definition(self, name: str) -> list[str]:
         body = self._portable()
         if self.excess:
             paired = self._summed(self._loop(self._paired, 2 * self.vectors))
-            body = [
-                _HAS_DSP,
-                f"int32_t {', '.join(self._registers)};",
-                *paired,
-                "#else",
-                *body,
-                "#endif",
-            ]
+            registers = f"int32_t {', '.join(self._registers)};"
+            body = [_HAS_DSP, registers, *paired, "#else", *body, "#endif"]
         elif not self.is_integer and self.rows >= (lanes := 4 if self.total == "float" else 2):
             body = [_HAS_SIMD, *self._in_lanes(lanes), "#else", *body, "#endif"]
-        head = f"void {name}({self.sums} *sums, const {self.inputs} *x, const {self._stored} *w)"
+        takes = f"{self.sum_type} *sums, const {self.inputs} *x, const {self._stored_type} *w"
+        head = f"void {name}({takes})"
         if not self.is_integer:
             return block(f"static inline {head}", body)
         # One copy serves all layers, which saves flash, and has the registers to itself.

@@ -11,13 +11,31 @@ from minidx.compiler.loops.ir import Access, Buffer, Kernel, Nest, Sparse
 from minidx.export.c_dialect import Dialect
 from minidx.export.c_globals import Globals
 from minidx.export.c_memory import placed
-from minidx.export.c_planes import Planes, as_planes
-from minidx.export.c_products import as_product, write_product
-from minidx.export.c_text import comment
+from minidx.export.c_planes import Planes, as_planes, guards_in
+from minidx.export.c_products import Product, as_product, write_product
+from minidx.export.c_text import comment, counting
 from minidx.shapes import Array, Shape
 
 # A window's loops would cost more than its terms.
 _MOST_UNROLLED = 27
+
+
+def _row_of_sums(kernel: Kernel) -> Access | None:
+    """A compiler may not reorder a sum of floats, so it can only vectorize across several.
+    Where the last axis is contiguous, a whole row of sums advances together, in this place."""
+    if not kernel.shape or guards_in(kernel.term):
+        return None
+    last, loads = len(kernel.shape) - 1, ir.loads(kernel.term)
+    is_contiguous = {x.strides[last] for x in loads} - {0} == {1}
+    if not is_contiguous or any(x.buffer.dtype != "float" for x in loads):
+        return None
+    target, *others = kernel.writes
+    is_floats = target.buffer.kind == "temporary" and target.buffer.dtype == "float"
+    reads_temporary = any(x.buffer.kind == "temporary" for x in ir.loads(kernel.body))
+    is_plain = not (others or kernel.stores[0].accumulates or reads_temporary)
+    if is_floats and target.strides[last] == 1 and is_plain:
+        return target
+    return Access(Buffer("temporary", kernel.shape[last], True), 0, (0,) * last + (1,))
 
 
 class FunctionBody(Dialect):
@@ -35,65 +53,48 @@ class FunctionBody(Dialect):
     ) -> None:
         super().__init__(c, shared, names, constants)
         kernels = [nest for nest in ir.flattened(nests) if isinstance(nest, Kernel)]
-        self._products = {k: as_product(k, constants.__contains__) for k in kernels}
-        self._planes = {k: as_planes(k) for k in kernels if not self._products[k]}
-        self._rows = {k: self._row_of_sums(k) for k in kernels if not self._products[k]}
+        self._forms = {
+            k: as_product(k, constants) or as_planes(k) or _row_of_sums(k) for k in kernels
+        }
         uses = [[*ir.buffers([nest]), *self._scratch(nest)] for nest in nests]
         offsets, self.lengths = placed(nests, uses)
         for number, (buffer, offset) in enumerate(offsets.items()):
-            kind, self.names[buffer] = self.type_of(buffer), f"h{number}"
-            self.line(f"{kind} *const h{number} = buffers->{buffer.dtype}_values + {offset};")
+            self.names[buffer] = f"h{number}"
+            start = f"buffers->{buffer.dtype}_values + {offset}"
+            self.line(f"{self.type_of(buffer)} *const h{number} = {start};")
         for nest, used in zip(nests, uses, strict=True):
-            self.line(*[""] * bool(self.lines))
+            if self.lines:
+                self.line("")
             self.line(*map(comment, dict.fromkeys(layers[b] for b in used if b in layers)))
             self._nest(nest)
 
     def _scratch(self, nest: Nest) -> Iterator[Buffer]:
         for kernel in (x for x in ir.flattened([nest]) if isinstance(x, Kernel)):
-            if (product := self._products[kernel]) and product.patch:
-                yield product.patch
-            elif planes := self._planes.get(kernel):
-                yield planes.fill.writes[0].buffer
-            elif row := self._rows.get(kernel):
-                yield row.buffer
+            match self._forms[kernel]:
+                case Product(patch=Buffer() as buffer) | Planes(plane=buffer) | Access(buffer):
+                    yield buffer
 
     def _nest(self, nest: Nest) -> None:
         if isinstance(nest, Sparse):
             self._sparse(nest)
-        elif isinstance(nest, Kernel) and (product := self._products[nest]):
-            write_product(self, product)
-        elif isinstance(nest, Kernel) and (planes := self._planes[nest]):
-            self._windows(planes)
-        elif isinstance(nest, Kernel):
-            self._kernel(nest, self._rows[nest])
+        elif isinstance(nest, ir.Loop):
+            self._scan(nest)
+        elif isinstance(form := self._forms[nest], Product):
+            write_product(self, form)
+        elif isinstance(form, Planes):
+            self._windows(form)
         else:
-            t, outer = "t" * (len(self._strides) + 1), self._strides
-            up, down = f"0; {t} < {nest.length}; {t}++", f"{nest.length - 1}; {t} >= 0; {t}--"
-            with self.block(f"for (int32_t {t} = {down if nest.reverse else up})"):
-                self._strides = {**outer, t: nest.strides}
-                for inner in nest.nests:
-                    self._nest(inner)
-                self._strides = outer
+            self._kernel(nest, form)
 
-    def _row_of_sums(self, nest: Kernel) -> Access | None:
-        """A compiler may not reorder a sum of floats, so it can only vectorize across several.
-        Where the last axis is contiguous, a whole row of sums advances together."""
-        if not nest.shape or any(getattr(step, "function", "") == "guard" for step in nest.term):
-            return None
-        last, (target, *others), loads = len(nest.shape) - 1, nest.writes, ir.loads(nest.term)
-        if {x.strides[last] for x in loads} - {0} != {1} or any(
-            x.buffer.dtype != "float" for x in loads
-        ):
-            return None
-        is_floats = target.buffer.kind == "temporary" and target.buffer.dtype == "float"
-        is_plain = not (
-            others
-            or nest.stores[0].accumulates
-            or any(x.buffer.kind == "temporary" for x in ir.loads(nest.body))
-        )
-        if is_floats and target.strides[last] == 1 and is_plain:
-            return target
-        return Access(Buffer("temporary", nest.shape[last], True), 0, (0,) * last + (1,))
+    def _scan(self, loop: ir.Loop) -> None:
+        outer = self._strides
+        t = "t" * (len(outer) + 1)
+        down = f"for (int32_t {t} = {loop.length - 1}; {t} >= 0; {t}--)"
+        with self.block(down if loop.reverse else counting(t, loop.length)):
+            self._strides = {**outer, t: loop.strides}
+            for nest in loop.nests:
+                self._nest(nest)
+            self._strides = outer
 
     def _kernel(self, kernel: Kernel, row: Access | None) -> None:
         kernel = kernel if row else simplified(kernel)
@@ -116,26 +117,24 @@ class FunctionBody(Dialect):
                     with self.loops(sizes, axes[-1:]):
                         self.finish(kernel, total)
 
-    def _each_term(self, kernel: Kernel, shape: Shape) -> Iterator[int | None]:
-        """Opens the loops over the terms, or unrolls them and gives each term's number."""
+    def _each_term(self, kernel: Kernel, shape: Shape) -> Iterator[None]:
+        """Opens the loops over the terms, or unrolls them and yields for each term."""
         axes = range(len(kernel.shape), len(kernel.shape) + len(shape))
         if len(shape) < 2 or math.prod(shape) > _MOST_UNROLLED:
             with self.loops(kernel.shape + shape, axes):
-                yield None
+                yield
             return
-        for number, index in enumerate(itertools.product(*map(range, shape))):
+        for index in itertools.product(*map(range, shape)):
             self.places |= {axis: (k, {}) for axis, k in zip(axes, index, strict=True)}
-            yield number
+            yield
         self.places = {axis: place for axis, place in self.places.items() if axis not in axes}
 
     def _reduced(self, kernel: Kernel, reduction: ir.Reduction) -> str:
         """Run the reduction at the current point, and give its result."""
-        kind, total = (
-            self._type(reduction.term[-1]),
-            "sum" if reduction.kind == "sum" else "largest",
-        )
+        kind = self._type(reduction.term[-1])
+        total = "sum" if reduction.kind == "sum" else "largest"
         if reduction.kind == "sum" and kind in ("int8_t", "int16_t"):
-            most = math.prod(reduction.shape) << int(kind[3:-2]) - 1
+            most = math.prod(reduction.shape) << (7 if kind == "int8_t" else 15)
             kind = "int32_t" if most < 1 << 31 else "int64_t"
         self.sum_type = kind
         self.line(f"{kind} {total} = {self.neutral(reduction)};")
@@ -144,9 +143,9 @@ class FunctionBody(Dialect):
         return total
 
     def _windows(self, planes: Planes) -> None:
-        fill, copy, kernel, shared = planes
+        plane, fill, copy, kernel, shared = planes
         assert kernel.reduction
-        self._kernel(fill, None)
+        self._kernel(ir.fill(plane, fill), None)
         with self.loops(kernel.shape, range(shared)):
             with self.loops(copy.shape, range(shared, len(copy.shape))):
                 self.finish(copy)

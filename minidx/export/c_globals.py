@@ -19,7 +19,8 @@ class Globals:
         name = stem = f"{self.prefix}_{c_text.identifier(label) or 'array'}"
         count = 1
         while name in self._taken or re.fullmatch(f"{self.prefix}_test_.*s", name):
-            name = f"{stem}_{(count := count + 1)}"
+            count += 1
+            name = f"{stem}_{count}"
         self._taken.add(name)
         self._names[key] = name
         return name

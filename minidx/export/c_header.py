@@ -1,10 +1,8 @@
 """Frozen graphs as the text of one C header."""
 
 import hashlib
-import itertools
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,36 +12,26 @@ from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.lowering import lower
-from minidx.compiler.precision import DType, numpy_dtype
+from minidx.compiler.precision import numpy_dtype
 from minidx.export import c_math, c_text
 from minidx.export.c_function import FunctionBody
 from minidx.export.c_globals import Globals
-from minidx.export.c_text import block, comment, wrapped
+from minidx.export.c_routines import Routine, Struct
+from minidx.export.c_text import block, comment, counting, wrapped
 from minidx.export.graph import CONSTANTS, FLOAT, ExportGraph, size
 from minidx.export.legend import Legend
 from minidx.export.report import ExportReport
 from minidx.layers.scope import describe
 from minidx.shapes import Array
-from minidx.shapes.strides import round_up
 
 # C99 compilers need not take a string of more than 4,095 bytes, and a character has up to four.
 _LONGEST_LABEL = 1000
 
 _FUNCTIONS = ("forward", "step", "forward_raw", "step_raw", "quantize", "dequantize")
 _OWN_NAMES = [
-    *map("".join, itertools.product(_FUNCTIONS, ("", "_with", "_buffers"))),
-    *(
-        "row",
-        "encode",
-        "predict",
-        "label",
-        "self_check",
-        "state",
-        "reset",
-        "tanh",
-        "sigmoid",
-        "exp",
-    ),
+    *(name + ending for name in _FUNCTIONS for ending in ("", "_with", "_buffers")),
+    *("row", "encode", "predict", "label", "self_check", "state", "reset"),
+    *("tanh", "sigmoid", "exp"),
 ]
 
 
@@ -51,72 +39,23 @@ def _with_tables_by_row(net: ExportGraph) -> ExportGraph:
     tables = {node.inputs[0] for node in net.nodes() if isinstance(node.op, opset.Gather)}
 
     def relaid(original: Tensor, node: Tensor) -> Tensor:
-        if (
-            original not in tables
-            or not isinstance(place := node.op, opset.Stored)
-            or place in net.writes
-        ):
+        place = node.op
+        if original not in tables or not isinstance(place, opset.Stored) or place in net.writes:
             return node
-        return stored(
-            replace(place, slot=replace(place.slot, strides=(1, node.shape[0]))), node.dtype
-        )
+        by_row = replace(place.slot, strides=(1, node.shape[0]))
+        return stored(replace(place, slot=by_row), node.dtype)
 
     return net.rewritten(relaid)
 
 
+def _length(place: opset.Stored) -> int:
+    return place.slot.end - place.slot.offset
+
+
 def _in_memory(values: Array, place: opset.Stored) -> Array:
-    memory = np.zeros(place.slot.end - place.slot.offset, values.dtype)
+    memory = np.zeros(_length(place), values.dtype)
     replace(place.slot, offset=0).view(memory)[...] = values
     return memory
-
-
-@dataclass(frozen=True)
-class Struct:
-    """`members` are declarations."""
-
-    members: list[str]
-    size: int
-    alignment: int
-
-    def definition(self, name: str) -> list[str]:
-        return [
-            "typedef struct {",
-            *c_text.indented(self.members or ["char unused;"]),
-            f"}} {name};",
-        ]
-
-
-@dataclass(frozen=True)
-class Routine:
-    """A public function. `arguments` has the declaration of each, by name."""
-
-    name: str
-    arguments: Mapping[str, str]
-    buffers: Struct
-    body: list[str]
-
-    @property
-    def signature(self) -> str:
-        return f"void {self.name}({', '.join(self.arguments.values())})"
-
-    def call(self, buffers: str) -> str:
-        return f"{self.name}_with({', '.join([buffers, *self.arguments])});"
-
-    def definition(self, linkage: str) -> list[str]:
-        takes = ", ".join([f"{self.name}_buffers *buffers", *self.arguments.values()])
-        words = {w for line in self.body if "/*" not in line for w in re.findall(r"\w+", line)}
-        unused = [f"(void){name};" for name in ("buffers", *self.arguments) if name not in words]
-        return [
-            *self.buffers.definition(f"{self.name}_buffers"),
-            "",
-            *block(f"{linkage} void {self.name}_with({takes})", [*unused, *self.body]),
-            "",
-            *block(
-                f"{linkage} {self.signature}",
-                [f"{self.name}_buffers buffers;", self.call("&buffers")],
-            ),
-            "",
-        ]
 
 
 class Header:
@@ -128,47 +67,26 @@ class Header:
     def __init__(self, stages: Sequence[ExportGraph], prefix: str, *, has_state: bool) -> None:
         self._prefix, self._macro, self._has_state = prefix, prefix.upper(), has_state
         self._stages, self._floats = stages, stages[0].constants.dtype
-        self.globals, self._c = Globals(prefix, _OWN_NAMES), c_text.expressions(self._floats)
+        self._globals, self._c = Globals(prefix, _OWN_NAMES), c_text.expressions(self._floats)
         if has_state and self._floats == FLOAT and len(stages) == 1:
             self._c = replace(self._c, own=c_math.calls(prefix))
         self._core = stages[len(stages) // 2]
         self._members = {place: f"memory_{k}" for k, place in enumerate(self._core.writes)}
-        self._state = self._struct(
-            {
-                self._members[p]: (x.dtype, p.slot.end - p.slot.offset)
-                for p, x in self._core.writes.items()
-            }
-        )
+        state = {self._members[p]: (x.dtype, _length(p)) for p, x in self._core.writes.items()}
+        self._state = Struct.of(state, self._floats)
         verb = "step" if has_state else "forward"
         names = [verb] if len(stages) == 1 else ["quantize", f"{verb}_raw", "dequantize"]
         self.routines = [self._routine(*pair) for pair in zip(names, stages, strict=True)]
-        self._main = self.routines[0] if len(stages) == 1 else self._in_turn(verb)
+        self._main = self.routines[0] if len(stages) == 1 else self._chained(verb)
         self._reset = self._resetting()
-
-    def _struct(self, arrays: Mapping[str, tuple[DType, int]]) -> Struct:
-        """The widest come first, which leaves no gaps."""
-        widths = {name: numpy_dtype(t, self._floats).itemsize for name, (t, _) in arrays.items()}
-        order, alignment = (
-            sorted(arrays, key=lambda name: -widths[name]),
-            max(widths.values(), default=1),
-        )
-        members = [
-            f"{self._c.name_of(arrays[name][0])} {name}[{arrays[name][1]}];" for name in order
-        ]
-        return Struct(
-            members, round_up(sum(widths[n] * arrays[n][1] for n in order), alignment), alignment
-        )
 
     def _arguments(
         self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], has_state: bool
     ) -> dict[str, str]:
         state = {"state": f"{self._prefix}_state *state"} if has_state else {}
         takes = {name: f"const {self._c.name_of(x.dtype)} *{name}" for name, x in inputs.items()}
-        return (
-            state
-            | takes
-            | {name: f"{self._c.name_of(y.dtype)} *{name}" for name, y in outputs.items()}
-        )
+        gives = {name: f"{self._c.name_of(y.dtype)} *{name}" for name, y in outputs.items()}
+        return state | takes | gives
 
     def _routine(self, name: str, net: ExportGraph) -> Routine:
         arguments = self._arguments(net.inputs, net.outputs, self._has_state and net is self._core)
@@ -176,58 +94,48 @@ class Header:
         nests = lower(net.program.rewritten(Simplifier()), has_guards=True)
         leaves = {x.op.name: (x.op, x) for x in net.nodes() if isinstance(x.op, opset.Stored)}
         known = {place.name: f"state->{member}" for place, member in self._members.items()}
-        known |= {
-            x.op.name: n
-            for n, x in net.inputs.items()
-            if isinstance(x.op, opset.Feed | opset.Stored)
-        }
+        for argument, x in net.inputs.items():
+            if isinstance(x.op, opset.Feed | opset.Stored):
+                known[x.op.name] = argument
         names, constants, layers = {}, {}, dict[ir.Buffer, str]()
         for buffer in ir.buffers(nests):
             if buffer.kind == "stored" and buffer.name == CONSTANTS:
                 place, node = leaves[buffer.label]
                 constants[buffer] = _in_memory(net.constants.of(node), place)
-                layers |= {buffer: describe(net.origins[node])} if node in net.origins else {}
+                if node in net.origins:
+                    layers[buffer] = describe(net.origins[node])
+            elif buffer.kind == "result":
+                names[buffer] = buffer.name
             elif buffer.kind != "temporary":
-                names[buffer] = (
-                    buffer.name if buffer.kind == "result" else known[buffer.label or buffer.name]
-                )
-        body = FunctionBody(nests, self._c, self.globals, names, constants, layers)
-        buffers = self._struct({f"{t}_values": (t, length) for t, length in body.lengths.items()})
+                names[buffer] = known[buffer.label or buffer.name]
+        body = FunctionBody(nests, self._c, self._globals, names, constants, layers)
+        arrays = {f"{dtype}_values": (dtype, length) for dtype, length in body.lengths.items()}
+        buffers = Struct.of(arrays, self._floats)
         return Routine(f"{self._prefix}_{name}", arguments, buffers, body.lines)
 
-    def _in_turn(self, name: str) -> Routine:
+    def _chained(self, name: str) -> Routine:
+        """The routine that calls the three parts in turn."""
         raw = {**self._core.inputs, **self._core.outputs}
-        own = self._struct({n: (x.dtype, size(x)) for n, x in raw.items()})
+        between = Struct.of({n: (x.dtype, size(x)) for n, x in raw.items()}, self._floats)
         parts = {r.name.removeprefix(f"{self._prefix}_"): r for r in self.routines}
-        union = block("union", [f"{r.name}_buffers {part};" for part, r in parts.items()])
-        alignment = max(r.buffers.alignment for r in self.routines)
-        largest = round_up(max(max(r.buffers.size for r in self.routines), 1), alignment)
-        total = round_up(round_up(largest, own.alignment) + own.size, max(alignment, own.alignment))
-        buffers = Struct(
-            [*union[:-1], "} part;", *own.members], total, max(alignment, own.alignment)
-        )
         body = [f"{self._c.name_of(x.dtype)} *const {n} = buffers->{n};" for n, x in raw.items()]
         body += [routine.call(f"&buffers->part.{part}") for part, routine in parts.items()]
-        arguments = self._arguments(
-            self._stages[0].inputs, self._stages[-1].outputs, self._has_state
-        )
-        return Routine(f"{self._prefix}_{name}", arguments, buffers, body)
+        first, *_, last = self._stages
+        arguments = self._arguments(first.inputs, last.outputs, self._has_state)
+        return Routine(f"{self._prefix}_{name}", arguments, between.after_union(parts), body)
 
     def _resetting(self) -> list[str]:
         lines = ["memset(state, 0, sizeof *state);"]
         for place, values in self._core.initial.items():
             dtype = numpy_dtype(self._core.writes[place].dtype, self._floats)
-            memory, member = (
-                _in_memory(np.asarray(values, dtype), place),
-                f"state->{self._members[place]}",
-            )
+            memory = _in_memory(np.asarray(values, dtype), place)
+            member = f"state->{self._members[place]}"
             if len(np.unique(memory)) > 1:
-                lines.append(
-                    f"memcpy({member}, {self.globals.array(place.name, memory)}, sizeof {member});"
-                )
+                source = self._globals.array(place.name, memory)
+                lines.append(f"memcpy({member}, {source}, sizeof {member});")
             elif memory[0]:
                 number = self._c.literal(memory[0]) if dtype.kind == "f" else memory[0]
-                lines.append(f"for (int32_t i = 0; i < {len(memory)}; i++) {member}[i] = {number};")
+                lines.append(f"{counting('i', len(memory))} {member}[i] = {number};")
         return lines
 
     @property
@@ -235,7 +143,7 @@ class Header:
         raw = self.routines[1].buffers.size if len(self.routines) > 1 else None
         return ExportReport(
             self._main.name,
-            self.globals.flash_bytes,
+            self._globals.flash_bytes,
             self._main.buffers.size,
             state_bytes=self._state.size,
             raw_stack_bytes=raw,
@@ -251,10 +159,14 @@ class Header:
         )
         unit, memory = "sample", "It keeps no state"
         if self._has_state:
-            unit, memory = (
-                "step",
-                f"Call {self._prefix}_reset(&state) first. It keeps no other state",
-            )
+            unit = "step"
+            memory = f"Call {self._prefix}_reset(&state) first. It keeps no other state"
+        parts = [f"    {r.signature};" for r in self.routines if r is not self._main]
+        labels = [
+            f"The largest of these is the prediction of {legend.labels_of}.",
+            "They are logits: apply softmax to them to get probabilities.",
+            f"{self._prefix}_label(k) returns the label of output[k].",
+        ]
         paragraphs = [
             ["A trained net, written by minidx. Export it again rather than edit it."],
             [f"    {self._main.signature};"],
@@ -265,20 +177,13 @@ class Header:
                 f"so threads and interrupts may call it at once. {main}_with takes a pointer to a "
                 f"{main}_buffers first, and uses that in place of the stack."
             ),
-            ["It calls these in turn. Each has a form that ends in _with too."]
-            * (len(self.routines) > 1),
-            [f"    {routine.signature};" for routine in self.routines if routine is not self._main],
+            ["It calls these in turn. Each has a form that ends in _with too."] if parts else [],
+            parts,
             [line for text in str(report).splitlines() for line in wrapped(text)],
             layers.splitlines(),
             [f"input[{k}]: {text}" for k, text in enumerate(legend.inputs)],
             [f"output[{k}]: {text}" for k, text in enumerate(legend.outputs)],
-            [
-                f"The largest of these is the prediction of {legend.labels_of}.",
-                "They are logits: apply softmax to them to get probabilities.",
-                f"{self._prefix}_label(k) returns the label of output[k].",
-            ]
-            if legend.labels_of is not None
-            else [],
+            [] if legend.labels_of is None else labels,
             wrapped(
                 f"Define {macro}_SELF_CHECK before this file to get test vectors and "
                 f"{self._prefix}_self_check(). Define {macro}_API to give the functions another "
@@ -313,6 +218,7 @@ class Header:
             n: x for net in self._stages for n, x in (*net.inputs.items(), *net.outputs.items())
         }
         reset = block(f"{api} void {prefix}_reset({prefix}_state *state)", self._reset)
+        state = [*self._state.definition(f"{prefix}_state"), "", *reset, ""]
         routines = self.routines if len(self.routines) == 1 else [*self.routines, self._main]
         body = [
             *(f"#include <{name}.h>" for name in ("math", "stdint", "string")),
@@ -324,11 +230,11 @@ class Header:
             *(f"#define {macro}_{name.upper()}_SIZE {size(x)}" for name, x in arguments.items()),
             "",
             *self._labels(legend),
-            *self.globals.arrays,
+            *self._globals.arrays,
             "",
             *(c_math.definitions(prefix) if self._c.own else []),
-            *self.globals.helpers,
-            *[*self._state.definition(f"{prefix}_state"), "", *reset, ""] * self._has_state,
+            *self._globals.helpers,
+            *(state if self._has_state else []),
             *(line for routine in routines for line in routine.definition(api)),
             *ending,
         ]

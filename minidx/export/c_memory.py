@@ -14,20 +14,15 @@ def _overwritten(nests: Sequence[Nest], uses: Sequence[list[Buffer]]) -> dict[Bu
     homes, seen = dict[Buffer, Buffer](), set[Buffer]()
     for moment, nest in enumerate(nests):
         if isinstance(nest, Kernel) and len(nest.stores) == 1 and not nest.stores[0].accumulates:
-            new = (target := nest.writes[0]).buffer
-            for old in (read.buffer for read in ir.loads(nest.body)):
-                places = {(x.offset, x.strides) for x in ir.loads(nest.body) if x.buffer is old}
-                is_free = last[old] == moment and all(
-                    x.buffer is not old for x in ir.loads(nest.term)
-                )
+            (target,), reads = nest.writes, ir.loads(nest.body)
+            new, summed = target.buffer, {x.buffer for x in ir.loads(nest.term)}
+            is_fresh = new.kind == "temporary" and new not in seen
+            for old in (read.buffer for read in reads):
+                is_free = last[old] == moment and old not in summed
                 is_alike = (old.kind, old.size, old.dtype) == ("temporary", new.size, new.dtype)
-                is_whole = new.kind == "temporary" and new not in seen
-                if (
-                    is_free
-                    and is_alike
-                    and is_whole
-                    and places == {(target.offset, target.strides)}
-                ):
+                places = {(x.offset, x.strides) for x in reads if x.buffer is old}
+                is_in_step = places == {(target.offset, target.strides)}
+                if is_fresh and is_free and is_alike and is_in_step:
                     homes[new] = homes.get(old, old)
         seen.update(uses[moment])
     return homes

@@ -11,17 +11,23 @@ from minidx.shapes.strides import dense_strides
 
 
 class Planes(NamedTuple):
-    """`fill` runs once. `copy` and then `kernel` run in the loops of their first `shared` axes."""
+    """`plane` starts as `fill`. `copy` into it, and then `kernel`, run in the loops of their first
+    `shared` axes."""
 
-    fill: Kernel
+    plane: Buffer
+    fill: float
     copy: Kernel
     kernel: Kernel
     shared: int
 
 
+def guards_in(code: ir.Code) -> list[ir.Apply]:
+    return [step for step in code if isinstance(step, ir.Apply) and step.function == "guard"]
+
+
 def as_planes(kernel: Kernel) -> Planes | None:
-    term = (kernel := simplified(kernel)).term
-    guards = [step for step in term if isinstance(step, ir.Apply) and step.function == "guard"]
+    kernel = simplified(kernel)
+    term, guards = kernel.term, guards_in(kernel.term)
     if len(guards) != 1 or not kernel.reduction:
         return None
     load, fill, *limits = (term[k] for k in guards[0].operands)
@@ -37,10 +43,8 @@ def as_planes(kernel: Kernel) -> Planes | None:
     spans = [
         1 + sum((n - 1) * step for n, step in zip(sizes, c.strides, strict=True)) for c in counters
     ]
-    plane, pitches = (
-        Buffer("temporary", math.prod(spans), True, load.buffer.dtype),
-        dense_strides(tuple(spans)),
-    )
+    plane = Buffer("temporary", math.prod(spans), True, load.buffer.dtype)
+    pitches = dense_strides(tuple(spans))
     source, target, inside, steps = load.offset, 0, [], []
     for counter, size, span, pitch in zip(counters, limited, spans, pitches, strict=True):
         axis = next(axis for axis, step in enumerate(counter.strides) if step)
@@ -58,4 +62,4 @@ def as_planes(kernel: Kernel) -> Planes | None:
     padded = Access(plane, 0, tuple(strides))
     new = tuple(padded if step is guards[0] else step for step in term)
     kernel = replace(kernel, reduction=replace(kernel.reduction, term=new))
-    return Planes(ir.fill(plane, fill.constant.value), copy, kernel, shared)
+    return Planes(plane, fill.constant.value, copy, kernel, shared)

@@ -1,7 +1,7 @@
 """The matrix products among loop nests: finding them, and writing them tile by tile."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import cast
@@ -15,6 +15,7 @@ from minidx.compiler.loops.ir import Access, Buffer, Kernel
 from minidx.compiler.precision import DType, is_fixed_point
 from minidx.export.c_dialect import Dialect, counter
 from minidx.export.c_dots import Dot
+from minidx.export.c_text import counting
 from minidx.shapes import Array, Shape
 from minidx.shapes.strides import dense_strides, round_up
 
@@ -48,9 +49,8 @@ class Product:
     @property
     def groups(self) -> list[int]:
         """The other axes along which the weights change."""
-        return [
-            a for a in range(len(self.kernel.shape)) if self.weights.strides[a] and a != self.across
-        ]
+        axes = range(len(self.kernel.shape))
+        return [axis for axis in axes if self.weights.strides[axis] and axis != self.across]
 
     @property
     def terms(self) -> Shape:
@@ -63,10 +63,8 @@ class Product:
         axes = [*self.groups, self.across, *range(rank, len(sizes))]
         grid = np.indices([sizes[axis] for axis in axes], sparse=True)
         places = sum(index * self.weights.strides[a] for index, a in zip(grid, axes, strict=True))
-        count = int(np.prod(self.terms))
-        return np.asarray(memory[self.weights.offset + places]).reshape(
-            -1, sizes[self.across], count
-        )
+        values = np.asarray(memory[self.weights.offset + places])
+        return values.reshape(-1, sizes[self.across], math.prod(self.terms))
 
 
 def _sources(code: ir.Code, place: int) -> ir.Code:
@@ -92,28 +90,25 @@ def _tile(places: int, outputs: int, is_integer: bool) -> tuple[int, int]:
     return best, rows(best)
 
 
-def as_product(kernel: Kernel, is_constant: Callable[[Buffer], bool]) -> Product | None:
-    term = (kernel := simplified(kernel)).term
-    if not (
-        kernel.reduction
-        and kernel.reduction.kind == "sum"
-        and isinstance(last := term[-1], ir.Apply)
-    ):
+def as_product(kernel: Kernel, constants: Container[Buffer]) -> Product | None:
+    kernel = simplified(kernel)
+    if not kernel.reduction or kernel.reduction.kind != "sum":
         return None
-    count = int(np.prod(kernel.reduction.shape))
-    for factor, other in (last.operands, last.operands[::-1]) if last.function == "mul" else ():
+    term, last, count = kernel.term, kernel.term[-1], math.prod(kernel.reduction.shape)
+    if not isinstance(last, ir.Apply) or last.function != "mul":
+        return None
+    is_integer = is_fixed_point(last.dtype)
+    if count < _LEAST_TERMS or (is_integer and count > _MOST_INTEGER_TERMS):
+        return None
+    axes, shape = range(len(kernel.shape)), kernel.shape
+    for factor, other in (last.operands, last.operands[::-1]):
         weights, sources = term[other], strided(_sources(term, factor))
-        if (
-            not isinstance(weights, Access)
-            or not is_constant(weights.buffer)
-            or count < _LEAST_TERMS
-        ):
+        if not isinstance(weights, Access) or weights.buffer not in constants:
             continue
-        axes, shape = range(len(kernel.shape)), kernel.shape
         own = [a for a in axes if weights.strides[a] and not any(x.strides[a] for x in sources)]
-        if not own or (is_fixed_point(last.dtype) and count > _MOST_INTEGER_TERMS):
+        if not own:
             continue
-        across, is_integer = max(own, key=shape.__getitem__), is_fixed_point(last.dtype)
+        across = max(own, key=shape.__getitem__)
         places = [a for a in axes if not weights.strides[a]]
         places = [] if is_integer and count > _FURTHEST_VECTOR else places
         along = max(places, key=lambda axis: (shape[axis], axis), default=None)
@@ -132,13 +127,11 @@ def _weights(code: Dialect, product: Product, dot: Dot) -> str:
     matrices = product.matrices(code.constants[buffer])
     tiles = [m[o : o + dot.rows] for m in matrices for o in range(0, len(m), dot.rows)]
     packed = np.concatenate([replace(dot, rows=len(tile)).packed(tile) for tile in tiles])
-    note = (
-        f"{matrices.shape[1:]}{f' plus {dot.excess}' * bool(dot.excess)}, as {dot.label} reads them"
-    )
+    excess = f" plus {dot.excess}" if dot.excess else ""
+    note = f"{matrices.shape[1:]}{excess}, as {dot.label} reads them"
     strides = dense_strides((*(sizes[axis] for axis in product.groups), matrices[0].size))
-    start = affine(
-        0, {**dict(zip(map(counter, product.groups), strides, strict=False)), "o": dot.count}
-    )
+    groups = dict(zip(map(counter, product.groups), strides, strict=False))
+    start = affine(0, groups | {"o": dot.count})
     return f"&{code.globals.array(buffer.label, packed, note)}[{start}]"
 
 
@@ -146,11 +139,9 @@ def _weights(code: Dialect, product: Product, dot: Dot) -> str:
 def _tiles(code: Dialect, start: str, extent: str, size: int, step: int) -> Iterator[str]:
     """Gives the tile's length, which is less in the last if `step` doesn't divide `size`."""
     with code.block(f"for (int32_t {start} = 0; {start} < {size}; {start} += {step})"):
-        if size % step:
-            code.line(
-                f"const int32_t {extent} = {start} + {step} > {size} ? {size % step} : {step};"
-            )
-        yield extent if size % step else str(step)
+        if rest := size % step:
+            code.line(f"const int32_t {extent} = {start} + {step} > {size} ? {rest} : {step};")
+        yield extent if rest else str(step)
 
 
 def _vectors(code: Dialect, product: Product, dot: Dot, each_vector: str) -> str:
@@ -165,20 +156,20 @@ def _vectors(code: Dialect, product: Product, dot: Dot, each_vector: str) -> str
         code.line(f"uint32_t excess[{dot.vectors}] = {{0}};")
     if not (product.patch or dot.excess):
         return pointer
-    steps = dense_strides((*product.terms, dot.strides[1]))
-    place = {
-        **dict(zip(map(counter, range(rank, len(sizes))), steps, strict=False)),
-        "v": dot.strides[0],
-    }
+    axes, steps = range(rank, len(sizes)), dense_strides((*product.terms, dot.strides[1]))
+    place = affine(0, dict(zip(map(counter, axes), steps, strict=False)) | {"v": dot.strides[0]})
     with code.block(each_vector):
-        code.line(*["int32_t total = 0;"] * bool(dot.excess))
-        with code.loops(sizes, range(rank, len(sizes))):
-            code.line(
-                f"const {dot.inputs} value = {code.values(kernel.term, [product.factor])[0]};"
-            )
-            code.line(*[f"{pointer}[{affine(0, place)}] = value;"] * bool(product.patch))
-            code.line(*["total += value;"] * bool(dot.excess))
-        code.line(*[f"excess[v] = {dot.excess}u * (uint32_t)total;"] * bool(dot.excess))
+        if dot.excess:
+            code.line("int32_t total = 0;")
+        with code.loops(sizes, axes):
+            (value,) = code.values(kernel.term, [product.factor])
+            code.line(f"const {dot.inputs} value = {value};")
+            if product.patch:
+                code.line(f"{pointer}[{place}] = value;")
+            if dot.excess:
+                code.line("total += value;")
+        if dot.excess:
+            code.line(f"excess[v] = {dot.excess}u * (uint32_t)total;")
     return pointer
 
 
@@ -189,29 +180,27 @@ def write_product(code: Dialect, product: Product) -> None:
     types = inputs, code.type_of(product.weights.buffer), code.c.name_of(product.sums)
     dot = Dot(*types, product.vectors, product.rows, math.prod(product.terms))
     code.places, code.sum_type = {across: (0, {})}, dot.total
-    with ExitStack() as outer:
-        outer.enter_context(code.block())
-        outer.enter_context(
-            code.loops(sizes, [a for a in range(len(sizes)) if a not in (across, along)])
-        )
+    untiled = [axis for axis in range(len(sizes)) if axis not in (across, along)]
+    with code.block(), code.loops(sizes, untiled), ExitStack() as outer:
         width = "1"
         if along is not None:
             width = outer.enter_context(_tiles(code, "p", "width", sizes[along], dot.vectors))
             code.places[along] = (0, {"p": 1, "v": 1})
-        each_vector = f"for (int32_t v = 0; v < {width}; v++)"
-        arguments = (
-            f"(sums, {_vectors(code, product, dot, each_vector)}, {_weights(code, product, dot)});"
-        )
+        each_vector = counting("v", width)
+        vectors, weights = _vectors(code, product, dot, each_vector), _weights(code, product, dot)
+
+        def call(dot: Dot) -> str:
+            return f"{code.globals.helper(dot.label, dot.definition)}(sums, {vectors}, {weights});"
+
         with _tiles(code, "o", "height", sizes[across], dot.rows) as height:
-            last = replace(dot, rows=sizes[across] % dot.rows or dot.rows)
-            whole, rest = (
-                code.globals.helper(d.label, d.definition) + arguments for d in (dot, last)
-            )
-            code.line(f"{dot.sums} sums[{dot.vectors * dot.rows}];")
-            code.line(
-                *[whole] if last == dot else [f"if (height == {dot.rows}) {whole}", f"else {rest}"]
-            )
-            code.places[across], total = (0, {"o": 1, "r": 1}), f"sums[{height} * v + r]"
-            with code.block(each_vector), code.block(f"for (int32_t r = 0; r < {height}; r++)"):
+            code.line(f"{dot.sum_type} sums[{dot.vectors * dot.rows}];")
+            if rest := sizes[across] % dot.rows:
+                code.line(f"if (height == {dot.rows}) {call(dot)}")
+                code.line(f"else {call(replace(dot, rows=rest))}")
+            else:
+                code.line(call(dot))
+            code.places[across] = (0, {"o": 1, "r": 1})
+            total = f"sums[{height} * v + r]"
+            with code.block(each_vector), code.block(counting("r", height)):
                 code.finish(kernel, f"(int32_t)({total} - excess[v])" if dot.excess else total)
     code.places = {}

@@ -6,28 +6,35 @@ import numpy as np
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feed
+from minidx.compiler.graph.streaming import StreamGraph
 from minidx.export import c_text
-from minidx.export.c_header import Routine
-from minidx.export.c_text import block
+from minidx.export.c_routines import Routine
+from minidx.export.c_text import block, counting
 from minidx.export.graph import FLOAT, Exportable, ExportGraph, size
 from minidx.functions.arrays import ArraySpec
 from minidx.shapes import Array
 
 _COUNT = 3
+_MOST_HOPS = 64
+
+
+def _learned_moments(model: Exportable, spec: ArraySpec) -> tuple[Array, Array] | None:
+    """The mean and the standard deviation of an input that the net standardizes."""
+    own = feed(spec.name, spec.shape).op
+    for m in model.traced.inference.trace.moments:
+        if m.estimate != "bins" and m.source is not None and m.source.op == own:
+            state, prefix = model.state_dict(), model.traced.prefix
+            mean, std = (state[v.place.name.removeprefix(prefix)] for v in (m.mean, m.std))
+            return mean, std
+    return None
 
 
 def synthetic_rows(
     specs: Sequence[ArraySpec], model: Exportable | None = None, calibration: Sequence[Array] = ()
 ) -> list[Array]:
     """Inputs of a plausible size. They are never the user's rows, which may be private."""
-    rng, seen = (
-        np.random.default_rng(0),
-        dict(zip((s.name for s in specs), calibration, strict=False)),
-    )
-    state, moments = (
-        (model.state_dict(), model.traced.inference.trace.moments) if model else ({}, [])
-    )
-    prefix = model.traced.prefix if model else ""
+    rng = np.random.default_rng(0)
+    seen = {spec.name: x for spec, x in zip(specs, calibration, strict=False)}
 
     def generate(spec: ArraySpec) -> Array:
         shape = (_COUNT, *spec.shape)
@@ -37,18 +44,21 @@ def synthetic_rows(
             return rng.integers(low, high + 1, shape, np.int32)
         if seen:
             return rng.uniform(seen[spec.name].min(0), seen[spec.name].max(0), shape).astype(FLOAT)
-        rows = rng.normal(size=shape)
-        for m in moments:
-            if (
-                m.estimate != "bins"
-                and m.source is not None
-                and m.source.op == feed(spec.name, spec.shape).op
-            ):
-                mean, std = (state[v.place.name.removeprefix(prefix)] for v in (m.mean, m.std))
-                return np.asarray(rows * std + mean, FLOAT)
-        return rows.astype(FLOAT)
+        mean, std = (model and _learned_moments(model, spec)) or (0, 1)
+        return np.asarray(rng.normal(size=shape) * std + mean, FLOAT)
 
     return [*map(generate, specs)]
+
+
+def as_hops(rows: Sequence[Array], net: ExportGraph, streamed: StreamGraph) -> list[Array]:
+    """The start of the first row, with a row for each hop."""
+    found = []
+    for signals, x in zip(rows, net.inputs.values(), strict=True):
+        axis = streamed.axes[x]
+        count = min(x.shape[axis] // streamed.hop, _MOST_HOPS)
+        start = signals[0].take(range(count * streamed.hop), axis)
+        found.append(np.stack(np.split(start, count, axis)))
+    return found
 
 
 def _tolerance(expected: Array, precise: Array, is_exact: bool) -> float:
@@ -81,19 +91,19 @@ def _checking(
             "if (found == expected || (isnan(found) && isnan(expected))) continue;",
             f"if (!(fabs{c.suffix}(found - expected) <= {tolerance})) wrong++;",
         ]
-        run += block(f"for (int32_t j = 0; j < {size(y)}; j++)", compare)
+        run += block(counting("j", size(y)), compare)
     outputs = [f"{c.name_of(y.dtype)} {name}[{size(y)}];" for name, y in net.outputs.items()]
-    return block(f"for (int32_t i = 0; i < {prefix.upper()}_TEST_COUNT; i++)", [*outputs, *run])
+    return block(counting("i", f"{prefix.upper()}_TEST_COUNT"), [*outputs, *run])
 
 
 def self_check(
     stages: Sequence[ExportGraph], routines: Sequence[Routine], prefix: str, rows: Sequence[Array]
 ) -> list[str]:
     """Each stage is given the outputs that the one before it should have."""
-    macro, vectors = prefix.upper(), dict(zip(stages[0].inputs, rows, strict=True))
+    macro, floats = prefix.upper(), stages[0].constants.dtype
     vectors = {
-        n: x.astype(stages[0].constants.dtype) if x.dtype.kind == "f" else x
-        for n, x in vectors.items()
+        name: x.astype(floats) if x.dtype.kind == "f" else x
+        for name, x in zip(stages[0].inputs, rows, strict=True)
     }
     body = ["int32_t wrong = 0;"]
     if any("state" in routine.arguments for routine in routines):

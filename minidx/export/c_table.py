@@ -26,10 +26,14 @@ def _unique(texts: list[str], taken: set[str], start: str = "") -> list[str]:
     names = []
     for text in texts:
         stem = identifier(text)[:40].rstrip("_") or "x"
-        stem = start + stem.upper() if start else f"{'x' * stem[0].isdigit()}{stem.lower()}"
-        name = next(
-            n for n in (stem, *(f"{stem}_{k}" for k in range(2, len(taken) + 3))) if n not in taken
-        )
+        if start:
+            stem = start + stem.upper()
+        else:
+            stem = f"x{stem.lower()}" if stem[0].isdigit() else stem.lower()
+        name, count = stem, 1
+        while name in taken:
+            count += 1
+            name = f"{stem}_{count}"
         taken.add(name)
         names.append(name)
     return names
@@ -45,18 +49,15 @@ def _of_number(code: NumberCode, field: str, start: int, real: str) -> list[str]
             *(f"{weekday} - 7 * floor({weekday} / 7)", "(value - floor(value)) * 24"),
         )
         values = dates.of_kind(every, code.kind)
-    kind, fill = (
-        ("double", _DOUBLE(code.fill))
-        if _is_wide(code)
-        else ("float", CExpressions("float").literal(code.fill))
-    )
-    lines = [f"const {kind} value = isnan(row->{field}) ? {fill} : row->{field};"]
-    values += [f"isnan(row->{field}) != 0"] * code.is_flagged
+    c = _type_of(code)
+    lines = [f"const {c.type} value = isnan(row->{field}) ? {c.literal(code.fill)} : row->{field};"]
+    if code.is_flagged:
+        values.append(f"isnan(row->{field}) != 0")
     return block("", lines + [f"input[{k}] = ({real})({x});" for k, x in enumerate(values, start)])
 
 
-def _is_wide(code: NumberCode) -> bool:
-    return code.kind != "number" or bool(code.offset)
+def _type_of(code: NumberCode) -> CExpressions:
+    return CExpressions("double" if code.kind != "number" or code.offset else "float")
 
 
 def _enum(code: CategoryCode, name: str, start: str, taken: set[str]) -> list[str]:
@@ -96,7 +97,7 @@ def table_functions(encoding: Encoding, prefix: str, real: str) -> list[str]:
             if count := len(code.categories):
                 body.append(f"if ({index} < {count}u) input[{span.start}u + {index}] = 1;")
         else:
-            kind = "double" if _is_wide(code) else "float"
+            kind = _type_of(code).type
             unit = _UNITS.get(code.kind, ", in days since 1970-01-01")
             body += _of_number(code, field, span.start, real)
         fields.append(f"{kind} {field}; {comment(code.name + unit)}")

@@ -10,24 +10,24 @@ from minidx.compiler.c.expressions import CExpressions, index_literal
 from minidx.compiler.c.writer import INDENT
 from minidx.shapes import Array
 
-WIDTH = 100
+_WIDTH = 100
 
 # Comment marks, and the start of a trigraph: ??/ is a backslash to a C99 compiler.
 _MARKS = re.compile(r"(?<=\*)/|(?<=/)\*|(?<=\?)\?")
 
 
-def commented(text: str) -> str:
+def _commented(text: str) -> str:
     """`text` as it may stand on one line of a comment."""
     shown = (c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in text)
     return _MARKS.sub(r"\\\g<0>", "".join(shown))
 
 
 def comment(text: str) -> str:
-    return f"/* {commented(text)} */"
+    return f"/* {_commented(text)} */"
 
 
 def block_comment(lines: Iterable[str]) -> list[str]:
-    return ["/*", *(f" * {commented(line)}".rstrip() for line in lines), " */"]
+    return ["/*", *(f" * {_commented(line)}".rstrip() for line in lines), " */"]
 
 
 def string(text: str) -> str:
@@ -59,12 +59,17 @@ def block(opening: str, lines: Iterable[str]) -> list[str]:
     return [f"{opening} {{".lstrip(), *indented(lines), "}"]
 
 
+def counting(name: str, end: int | str) -> str:
+    """The head of a loop from 0 up to `end`."""
+    return f"for (int32_t {name} = 0; {name} < {end}; {name}++)"
+
+
 def array(name: str, values: Array) -> list[str]:
     """The definition of a flat constant array."""
     write = expressions(values.dtype).literal if values.dtype.kind == "f" else index_literal
     lines, line = [], ""
     for number in map(write, values.ravel().tolist()):
-        if len(line) + len(number) >= WIDTH - 2 * len(INDENT):
+        if len(line) + len(number) >= _WIDTH - 2 * len(INDENT):
             lines.append(line.rstrip())
             line = ""
         line += f"{number}, "
@@ -73,4 +78,4 @@ def array(name: str, values: Array) -> list[str]:
 
 
 def wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, WIDTH - len(" * "))
+    return textwrap.wrap(text, _WIDTH - len(" * "))

@@ -13,9 +13,9 @@ from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.streaming import STATE
 from minidx.compiler.graph.tensor import Tensor, constant, zeros
 from minidx.compiler.storage import Slot
-from minidx.errors import ConfigError, DataError
+from minidx.errors import ConfigError
 from minidx.export.freezing import with_constants
-from minidx.export.graph import Constants, ExportGraph, numbered
+from minidx.export.graph import Constants, ExportGraph, check_finite, numbered
 from minidx.functions.traced import Traced
 from minidx.shapes import Array
 
@@ -43,14 +43,10 @@ def frozen_function(traced: Traced, dtype: np.dtype[Any]) -> ExportGraph:
     program, tracer = traced.program, traced.tracer
     values, ticks = _clocks(traced)
     values |= {tracer.stored(place): np.array(place.view) for place in tracer.versions}
-    if broken := [place.name for place, x in values.items() if not np.isfinite(x).all()]:
-        raise DataError(f"can't export {broken[0]!r}: it holds NaN or infinity")
-    read = {node.op for node in program.nodes()}
-    writes = {
-        p: x
-        for p, x in {**program.writes, **ticks}.items()
-        if p in values and p in read | {*program.writes}
-    }
+    for place, array in values.items():
+        check_finite(place.name, array)
+    used = {*(node.op for node in program.nodes()), *program.writes}
+    writes = {p: x for p, x in {**program.writes, **ticks}.items() if p in values and p in used}
     results = [
         program.results[key]
         if isinstance(key, str)
@@ -63,7 +59,7 @@ def frozen_function(traced: Traced, dtype: np.dtype[Any]) -> ExportGraph:
     places |= {p: Stored(p.arena, f"{p.arena}.{p.name}", Slot.dense(p.slot.shape)) for p in shared}
     nodes: dict[opset.Op, Tensor] = {place: stored(new) for place, new in places.items()}
     inputs = numbered("input", [nodes.get(x.op, x) for x in traced.takes])
-    nodes[opset.RowCount()], simplify = constant(1), Simplifier()
+    nodes[opset.RowCount()] = constant(1)
     net = ExportGraph(
         inputs,
         numbered("output", [*map(ops.splat, results)]),
@@ -72,12 +68,10 @@ def frozen_function(traced: Traced, dtype: np.dtype[Any]) -> ExportGraph:
         {places[place]: x for place, x in writes.items()},
         {places[place]: values[place] for place in writes},
     )
-    net = net.rewritten(
-        lambda old, node: simplify(
-            old,
-            nodes[node.op]
-            if isinstance(node.op, Stored | opset.RowCount) and node.op in nodes
-            else factored(node),
-        )
-    )
-    return with_constants(net, values, np.dtype(float))
+    simplify = Simplifier()
+
+    def rewrite(old: Tensor, node: Tensor) -> Tensor:
+        is_replaced = isinstance(node.op, Stored | opset.RowCount) and node.op in nodes
+        return simplify(old, nodes[node.op] if is_replaced else factored(node))
+
+    return with_constants(net.rewritten(rewrite), values, np.dtype(float))

@@ -27,7 +27,7 @@ CONSTANTS = "constants"
 """The arena of the fixed arrays."""
 
 
-def place_of(node: Tensor) -> str:
+def _place_of(node: Tensor) -> str:
     return node.op.origin.place if isinstance(node.op, opset.Arithmetic) else ""
 
 
@@ -64,8 +64,7 @@ class Constants:
 
     @staticmethod
     def name(node: Tensor) -> str:
-        assert isinstance(node.op, opset.Stored)
-        return node.op.name
+        return node.op.name if isinstance(node.op, opset.Stored) else "number"
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ class ExportGraph:
 
     def describe(self, node: Tensor) -> str:
         """The layer that made it or, in an imported net, the operator."""
-        visit, place = self.origins.get(node), place_of(node)
+        visit, place = self.origins.get(node), _place_of(node)
         if visit and place not in ("", "the net") and not place.startswith("layer "):
             return place
         return describe(visit) if visit else "the net"
@@ -131,11 +130,12 @@ class ExportGraph:
         by_place = {f"layer {visit.name}": visit for visit in self.origins.values()}
 
         def noted(original: Tensor, node: Tensor) -> Tensor:
-            stack = [(node := rewrite(original, node), self.origins.get(original))]
+            node = rewrite(original, node)
+            stack = [(node, self.origins.get(original))]
             while stack:
                 new, visit = stack.pop()
                 if visit and new not in origins and new not in self.inputs.values():
-                    origins[new] = visit = by_place.get(place_of(new), visit)
+                    origins[new] = visit = by_place.get(_place_of(new), visit)
                     stack += [(x, visit) for x in new.inputs]
             return node
 
@@ -160,13 +160,17 @@ def exportable(model: AnyModel) -> Exportable:
     return engine_of(model)
 
 
+def check_finite(name: str, array: Array) -> None:
+    if not np.isfinite(array).all():
+        raise DataError(f"can't export {name!r}: it holds NaN or infinity")
+
+
 def finite_state(model: Exportable) -> Mapping[str, Array]:
     """The state dict, after checking that the statistics are set and all values are finite."""
     model.check_statistics()
     state = model.state_dict()
     for name, array in state.items():
-        if not np.isfinite(array).all():
-            raise DataError(f"can't export {name!r}: it holds NaN or infinity")
+        check_finite(name, array)
     return state
 
 

@@ -244,7 +244,7 @@ def test_a_data_frames_columns_give_the_input_order(tmp_path):
 
 
 def test_a_net_too_large_for_a_header(monkeypatch, tmp_path):
-    monkeypatch.setattr("minidx.export.c._MOST_WEIGHTS", 8)
+    monkeypatch.setattr("minidx.export.c_pipeline._MOST_WEIGHTS", 8)
     with pytest.raises(mx.ConfigError, match="has 9 weights, but a header holds 8"):
         mx.export_c(mx.Linear(2, 3).build(backend="numpy"), tmp_path / "net.h")
 

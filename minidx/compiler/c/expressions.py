@@ -58,6 +58,9 @@ _OF_INDICES: dict[Function, str] = {
 COMPARISONS: dict[Function, str] = {"less": "<", "less_equal": "<=", "equal": "=="}
 """The operator of each comparison, for a writer that puts one straight into a condition."""
 
+REPEATS_OPERANDS: set[Function] = {"maximum", "minimum", "relu"}
+"""Their templates evaluate an operand twice, so it should be a variable."""
+
 _BRACKETED = re.compile(r"\([^()\[\]]*\)|\[[^()\[\]]*\]")
 _PRIMARY = re.compile(r"#?[\w.]*#*|[\d.]+e[+-]\d+f?")
 
@@ -111,8 +114,3 @@ class CExpressions:
         template = self.own.get(function) or templates[function]
         named = dict(zip("abc", map(grouped, operands), strict=False))
         return template.format(**named, A=operands[0], f=self.suffix, type=self.type)
-
-    @staticmethod
-    def repeats_operands(function: Function) -> bool:
-        """Whether the template evaluates an operand twice, so that it should be a variable."""
-        return function in ("maximum", "minimum", "relu")

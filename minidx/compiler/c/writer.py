@@ -6,7 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from minidx.compiler.c.expressions import COMPARISONS, CExpressions, grouped, index_literal
+from minidx.compiler.c.expressions import (
+    COMPARISONS,
+    REPEATS_OPERANDS,
+    CExpressions,
+    grouped,
+    index_literal,
+)
 from minidx.compiler.graph.opset import RowCount
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.ir import Access, Buffer, Kernel
@@ -64,24 +70,27 @@ class Writer(ABC):
         for place in reversed(range(len(code))):
             if uses[place] and isinstance(step := code[place], ir.Apply):
                 copies = uses[place] if step.function in COMPARISONS else 1
-                uses.update(step.operands * (copies + self.c.repeats_operands(step.function)))
+                copies += step.function in REPEATS_OPERANDS
+                uses.update(step.operands * copies)
         texts: dict[int, str] = {}
         for place in sorted(uses):
             text = texts[place] = self._text(code, place, texts, reduced)
             # A comparison is cheap, and reads best in the conditions that use it.
             is_computed = isinstance(step := code[place], ir.Apply) and not _comparison(step)
             is_worth_a_name = is_computed and (uses[place] > 1 or len(text) > _LONGEST)
-            if len(roots) > 1 if place in roots else is_worth_a_name:
-                texts[place], self._named = f"v{self._named}", self._named + 1
+            is_named = len(roots) > 1 if place in roots else is_worth_a_name
+            if is_named:
+                texts[place] = f"v{self._named}"
+                self._named += 1
                 self.line(f"const {self._type(step)} {texts[place]} = {text};")
         return [texts[place] for place in roots]
 
     def _type(self, step: ir.Instruction) -> str:
         if isinstance(step, Access):
             return self.type_of(step.buffer)
-        return self.c.name_of(
-            "int32" if isinstance(step, ir.Counter) else getattr(step, "dtype", "float")
-        )
+        if isinstance(step, ir.Number | ir.Apply):
+            return self.c.name_of(step.dtype)
+        return self.c.name_of("int32" if isinstance(step, ir.Counter) else "float")
 
     def _text(self, code: ir.Code, place: int, texts: Mapping[int, str], reduced: str) -> str:
         def real(k: int) -> str:
@@ -124,6 +133,5 @@ class Writer(ABC):
         """Write the kernel's body and stores. `reduced` is the result of its reduction."""
         values = self.values(kernel.body, [store.value for store in kernel.stores], reduced)
         for store, value in zip(kernel.stores, values, strict=True):
-            self.line(
-                f"{self.element(store.target, writes=True)} {'+' * store.accumulates}= {value};"
-            )
+            assignment = "+=" if store.accumulates else "="
+            self.line(f"{self.element(store.target, writes=True)} {assignment} {value};")

@@ -1,16 +1,19 @@
-"""What a net's values are on the calibration rows."""
+"""The calibration rows, and what a net's values are on them."""
 
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import DataError
-from minidx.export.graph import ExportGraph, size
+from minidx.export.graph import FLOAT, Exportable, ExportGraph, size
+from minidx.functions.arrays import ArraySpec, check_columns, user_arrays
+from minidx.functions.rows import Rows
+from minidx.models.model import Data
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div
 
@@ -19,7 +22,36 @@ _MOST_VALUES = 1 << 24
 _MOST_ROWS = 1024
 
 
-def pieces(
+def checked_rows(model: Exportable, calibration: Data) -> list[Array]:
+    """An array for each of the model's inputs."""
+    check_columns(model.columns, calibration)
+    specs = [
+        spec if spec.is_index else ArraySpec.finite(spec.name, spec.shape, FLOAT)
+        for spec in model.signature.inputs
+    ]
+    arrays = user_arrays("calibration", model.traced.inference.input, calibration)
+    renamed = [replace(spec, name=name) for spec, name in zip(specs, arrays, strict=True)]
+    given = Rows.of(renamed, arrays.values())
+    given.check()
+    rows = Rows.of(specs, [*given.arrays.values()])
+    if not len(rows) or all((x.min(0) == x.max(0)).all() for x in rows.arrays.values()):
+        raise DataError(
+            "calibration needs rows that differ, to show the range of each value; pass a few "
+            "hundred rows of the training data"
+        )
+    for name, spec in rows.specs.items():
+        x = rows.arrays[name]
+        if not spec.is_index and len(fixed := np.flatnonzero(x.min(0) == x.max(0))):
+            warnings.warn(
+                f"{len(fixed)} of the features in {name} never vary in calibration (the first is "
+                f"feature {fixed[0]}), so other values there may be clipped; add rows in which "
+                "they vary",
+                stacklevel=4,
+            )
+    return [*rows.ready().values()]
+
+
+def _pieces(
     net: ExportGraph, rows: Mapping[str, Array], more: Sequence[Tensor] = ()
 ) -> Iterator[dict[str, Array]]:
     """Each has rows from all over."""
@@ -43,7 +75,7 @@ def observed(
     """`holders` gives the node of `net` that has each node's values: itself, or its history."""
     seen: dict[Tensor, Seen] = {}
     more = [holder for node, holder in holders.items() if holder is not node]
-    for piece in pieces(net, rows, more):
+    for piece in _pieces(net, rows, more):
         values = net.run(piece, more=more)
         for node, holder in holders.items():
             flat = values[holder].reshape(-1, *node.shape)
@@ -52,7 +84,7 @@ def observed(
     return seen
 
 
-def outlying(x: Array, factor: float) -> Array:
+def _outlying(x: Array, factor: float) -> Array:
     """Which rows have a value over `factor` times as far from its median as nearly all others."""
     distances = abs(x - np.median(x, 0)).reshape(len(x), -1)
     counts, ranked = np.count_nonzero(distances, 0), np.sort(distances, 0)
@@ -65,13 +97,14 @@ def without_outliers(
 ) -> Mapping[str, Array]:
     """One wild value where floats become integers would leave no resolution for the others."""
     numbered = {**rows, "": np.arange(len(next(iter(rows.values()))))}
-    parts = [(p[""], *map(net.run(p).__getitem__, entries)) for p in pieces(net, numbered)]
+    parts = [(p[""], *map(net.run(p).__getitem__, entries)) for p in _pieces(net, numbered)]
     numbers, *values = map(np.concatenate, zip(*parts, strict=True))
-    found = sorted({int(k) for x in values for k in numbers[outlying(x, factor)]})
+    found = sorted({int(k) for x in values for k in numbers[_outlying(x, factor)]})
     if not found or len(found) > math.ceil(len(numbers) / 50):
         return rows
+    more = f" and {len(found) - 1} more" if len(found) > 1 else ""
     warnings.warn(
-        f"calibration leaves out row {found[0]}{f' and {len(found) - 1} more' * (len(found) > 1)}, "
+        f"calibration leaves out row {found[0]}{more}, "
         f"where a value is over {factor:g} times as far out as is usual; such values saturate",
         stacklevel=5,
     )
@@ -81,7 +114,7 @@ def without_outliers(
 def errors(exact: ExportGraph, rounded: ExportGraph, rows: dict[str, Array]) -> dict[str, Any]:
     """The fields of the report. The argmax is that of the first output."""
     largest, squares, same, count = 0.0, 0.0, 0.0, len(next(iter(rows.values())))
-    for piece in pieces(rounded, rows):
+    for piece in _pieces(rounded, rows):
         a, b = exact.run(piece), rounded.run(piece)
         pairs = [(a[y].astype(float), b[rounded.outputs[n]]) for n, y in exact.outputs.items()]
         with np.errstate(all="ignore"):
