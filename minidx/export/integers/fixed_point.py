@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,9 @@ class Term(NamedTuple):
     scale: Array
     bound: int
 
+    def plus(self, offset: Array | float) -> Sum:
+        return Sum(self.integers.shape, (self,), np.asarray(offset))
+
 
 @dataclass(frozen=True)
 class Sum:
@@ -63,6 +66,12 @@ class Sum:
     def __mul__(self, factor: Array | float) -> Sum:
         terms = tuple(term._replace(scale=term.scale * factor) for term in self.terms)
         return Sum(np.broadcast_shapes(self.shape, np.shape(factor)), terms, self.offset * factor)
+
+    @property
+    def term(self) -> Term:
+        """The only one."""
+        (term,) = self.terms
+        return term
 
     @property
     def worst(self) -> Array:
@@ -87,7 +96,7 @@ class Grid(NamedTuple):
     center: Array
 
     def of(self, integers: Tensor) -> Sum:
-        return Sum(integers.shape, (Term(integers, self.scale, LIMITS[self.dtype]),), self.center)
+        return Term(integers, self.scale, LIMITS[self.dtype]).plus(self.center)
 
 
 @dataclass(frozen=True)
@@ -141,24 +150,23 @@ class Rounder:
         add: Callable[[Tensor, Tensor], Tensor] = functools.partial(integer, "add", wide)
         total = functools.reduce(add, [*terms, self.array("offset", offset, wide)])
         total = integer("shift_down", wide, total, fraction)
-        for function, bound in (("maximum", low), ("minimum", high)):
+        clamps: dict[FunctionName, float] = {"maximum": low, "minimum": high}
+        for function, bound in clamps.items():
             steps = np.rint((bound - grid.center) / grid.scale).clip(-limit, limit - 1)
-            total = integer(
-                cast(FunctionName, function), wide, total, self.array(function, steps, wide)
-            )
+            total = integer(function, wide, total, self.array(function, steps, wide))
         return grid.of(broadcast(converted(total, grid.dtype), value.shape, True))
 
     def _scaled(self, term: Term, fraction: int, wide: FixedPoint, typical: Array) -> Tensor:
         """The term with `fraction` more bits. Its multipliers take 16 bits if that changes a value
         of the `typical` size by less than a quarter."""
         largest, room = float(abs(term.scale).max()) or 1, 62 - term.bound.bit_length()
+        exponent = math.frexp(largest * (1 + 2.0**-14))[1]
+        size = np.minimum(typical, abs(term.scale) * term.bound)
         for bits in (min(15, room), min(31, room)):
-            shift = min(max(bits - fraction - math.frexp(largest * (1 + 2.0**-14))[1], 0), 62)
-            multipliers = np.rint(exact := term.scale * 2.0 ** (fraction + shift))
-            if (
-                abs(multipliers - exact) * np.minimum(typical, abs(term.scale) * term.bound)
-                <= abs(exact) / 4
-            ).all():
+            shift = min(max(bits - fraction - exponent, 0), 62)
+            exact = term.scale * 2.0 ** (fraction + shift)
+            multipliers = np.rint(exact)
+            if (abs(multipliers - exact) * size <= abs(exact) / 4).all():
                 break
         dtype = holding(max(term.bound * float(abs(multipliers).max()), 2.0**shift), wide)
         factor = self.array("multiplier", multipliers, holding(abs(multipliers).max()))

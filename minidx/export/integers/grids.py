@@ -26,7 +26,7 @@ _NARROWEST, _WIDEST = 1e-30, 1e30
 _MOST_SAMPLED = 1 << 16
 
 
-def over(f: Callable[..., Array], values: Array, axes: Collection[int]) -> Array:
+def _over(f: Callable[..., Array], values: Array, axes: Collection[int]) -> Array:
     """`values` reduced along all but `axes`."""
     others = tuple(axis for axis in range(values.ndim) if axis not in axes)
     return np.asarray(f(values, others, keepdims=True), float)
@@ -41,8 +41,7 @@ class Grids:
     def range_of(self, node: Tensor) -> Seen:
         seen = self.seen[node]
         if not np.isfinite([seen.low, seen.high]).all():
-            layer = self.plan.net.describe(self.plan.scan_of.get(node, node))
-            raise DataError(f"on the calibration rows, {layer} is not finite")
+            raise DataError(f"on the calibration rows, {self.plan.describe(node)} is not finite")
         return seen
 
     def free_axes(self, node: Tensor) -> set[int] | None:
@@ -54,7 +53,7 @@ class Grids:
     def _allowed(self, x: Tensor, user: Tensor) -> set[int] | None:
         axes, op = set(range(len(x.shape))), user.op
         if isinstance(op, opset.Contract):
-            own, weights = (op.left, op.right)[:: 1 if x is user.inputs[0] else -1]
+            own, weights = (op.left, op.right) if x is user.inputs[0] else (op.right, op.left)
             return {axis for axis in axes if own[axis] in weights}
         if isinstance(op, opset.Fold):
             return axes & {0}
@@ -69,11 +68,8 @@ class Grids:
         if after is None or isinstance(op, opset.Concat | opset.Argument):
             return after
         if isinstance(op, opset.View):
-            return axes - {
-                a
-                for k, (a, _) in enumerate(op.mapping.steps)
-                if k not in after and user.shape[k] > 1
-            }
+            steps = enumerate(op.mapping.steps)
+            return axes - {axis for k, (axis, _) in steps if k not in after and user.shape[k] > 1}
         if isinstance(op, opset.Pad):
             return {axis for axis in after if x.shape[axis] == user.shape[axis]}
         places = (compacted(index.reshape(user.shape)).shape for index in np.indices(x.shape))
@@ -92,15 +88,15 @@ class Grids:
 
     def _matrix_after(self, node: Tensor) -> Array | None:
         """That of the dense layer that alone reads `node`, as its last axis or flattened."""
-        match self.plan.users[node]:
-            case [user] if node not in self.plan.ends and user.op == opset.Reshape():
-                return self._matrix_after(user) if len(user.shape) == 1 else None
-            case [user] if node not in self.plan.ends and (
-                dense := patterns.as_matrix_product(user)
-            ):
-                matrix = self.plan.net.constants.of(dense.matrix).astype(float)
-                return matrix if dense.transposed else matrix.T
-        return None
+        if node in self.plan.ends or len(self.plan.users[node]) != 1:
+            return None
+        (user,) = self.plan.users[node]
+        if user.op == opset.Reshape():
+            return self._matrix_after(user) if len(user.shape) == 1 else None
+        if not (dense := patterns.as_matrix_product(user)):
+            return None
+        matrix = self.plan.net.constants.of(dense.matrix).astype(float)
+        return matrix if dense.transposed else matrix.T
 
     def grid(
         self,
@@ -114,32 +110,31 @@ class Grids:
     ) -> Grid:
         """For the values of `node`, which lie within `bounds`. It spans at least `least`."""
         seen, limit = self.range_of(node), LIMITS[dtype]
-        low, high = over(np.min, seen.low, axes), over(np.max, seen.high, axes)
+        low, high = _over(np.min, seen.low, axes), _over(np.max, seen.high, axes)
         is_one_sided = bounds[0] == 0 and not is_symmetric
         # Padding needs the same integer for 0 everywhere.
         is_padded = any(isinstance(x.op, opset.Pad | opset.Fold) for x in self.readers(node))
         has_center = not (is_symmetric or is_one_sided or is_padded)
-        middle = (low + high) / 2 if dtype == "q8" else over(np.mean, seen.sample.mean(0), axes)
+        middle = (low + high) / 2 if dtype == "q8" else _over(np.mean, seen.sample.mean(0), axes)
         center = middle if has_center else np.zeros(())
         reach = np.maximum(high - center, center - low)
         if dtype == "q8":
-            reach = reach * _least_error_share(
-                seen.sample - center, reach, limit * (1 + is_one_sided)
-            )
+            steps = 2 * limit if is_one_sided else limit
+            reach = reach * _least_error_share(seen.sample - center, reach, steps)
         matrix = self._matrix_after(node)
         if matrix is not None and self.has_narrow_weights and reach.size > 1:
             reach = _widened(matrix, reach, node)
         elif reach.any():
             reach = np.where(reach > 0, reach, np.median(reach[reach > 0]))
-        reach = np.maximum(
-            reach * (1 if dtype == "q8" else HEADROOM),
-            over(np.max, np.broadcast_to(least, node.shape), axes),
-        )
+        if dtype != "q8":
+            reach = reach * HEADROOM
+        reach = np.maximum(reach, _over(np.max, np.broadcast_to(least, node.shape), axes))
         reach = np.minimum(reach, np.maximum(bounds[1] - center, center - bounds[0]))
-        scale = reach.clip(_NARROWEST, _WIDEST) / (2 * limit - 1 if is_one_sided else limit - 1)
-        return Grid(
-            dtype, scale, scale * limit if is_one_sided else center.astype(np.float32).astype(float)
-        )
+        reach = reach.clip(_NARROWEST, _WIDEST)
+        if is_one_sided:
+            scale = reach / (2 * limit - 1)
+            return Grid(dtype, scale, scale * limit)
+        return Grid(dtype, reach / (limit - 1), center.astype(np.float32).astype(float))
 
 
 def _widened(matrix: Array, reach: Array, node: Tensor) -> Array:
@@ -147,7 +142,7 @@ def _widened(matrix: Array, reach: Array, node: Tensor) -> Array:
     each = np.broadcast_to(reach.reshape(reach.shape[-len(shape) :]), shape)
     wide = widened(matrix, each.ravel()).reshape(shape)
     axes = [axis for axis, size in enumerate(reach.shape[-len(shape) :]) if size > 1]
-    return over(np.min, wide, axes).reshape(reach.shape)
+    return _over(np.min, wide, axes).reshape(reach.shape)
 
 
 def _least_error_share(values: Array, reach: Array, steps: int) -> float:

@@ -27,7 +27,9 @@ def with_simpler_choices(net: ExportGraph) -> ExportGraph:
             return node.inputs[1] + ops.relu(node.inputs[0] - node.inputs[1])
         if function == "where" and (found := patterns.match(leaky_relu, node, 1)):
             x, slope = found
-            return (above := ops.relu(x)) + (x - above) * slope if slope.shape else node
+            if slope.shape:
+                above = ops.relu(x)
+                return above + (x - above) * slope
         return node
 
     return net.rewritten(rewrite)
@@ -102,47 +104,53 @@ class Plan:
         for node in self.nodes:
             has_numbers = all(x.batched or isinstance(x.op, opset.Constant) for x in node.inputs)
             before = [chains.get(x, Function(x, ())) for x in self.operands[node]]
-            if (
-                isinstance(node.op, opset.Elementwise)
-                and has_numbers
-                and len({f.root for f in before}) == 1
-            ):
+            has_one_root = len({f.root for f in before}) == 1
+            if isinstance(node.op, opset.Elementwise) and has_numbers and has_one_root:
                 root, inner = before[0].root, dict.fromkeys(x for f in before for x in f.nodes)
-                is_alike = (root.shape, root.dtype, node.dtype) == (node.shape, "float", "float")
-                chains |= {node: Function(root, (*inner, node))} if is_alike else {}
+                if root.shape == node.shape and root.dtype == node.dtype == "float":
+                    chains[node] = Function(root, (*inner, node))
         functions = {node: f for node, f in chains.items() if not all(map(is_linear, f.nodes))}
         self.operands |= {node: [f.root] for node, f in functions.items()}
         needed = set(self.ends)
         for node in reversed(self.nodes):
-            needed.update(self.operands[node] if node in needed else ())
+            if node in needed:
+                needed.update(self.operands[node])
         self.nodes = [
             node for node in self.nodes if node in needed or isinstance(node.op, opset.Argument)
         ]
         return {node: f for node, f in functions.items() if node in needed}
 
-    def weights_of(self, node: Tensor) -> Tensor | None:
-        fixed = [x for x in node.inputs if isinstance(x.op, opset.Stored)]
-        if not isinstance(node.op, opset.Contract | opset.Gather) or not fixed:
-            return None
-        return fixed[0] if self.net.constants.name(fixed[0]) in self.net.constants.learned else None
+    def parts_of(self, node: Tensor) -> Sequence[Tensor]:
+        """The nodes of the graph that `node` stands for."""
+        return self.functions[node].nodes if node in self.functions else [node]
+
+    def describe(self, node: Tensor) -> str:
+        return self.net.describe(self.scan_of.get(node, node))
+
+    def _has_learned_weights(self, node: Tensor) -> bool:
+        fixed = [x.op.name for x in node.inputs if isinstance(x.op, opset.Stored)]
+        is_product = isinstance(node.op, opset.Contract | opset.Gather)
+        return is_product and not self.net.constants.learned.isdisjoint(fixed)
 
     def _products(self) -> set[Tensor]:
         """Not those of a front end: a logarithm needs small values' digits, which integers lack."""
-        products, leads_on, is_front = set[Tensor](), set[Tensor](), set[Tensor]()
+        products, leads_on, front = set[Tensor](), set[Tensor](), set[Tensor]()
         for node in reversed(self.nodes):
-            inner = self.functions[node].nodes if node in self.functions else [node]
-            has_log = any(patterns.function_of(x) == "log" and not is_tame(x) for x in inner)
-            if node in is_front or (has_log and node in leads_on):
-                is_front.update(self.operands[node])
-            elif self.weights_of(node) is not None and not _is_for_each_feature(node):
+            logs = (x for x in self.parts_of(node) if patterns.function_of(x) == "log")
+            has_log = not all(map(_is_tame, logs))
+            if node in front or (has_log and node in leads_on):
+                front.update(self.operands[node])
+            elif self._has_learned_weights(node) and not _is_for_each_feature(node):
                 products.add(node)
             if node in products or node in leads_on:
                 leads_on.update(self.operands[node])
         return products
 
     def _has_rule(self, node: Tensor) -> bool:
-        if node.dtype != "float" or node in self.functions:
-            return node.dtype == "float"
+        if node.dtype != "float":
+            return False
+        if node in self.functions:
+            return True
         if isinstance(node.op, opset.Pad):
             return not node.op.fill or node.op.fill == -np.inf
         others = MOVES | opset.Reduce | opset.Fold | opset.Argument | opset.History
@@ -156,7 +164,8 @@ class Plan:
         able = set(filter(self._has_rule, self.nodes)) - {*refused}
         for scan, step in self.steps.items():
             own = {scan, *step.nodes} & {*self.nodes}
-            able -= own if own - able or own.isdisjoint(self.products) else set()
+            if own - able or own.isdisjoint(self.products):
+                able -= own
         whole = {x for x in able if x in self.products or x in self.scan_of or x in self.steps}
         whole |= {x for x in able if isinstance(x.op, opset.History) and x.inputs[0] in whole}
         while True:
@@ -164,31 +173,26 @@ class Plan:
             for node in self.nodes:
                 if node in able and not found.isdisjoint(self.operands[node]):
                     found.add(node)
-            lost = set[Tensor]()
-            for node in (
-                node for node in reversed(self.nodes) if node in found and node not in whole
-            ):
-                # A scale or a shift is part of the conversion to float.
-                is_free = (
-                    is_linear(node) and node not in self.functions and not self.operands[node][1:]
-                )
-                if not is_free and any(x not in found or x in lost for x in self.users[node]):
-                    lost.add(node)
-            if not lost:
+            if not (lost := self._leading_to_floats(found, whole)):
                 break
             able -= lost
         # What only moves a float to an integer node moves the integer.
         for node in reversed(self.nodes):
             users = self.users[node]
-            if (
-                node in able
-                and _keeps_all(node)
-                and users
-                and node not in self.ends
-                and found.issuperset(users)
-            ):
+            feeds_integers = bool(users) and node not in self.ends and found.issuperset(users)
+            if feeds_integers and node in able and _keeps_all(node):
                 found.add(node)
         self.integers = found
+
+    def _leading_to_floats(self, found: set[Tensor], kept: set[Tensor]) -> set[Tensor]:
+        """The nodes in `found`, other than `kept`, that a float would read."""
+        lost = set[Tensor]()
+        for node in (node for node in reversed(self.nodes) if node in found and node not in kept):
+            # A scale or a shift is part of the conversion to float.
+            is_free = is_linear(node) and node not in self.functions and not self.operands[node][1:]
+            if not is_free and any(x not in found or x in lost for x in self.users[node]):
+                lost.add(node)
+        return lost
 
     def entries(self) -> list[Tensor]:
         """The floats outside scans that become integers."""
@@ -196,7 +200,7 @@ class Plan:
         return [x for x in dict.fromkeys(read) if x not in self.integers and x.dtype == "float"]
 
 
-def is_tame(node: Tensor) -> bool:
+def _is_tame(node: Tensor) -> bool:
     return isinstance(node.op, opset.Arithmetic) and node.op.origin.is_tame
 
 

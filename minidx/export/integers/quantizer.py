@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -57,7 +56,7 @@ def quantized(
         if node in plan.integers and not f.bounds()
     }
     plan.choose(node for node, table in tables.items() if table is None)
-    return _Quantizer(plan, grids, tables, integers, activations).result()
+    return _Quantizer(grids, tables, integers, activations).result()
 
 
 def _reach(grids: Grids, node: Tensor) -> float:
@@ -70,14 +69,13 @@ class _Quantizer:
 
     def __init__(
         self,
-        plan: Plan,
         grids: Grids,
         tables: Mapping[Tensor, Table | None],
         integers: str,
         activations: FixedPoint,
     ) -> None:
-        self._plan, self._grids, self._tables, self._net = plan, grids, tables, plan.net
-        self._integers, self._activations = integers, activations
+        self._grids, self._plan, self._net = grids, grids.plan, grids.plan.net
+        self._tables, self._integers, self._activations = tables, integers, activations
         self._sums: dict[Tensor, Sum] = {}
         self._floats: dict[Tensor, Tensor] = {}
         self._matrices: dict[tuple[opset.Op, opset.Op], tuple[Array, Array, Array]] = {}
@@ -87,10 +85,10 @@ class _Quantizer:
 
     def result(self) -> Quantized:
         plan, net = self._plan, self._net
-        self._leads_on = set[Tensor]()
+        leads_to_integers = set[Tensor]()
         for node in reversed(plan.nodes):
-            if node in plan.integers or node in self._leads_on:
-                self._leads_on.update(plan.operands[node])
+            if node in plan.integers or node in leads_to_integers:
+                leads_to_integers.update(plan.operands[node])
         for node in plan.nodes:
             if node in plan.integers and node in plan.steps:
                 self._close(node)
@@ -100,7 +98,7 @@ class _Quantizer:
                     self._sums[node] = value = self._narrow(node)
                 self._note(node, *(term.integers for term in value.terms))
             elif node not in plan.integers and node not in plan.scan_of:
-                self._keep(node)
+                self._keep(node, is_last=node not in leads_to_integers)
         outputs = {name: self._float(y, is_last=True) for name, y in net.outputs.items()}
         layers = dict.fromkeys(
             net.describe(x) for x in plan.nodes if x in self._floats and _computes(x)
@@ -122,14 +120,12 @@ class _Quantizer:
         visit = self._visit(node)
         return Rounder(self._net.constants, visit.name if visit else "")
 
-    def _keep(self, node: Tensor) -> None:
-        inner = self._plan.functions[node].nodes if node in self._plan.functions else [node]
-        for x in (x for x in inner if x not in self._floats):
-            is_last = node not in self._leads_on
-            self._floats[x] = with_inputs(
-                x, tuple(self._float(y, is_last=is_last) for y in x.inputs)
-            )
-            self._note(x, self._floats[x])
+    def _keep(self, node: Tensor, *, is_last: bool) -> None:
+        for x in self._plan.parts_of(node):
+            if x not in self._floats:
+                inputs = tuple(self._float(y, is_last=is_last) for y in x.inputs)
+                self._floats[x] = with_inputs(x, inputs)
+                self._note(x, self._floats[x])
 
     def _float(self, node: Tensor, *, is_last: bool) -> Tensor:
         """The last integers have the activations' type, since the raw function gives them."""
@@ -153,11 +149,24 @@ class _Quantizer:
         is_part = any(isinstance(x.op, opset.Fold) for x in self._grids.readers(node))
         return "q16" if node in self._plan.scan_of or is_part else self._activations
 
-    def _grid(self, node: Tensor, value: Sum, dtype: FixedPoint, **options: Any) -> Grid:
+    def _rounded(
+        self,
+        node: Tensor,
+        value: Sum,
+        dtype: FixedPoint,
+        *,
+        is_symmetric: bool = False,
+        least: Array | float = 0,
+        bounds: tuple[float, float] = (-math.inf, math.inf),
+    ) -> Sum:
+        """`value` on a grid that suits `node` and its readers."""
         free = self._grids.free_axes(node)
         axes = value.axes if free is None else value.axes & free
-        least = np.maximum(options.pop("least", 0), value.worst * LIMITS[dtype] / 2**32)
-        return self._grids.grid(node, dtype, axes, least=least, **options)
+        least = np.maximum(least, value.worst * LIMITS[dtype] / 2**32)
+        grid = self._grids.grid(
+            node, dtype, axes, is_symmetric=is_symmetric, least=least, bounds=bounds
+        )
+        return self._rounder(node).rounded(value, grid, *bounds)
 
     def _value(self, node: Tensor) -> Sum:
         """Of any node. A float is converted."""
@@ -168,7 +177,7 @@ class _Quantizer:
         if node not in self._sums:
             grid = self._grids.grid(node, self._width(node), self._grids.free_axes(node) or ())
             self._sums[node] = self._rounder(node).from_float(self._floats[node], grid)
-            self._note(node, self._sums[node].terms[0].integers)
+            self._note(node, self._sums[node].term.integers)
         return self._sums[node]
 
     def _narrow(self, node: Tensor, dtype: FixedPoint | None = None) -> Sum:
@@ -179,17 +188,14 @@ class _Quantizer:
                 fits = (free is None or value.axes <= free) and (scale > 0).all()
                 if fits and dtype in (None, x.dtype):
                     return value
-        return self._rounder(node).rounded(
-            value, self._grid(node, value, dtype or self._width(node))
-        )
+        return self._rounded(node, value, dtype or self._width(node))
 
     def _symmetric(self, node: Tensor) -> Term:
         """With 0 as 0."""
         value = self._value(node)
-        if len(value.terms) != 1 or value.offset.any() or value.terms[0].bound > LIMITS["q16"]:
-            grid = self._grid(node, value, "q16", is_symmetric=True)
-            value = self._rounder(node).rounded(value, grid)
-        return value.terms[0]
+        if len(value.terms) != 1 or value.offset.any() or value.term.bound > LIMITS["q16"]:
+            value = self._rounded(node, value, "q16", is_symmetric=True)
+        return value.term
 
     def _sum(self, node: Tensor) -> Sum:
         if node in self._plan.functions:
@@ -205,23 +211,19 @@ class _Quantizer:
                 return self._sparse(node)
             case opset.Elementwise():
                 a, b = map(self._symmetric, node.inputs)
-                term = Term(
-                    integer("mul", "q32", a.integers, b.integers),
-                    a.scale * b.scale,
-                    a.bound * b.bound,
-                )
+                product = integer("mul", "q32", a.integers, b.integers)
+                term = Term(product, a.scale * b.scale, a.bound * b.bound)
                 return Sum(node.shape, (term,), np.zeros(()))
-        parts = [*map(self._narrow, node.inputs)] if node.inputs[1:] == () else self._parts(node)
+        return self._moved(node)
+
+    def _moved(self, node: Tensor) -> Sum:
+        x, *others = node.inputs
+        common = self._width(node) if others else None  # joined arrays need one type
+        parts = [self._narrow(part, common) for part in node.inputs]
         if (found := moved(node, parts)) is None:
-            x = node.inputs[0]
-            grid = self._grid(x, parts[0], self._width(x), is_symmetric=True)
-            found = moved(node, [self._rounder(x).rounded(parts[0], grid)])
+            found = moved(node, [self._rounded(x, parts[0], self._width(x), is_symmetric=True)])
         assert found is not None
         return found
-
-    def _parts(self, node: Tensor) -> list[Sum]:
-        dtype = self._width(node)
-        return [self._narrow(x, dtype) for x in node.inputs]
 
     def _linear(self, node: Tensor) -> Sum:
         a, *others = map(self._value, node.inputs)
@@ -239,45 +241,40 @@ class _Quantizer:
         return replace(a, shape=node.shape)
 
     def _function(self, node: Tensor) -> Sum:
-        f, rounder = self._plan.functions[node], self._rounder(node)
+        f = self._plan.functions[node]
         value = self._value(f.root)
         if table := self._tables.get(node):
-            ((x, *_),) = rounder.rounded(value, table.takes).terms
+            x = self._rounder(node).rounded(value, table.takes).term.integers
             found = table.gives.of(table.of(x))
             is_gate = all(isinstance(x.op, opset.Elementwise) for x in self._plan.users[node])
             if is_gate or self._width(node) == "q16":
                 return found
-            return rounder.rounded(found, self._grid(node, found, "q8"))
+            return self._rounded(node, found, "q8")
         bounds = f.bounds() or (-math.inf, math.inf)
         # A unit that calibration seldom saw active may yet go as far as its input varies.
         seen = self._grids.range_of(f.root)
-        grid = self._grid(
-            node, value, self._width(node), least=(seen.high - seen.low) / 4, bounds=bounds
-        )
-        return rounder.rounded(value, grid, *bounds)
+        least = (seen.high - seen.low) / 4
+        return self._rounded(node, value, self._width(node), least=least, bounds=bounds)
 
     def _product(self, node: Tensor, op: opset.Contract) -> Sum:
-        k = int(node.inputs[1].batched)
-        x, fixed, value = node.inputs[k], node.inputs[1 - k], self._narrow(node.inputs[k])
-        matrices, key = Matrices(node, op), (fixed.op, op)
+        fixed, x = sorted(node.inputs, key=lambda operand: operand.batched)
+        value, matrices, key = self._narrow(x), Matrices(node, op), (fixed.op, op)
         exact = matrices.of_weights(self._net.constants.of(fixed).astype(float))
         inputs = matrices.of_inputs(self._grids.range_of(x).sample, _MOST_SAMPLED)
+        factor = 1.0
         if key in self._matrices:  # a shared matrix is stored once, for one pattern of scales
-            scale = self._matrices[key][2]
-            factor = float((value.terms[0].scale / scale).max())
-            if not np.allclose(value.terms[0].scale, scale * factor, 1e-9, 0):
-                grid = Grid(self._width(x), scale * factor, value.offset)
+            *_, pattern = self._matrices[key]
+            factor = float((value.term.scale / pattern).max())
+            if not np.allclose(value.term.scale, pattern * factor, 1e-9, 0):
+                grid = Grid(self._width(x), pattern * factor, value.offset)
                 value = self._rounder(node).rounded(value, grid)
-        ((integers, scale, bound),) = value.terms
+        integers, scale, bound = value.term
         steps, centers = (
             matrices.of_inputs(np.broadcast_to(a, (1, *x.shape)), 1) for a in (scale, value.offset)
         )
         if key not in self._matrices:
-            factor = 1.0
-            self._matrices[key] = (
-                *weights.rounded(exact * steps, self._integers, inputs / steps),
-                scale,
-            )
+            whole, scales = weights.rounded(exact * steps, self._integers, inputs / steps)
+            self._matrices[key] = whole, scales, scale
         whole, scales, _ = self._matrices[key]
         scales = scales * factor
         # The rounding of the weights then costs nothing on average.
@@ -285,13 +282,10 @@ class _Quantizer:
         offsets = (exact * mean).sum(-1) - scales * (whole * ((mean - centers) / steps)).sum(-1)
         stored = self._stored(fixed, matrices.as_weights(whole))
         worst = bound * int(np.abs(whole).sum(-1, dtype=np.int64).max())
-        sums = replace(node, inputs=(integers, stored)[:: 1 - 2 * k], dtype=holding(worst))
+        operands = tuple(integers if operand is x else stored for operand in node.inputs)
+        sums = replace(node, inputs=operands, dtype=holding(worst))
         self._add_limit(node, worst, abs(scale) * bound)
-        return Sum(
-            node.shape,
-            (Term(sums, matrices.as_outputs(scales), worst),),
-            matrices.as_outputs(offsets),
-        )
+        return Term(sums, matrices.as_outputs(scales), worst).plus(matrices.as_outputs(offsets))
 
     def _stored(self, fixed: Tensor, whole: Array) -> Tensor:
         return self._net.constants.add(f"{self._net.constants.name(fixed)}.q", whole)
@@ -302,14 +296,10 @@ class _Quantizer:
         worst = indices.shape[-1] * int(np.abs(whole).max())
         inputs = self._stored(table, whole), self._floats[indices]
         self._add_limit(node, worst)
-        return Sum(
-            node.shape,
-            (Term(replace(node, inputs=inputs, dtype=holding(worst)), scales, worst),),
-            np.zeros(()),
-        )
+        return Term(replace(node, inputs=inputs, dtype=holding(worst)), scales, worst).plus(0.0)
 
     def _add_limit(self, node: Tensor, worst: int, reach: Array | None = None) -> None:
-        layer, dtype = self._net.describe(self._plan.scan_of.get(node, node)), holding(worst)
+        layer, dtype = self._plan.describe(node), holding(worst)
         text = (
             f"{layer[0].upper()}{layer[1:]}: no input can overflow its sums, which reach at most "
             f"{worst:,} ({worst / LIMITS[dtype]:.1%} of int{dtype[1:]})."
@@ -326,30 +316,28 @@ class _Quantizer:
         loop = self._loops.setdefault(scan, ScanBuilder(step.body.op.length, step.body.op.reverse))
         if node in step.body.slices:
             value = self._narrow(outer)
-            ((x, scale, bound),) = value.terms
+            x, scale, bound = value.term
             scale, offset = (
                 compacted(np.broadcast_to(a, outer.shape)[0]) for a in (scale, value.offset)
             )
-            return Sum(node.shape, (Term(loop.slice(x), scale, bound),), offset)
+            return Term(loop.slice(x), scale, bound).plus(offset)
         # The last update is no step's state, but must fit too.
         update = self._grids.range_of(step.updates[[*step.body.states].index(node)])
         least = HEADROOM * np.abs([update.low, update.high]).max()
         grid = self._grids.grid(node, "q16", (), is_symmetric=True, least=least)
         first = self._rounder(node).rounded(self._value(outer), grid)
-        return grid.of(loop.state(first.terms[0].integers))
+        return grid.of(loop.state(first.term.integers))
 
     def _close(self, scan: Tensor) -> None:
         step, updates = self._plan.steps[scan], []
         for state, update in zip(step.body.states, step.updates, strict=True):
-            grid = Grid("q16", self._sums[state].terms[0].scale, np.zeros(()))
+            grid = Grid("q16", self._sums[state].term.scale, np.zeros(()))
             self._sums[update] = self._rounder(update).rounded(self._value(update), grid)
-            updates.append(self._sums[update].terms[0].integers)
+            updates.append(self._sums[update].term.integers)
         kept = [*map(self._narrow, step.kept.values())]
-        found = self._loops[scan].close(updates, [value.terms[0].integers for value in kept])
+        found = self._loops[scan].close(updates, [value.term.integers for value in kept])
         for history, value, x in zip(step.kept, kept, found, strict=True):
-            self._sums[history] = Sum(
-                history.shape, (value.terms[0]._replace(integers=x),), value.offset
-            )
+            self._sums[history] = value.term._replace(integers=x).plus(value.offset)
         self._note(scan, *found)
 
 

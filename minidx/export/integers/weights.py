@@ -17,7 +17,9 @@ class Matrices:
     def __init__(self, node: Tensor, op: opset.Contract) -> None:
         shapes = node.inputs[0].shape + node.inputs[1].shape
         self._sizes, self._result = dict(zip(op.left + op.right, shapes, strict=True)), op.result
-        self._input, self._weights = (op.left, op.right)[:: 1 if node.inputs[0].batched else -1]
+        self._input, self._weights = op.left, op.right
+        if not node.inputs[0].batched:
+            self._input, self._weights = op.right, op.left
         self._groups = [c for c in op.result if c in self._input and c in self._weights]
         self._outputs = [c for c in op.result if c not in self._input]
         self._places = [c for c in op.result if c not in self._weights]
@@ -38,12 +40,12 @@ class Matrices:
 
     def of_inputs(self, rows: Array, most: int) -> Array:
         """`(groups, vectors, inputs)`, with up to `most` values, but one vector at least."""
-        own = [
-            [self._input.index(c) + 1 for c in g]
-            for g in (self._groups, self._places, self._summed)
-        ]
+        groups, places, summed = (
+            [self._input.index(c) + 1 for c in letters]
+            for letters in (self._groups, self._places, self._summed)
+        )
         shape = self._count(self._groups), -1, self._count(self._summed)
-        vectors = rows.transpose([*own[0], 0, *own[1], *own[2]]).reshape(shape)
+        vectors = rows.transpose([*groups, 0, *places, *summed]).reshape(shape)
         return vectors[:, :: vectors.size // most | 1].astype(float)
 
     def as_outputs(self, values: Array) -> Array:
@@ -70,7 +72,8 @@ def _compensated(steps: Array, inputs: Array, most: int) -> Array:
 
     This is the method of GPTQ (Frantar and others, 2022).
     """
-    inputs, (count, width) = inputs - inputs.mean(0), inputs.shape
+    count, width = inputs.shape
+    inputs = inputs - inputs.mean(0)
     covariance = inputs.T @ inputs
     # With few rows, chance correlations must not be trusted.
     variances = np.diag(covariance) + 0.01 * np.diag(covariance).mean() + 1e-9
@@ -85,16 +88,14 @@ def _compensated(steps: Array, inputs: Array, most: int) -> Array:
 def _best_scales(matrices: Array, most: int, variances: Array | float) -> Array:
     """By chance, a slightly coarser scale often rounds a short row much better."""
     finest = np.abs(matrices).max(-1, keepdims=True) / most
-    scales = [
-        finest * (1 + k / 256) for k in range(32 if matrices.shape[-1] <= _WIDEST_SEARCHED else 1)
-    ]
+    tries = 32 if matrices.shape[-1] <= _WIDEST_SEARCHED else 1
+    scales = [finest * (1 + k / 256) for k in range(tries)]
     errors = [
         ((np.rint(matrices / np.where(s, s, 1)) * s - matrices) ** 2 * variances).sum(-1)
         for s in scales
     ]
-    return np.take_along_axis(np.concatenate(scales, -1), np.argmin(errors, 0)[..., None], -1)[
-        ..., 0
-    ]
+    best = np.argmin(errors, 0)[..., None]
+    return np.take_along_axis(np.concatenate(scales, -1), best, -1)[..., 0]
 
 
 def rounded(matrices: Array, dtype: str, inputs: Array | None = None) -> tuple[Array, Array]:
