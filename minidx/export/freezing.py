@@ -50,7 +50,7 @@ def _narrowed(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
     return narrow
 
 
-def variable_in(node: Tensor) -> opset.Stored | None:
+def _variable_in(node: Tensor) -> opset.Stored | None:
     """The variable that a fixed value is, after reshaping it and folding others into it."""
     while node.inputs and size(node.inputs[0]) == size(node):
         node = node.inputs[0]
@@ -63,10 +63,8 @@ def freeze(model: Exportable, precision: str = "float32") -> ExportGraph:
     if dtype == FLOAT and (lost := lost_in_float32(traced, state)):
         raise ConfigError(f'this export computes in float32, but {lost}; or pass dtype="float64"')
     graph = traced.inference
-    inputs, outputs = (
-        numbered("input", leaves(graph.input)),
-        numbered("output", leaves(graph.output)),
-    )
+    inputs = numbered("input", leaves(graph.input))
+    outputs = numbered("output", leaves(graph.output))
     net = ExportGraph(inputs, outputs, Constants(dtype), origins_of(graph.trace.visits))
     net = net.rewritten(Simplifier(inputs.values()))
     _check_no_batch_ops(net.nodes(), net.origins)
@@ -91,11 +89,10 @@ def with_constants(
     def fold(original: Tensor, node: Tensor) -> Tensor:
         if original not in fixed or original not in needed:
             return node
-        variable, visit = variable_in(original), net.origins.get(original)
+        variable, visit = _variable_in(original), net.origins.get(original)
         name = variable.name if variable else f"{visit.name if visit else ''}.constant".lstrip(".")
-        array = _narrowed(
-            name, values[original][0, ...], numpy_dtype(node.dtype, net.constants.dtype)
-        )
+        stored_as = numpy_dtype(node.dtype, net.constants.dtype)
+        array = _narrowed(name, values[original][0, ...], stored_as)
         if not array.ndim:
             return constant(array.item(), dtype=node.dtype)
         added = net.constants.add(name, array, node.dtype)
@@ -111,9 +108,8 @@ def with_late_reshapes(net: ExportGraph) -> ExportGraph:
 
     def rewrite(_: Tensor, node: Tensor) -> Tensor:
         varying = [x for x in node.inputs if x.batched]
-        if not isinstance(node.op, opset.Elementwise) or {(x.op, x.shape) for x in varying} != {
-            (opset.Reshape(), node.shape)
-        }:
+        reads_reshapes = {(x.op, x.shape) for x in varying} == {(opset.Reshape(), node.shape)}
+        if not isinstance(node.op, opset.Elementwise) or not reads_reshapes:
             return node
         shape, operands = varying[0].inputs[0].shape, []
         for x in node.inputs:
@@ -134,13 +130,10 @@ def with_late_reshapes(net: ExportGraph) -> ExportGraph:
 def one_hop(net: ExportGraph, *, has_rings: bool) -> tuple[ExportGraph, StreamGraph]:
     ends = [*net.inputs.values()], [*net.outputs.values()]
     streamed = stream_graph_for(*ends, net.origins, has_rings=has_rings)
-    inputs, outputs = (
-        {name: streamed.steps[x] for name, x in side.items()} for side in (net.inputs, net.outputs)
-    )
-    origins = {
-        **net.origins,
-        **{new: net.origins[x] for x, new in streamed.steps.items() if x in net.origins},
-    }
+    inputs = {name: streamed.steps[x] for name, x in net.inputs.items()}
+    outputs = {name: streamed.steps[y] for name, y in net.outputs.items()}
+    origins = dict(net.origins)
+    origins |= {new: net.origins[x] for x, new in streamed.steps.items() if x in net.origins}
     writes, tiny = dict(streamed.writes), float(np.finfo(net.constants.dtype).tiny)
     for place in streamed.recurrent:
         if (x := writes[place]).dtype == "float":  # it would fade to denormals, which are slow

@@ -19,8 +19,6 @@ def legend_of(model: Exportable) -> Legend:
 
     if (encoding := encoding_of(model.attachments, model.signature)) is None:
         return Legend(model.columns or ())
-    inputs, target = (
-        tuple(encoding.describe_inputs()),
-        getattr(encoding.target, "in_net", encoding.target.name),
-    )
+    inputs = tuple(encoding.describe_inputs())
+    target = getattr(encoding.target, "in_net", encoding.target.name)
     return Legend(inputs, encoding.labels, target) if encoding.labels else Legend(inputs, (target,))

@@ -19,7 +19,7 @@ from minidx.errors import ConfigError, needs_extra
 from minidx.export.freezing import freeze, one_hop
 from minidx.export.graph import ExportGraph, exportable
 from minidx.export.legend import legend_of
-from minidx.export.onnx_operators import Translator
+from minidx.export.onnx_operators import translate
 from minidx.export.onnx_scans import translate_scan
 from minidx.export.onnx_values import OPSET, TYPE_CODES, Call, Initializer, Output, Subgraph, Value
 from minidx.files import PathLike, write_file
@@ -58,7 +58,7 @@ class _Graph:
 
     def _translate(self, outputs: Sequence[Tensor], layer: str = "") -> None:
         """Only some nodes get a value of their own. The rest lie inside an operator."""
-        translate, needed, values = Translator(self._net), set(outputs), dict[Tensor, Value]()
+        needed, values = set(outputs), dict[Tensor, Value]()
         histories = readers(nodes := topological(outputs))
         for node in reversed(nodes):
             if node not in needed or not node.batched or node in self._names:
@@ -69,7 +69,7 @@ class _Graph:
                 values |= translate_scan(self._net, node, histories[node])
                 needed.update(node.inputs)
             else:
-                values[node] = translate(node)
+                values[node] = translate(self._net, node)
                 needed.update(_nodes_read(values[node]))
         for node in (node for node in nodes if node in values):
             origin = self._net.origins.get(node)
@@ -98,7 +98,7 @@ class _Graph:
             floats = self._net.constants.dtype if value.array.dtype.kind == "f" else None
             self._initializers[key], self.arrays[name] = name, np.asarray(value.array, floats)
         else:
-            name = self._unique(value.op.name if isinstance(value.op, opset.Stored) else "number")
+            name = self._unique(self._net.constants.name(value))
             self.arrays[name] = self._net.constants.of(value)
         self._names[value] = name
         return name
@@ -204,9 +204,9 @@ def export_onnx(
     inner = exportable(model)
     FLAG.check("stream", stream)
     net, legend = freeze(inner, dtype), legend_of(inner)
-    proto = _model_proto(
-        _with_state_as_arguments(one_hop(net, has_rings=False)[0]) if stream else net
-    )
+    if stream:
+        net = _with_state_as_arguments(one_hop(net, has_rings=False)[0])
+    proto = _model_proto(net)
     for key, texts in (("inputs", legend.inputs), ("outputs", legend.outputs)):
         if texts:
             proto.metadata_props.add(key=key, value=json.dumps(texts))

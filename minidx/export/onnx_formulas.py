@@ -17,7 +17,7 @@ from minidx.export.onnx_values import Call, Initializer, Value, int64s, number, 
 from minidx.ops.elementwise import between, elu, gelu, leaky_relu, relu6
 from minidx.ops.reductions import standardized, unit_length
 from minidx.ops.windows import Window
-from minidx.shapes import Array, Shape
+from minidx.shapes import Shape
 
 # Each formula, the operator that computes it, and the attributes that its scalars become.
 _ACTIVATIONS: list[tuple[Callable[..., Tensor], str, tuple[str, ...]]] = [
@@ -52,6 +52,12 @@ def _is_per_channel(values: Tensor, x: Tensor) -> bool:
     return not values.batched and bool(channels) and values.shape == channels
 
 
+def _with_scalars(formula: Callable[..., Tensor], node: Tensor, count: int) -> list[Tensor] | None:
+    """As `patterns.match`, if all the constants are single numbers."""
+    found = patterns.match(formula, node, count)
+    return found if found and not any(x.shape for x in found[1:]) else None
+
+
 @dataclass(frozen=True)
 class Formulas:
     constants: Constants
@@ -64,16 +70,13 @@ class Formulas:
         return next((found for find in finders if (found := find(node)) is not None), None)
 
     def _array(self, node: Tensor, shape: Shape) -> Initializer:
-        name = node.op.name if isinstance(node.op, opset.Stored) else "number"
-        return Initializer(name, self.constants.of(node).reshape(shape))
+        return Initializer(self.constants.name(node), self.constants.of(node).reshape(shape))
 
     def _activation(self, node: Tensor) -> Call | None:
         if patterns.function_of(node) not in ("add", "mul", "where"):
             return None
         for formula, operator, names in _ACTIVATIONS:
-            if (found := patterns.match(formula, node, len(names))) and not any(
-                x.shape for x in found[1:]
-            ):
+            if found := _with_scalars(formula, node, len(names)):
                 scalars = (float(self.constants.of(scalar)) for scalar in found[1:])
                 return Call(operator, found[0], **dict(zip(names, scalars, strict=True)))
         if found := patterns.match(leaky_relu, node, 1):
@@ -83,7 +86,7 @@ class Formulas:
         if found := patterns.match(gelu, node):  # in the order that runtimes recognize
             gate = Call("Add", Call("Erf", Call("Div", *found, number(math.sqrt(2)))), number(1))
             return Call("Mul", Call("Mul", *found, gate), number(0.5))
-        if (found := patterns.match(between, node, 2)) and not any(x.shape for x in found[1:]):
+        if found := _with_scalars(between, node, 2):
             low, high = map(self.constants.of, found[1:])
             return Call("Clip", *found) if low <= high else None
         return None
@@ -103,7 +106,7 @@ class Formulas:
         if found and [x.shape for x in found[1:]] == [(), last, last]:
             x, eps, *affine = found
             return Call("LayerNormalization", x, *affine, epsilon=float(self.constants.of(eps)))
-        if (found := patterns.match(standardized, node, 1)) and not found[1].shape:
+        if found := _with_scalars(standardized, node, 1):
             ones, eps = Initializer("ones", np.ones(last)), found[1]
             return Call("LayerNormalization", found[0], ones, epsilon=float(self.constants.of(eps)))
         if found := patterns.match(lambda x, eps: unit_length(x, eps, ops.mean), node, 1):
@@ -122,11 +125,10 @@ class Formulas:
             return None
         if len(node.shape) == 1 and all(_is_per_channel(values, product) for values in bias):
             return Call("Gemm", dense.x, dense.matrix, *bias, transB=int(dense.transposed))
-        matrix: Array = self.constants.of(dense.matrix)
-        fixed = Initializer(
-            self.constants.name(dense.matrix), matrix.T if dense.transposed else matrix
-        )
-        return None if bias else Call("MatMul", dense.x, fixed)
+        if bias:
+            return None
+        matrix, name = self.constants.of(dense.matrix), self.constants.name(dense.matrix)
+        return Call("MatMul", dense.x, Initializer(name, matrix.T if dense.transposed else matrix))
 
     def _convolution(self, node: Tensor) -> Value | None:
         whole, *bias = node.inputs if patterns.function_of(node) == "add" else [node]
@@ -174,10 +176,8 @@ class Formulas:
         if not isinstance(node.op, opset.Concat):
             return None
         axis, places = node.op.axis, list[int]()
-        (source, *_) = sources = [
-            x.inputs[0] if isinstance(x.op, opset.View) else x for x in node.inputs
-        ]
-        if len(set(sources)) > 1 or len(source.shape) != len(node.shape):
+        source, *others = {x.inputs[0] if isinstance(x.op, opset.View) else x for x in node.inputs}
+        if others or len(source.shape) != len(node.shape):
             return None
         for x in node.inputs:
             start = x.op.mapping.starts[axis] if isinstance(x.op, opset.View) else 0
@@ -186,11 +186,10 @@ class Formulas:
             if (same.op, same.shape) != (x.op, x.shape):
                 return None
         whole, added = np.arange(source.shape[axis]), len(places) - source.shape[axis]
+        if added >= len(whole):
+            return None
         for mode, before in itertools.product(_PAD_MODES, range(added + 1)):
-            if (
-                added < len(whole)
-                and np.pad(whole, (before, added - before), mode).tolist() == places
-            ):
+            if np.pad(whole, (before, added - before), mode).tolist() == places:
                 pads = np.zeros((2, len(node.shape) + 1), int)
                 pads[:, axis + 1] = before, added - before
                 return Call("Pad", source, int64s("pads", pads.flat), mode=mode)

@@ -33,10 +33,9 @@ def match(formula: Callable[..., Tensor], node: Tensor, fixed: int = 0) -> list[
         bound[wanted] = found
         if wanted.batched != found.batched or (wanted.batched and wanted.shape != found.shape):
             return False
-        is_hole = isinstance(wanted.op, opset.Feed)
-        return is_hole or (
-            _same(wanted.op, found.op) and all(map(unify, wanted.inputs, found.inputs))
-        )
+        if isinstance(wanted.op, opset.Feed):  # a hole
+            return True
+        return _same(wanted.op, found.op) and all(map(unify, wanted.inputs, found.inputs))
 
     whole = formula(*holes)
     if whole.op != node.op or not unify(rewritten([whole], Simplifier(holes))[whole], node):
@@ -66,9 +65,8 @@ def _window(mapping: opset.IndexMap, shape: Shape, leading: int) -> Window | Non
 
 def as_windows(node: Tensor, fill: float, leading: int = 1) -> Windows | None:
     """Padding with anything but `fill` stays part of the source."""
-    if not isinstance(node.op, opset.View) or not (
-        window := _window(node.op.mapping, node.shape, leading)
-    ):
+    window = isinstance(node.op, opset.View) and _window(node.op.mapping, node.shape, leading)
+    if not window:
         return None
     (source,), rank = node.inputs, len(window.kernel)
     if node.shape[:-rank] != source.shape[:leading] + window.counts(source.shape[leading - 1 :]):
@@ -120,12 +118,12 @@ def as_transposed_convolution(node: Tensor) -> Convolution | None:
     window = _window(whole.op.mapping, patches.shape, 1)
     if not window or not _has_terms(product.op, conv_terms(rank, groups, is_transposed=True)):
         return None
-    crop = node.op.mapping if isinstance(node.op, opset.View) else None
-    before = crop.starts if crop else (0,) * len(whole.shape)
-    if crop and (
-        crop.steps != tuple(enumerate([1] * len(before))) or node.shape[0] != whole.shape[0]
-    ):
-        return None
+    before = (0,) * len(whole.shape)
+    if isinstance(node.op, opset.View):
+        is_crop = node.op.mapping.steps == tuple((axis, 1) for axis in range(len(whole.shape)))
+        if not is_crop or node.shape[0] != whole.shape[0]:
+            return None
+        before = node.op.mapping.starts
     after = tuple(
         n - at - kept for n, at, kept in zip(whole.shape, before, node.shape, strict=True)
     )
@@ -134,9 +132,8 @@ def as_transposed_convolution(node: Tensor) -> Convolution | None:
     source, filters = product.inputs
     if filters.batched or any(map(int.__ge__, extra, window.stride)):
         return None
-    return Convolution(
-        source, window._replace(before=before[1:], after=after[1:]), filters, groups, extra
-    )
+    cropped = window._replace(before=before[1:], after=after[1:])
+    return Convolution(source, cropped, filters, groups, extra)
 
 
 @dataclass(frozen=True)

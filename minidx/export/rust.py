@@ -160,7 +160,7 @@ def _restored(
         shape = state[param.name].shape
         ours = f"{param.name!r} {shape}"
         if param.key not in saved:
-            if not (param.in_lr_div):
+            if not param.in_lr_div:
                 faults.append(f"{param.key!r}, for {ours}, is missing")
             continue
         flat = as_numbers(repr(param.key), saved[param.key])
