@@ -57,11 +57,8 @@ def read(path: PathLike) -> tuple["onnx.GraphProto", int]:
     if not (model.ir_version and model.graph.output and (versions or model.ir_version < 3)):
         raise CheckpointError(f"{path} is truncated, or is not an ONNX model")
     own = [each.version for each in model.opset_import if each.domain in _DOMAINS]
-    if (
-        not OLDEST_OPSET
-        <= (opset := max(own, default=NEWEST_OPSET if versions else 1))
-        <= NEWEST_OPSET
-    ):
+    opset = max(own, default=NEWEST_OPSET if versions else 1)
+    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise ConfigError(
             f"{path} has opset {opset}, and minidx reads {OLDEST_OPSET} to {NEWEST_OPSET}; export "
             "it with another, or convert it with onnx.version_converter"
@@ -105,7 +102,7 @@ class Reader:
     literals: set[str] = field(default_factory=set)
     lacking: set[str] = field(default_factory=set)
 
-    def array(self, tensor: "onnx.TensorProto") -> Array:
+    def _array(self, tensor: "onnx.TensorProto") -> Array:
         import onnx
 
         if tensor.data_type not in ELEMENT_TYPES:
@@ -119,33 +116,37 @@ class Reader:
                 f"can't read the weight {tensor.name!r} of {self.path}{where}: {error}"
             ) from error
 
-    def graph(self, proto: "onnx.GraphProto", name: str, outer: dict[str, str]) -> Graph:
+    def _literal(self, attribute: "onnx.AttributeProto") -> Array:
         import onnx
 
+        value = onnx.helper.get_attribute_value(attribute)
+        if attribute.name.startswith(("value_float", "value_int")):
+            return np.array(value, np.float32 if "float" in attribute.name else np.int64)
+        if isinstance(value, onnx.TensorProto):
+            return self._array(value)
+        self.lacking.add(f"Constant with the attribute {attribute.name}")
+        return np.zeros(())
+
+    def graph(self, proto: "onnx.GraphProto", name: str, outer: dict[str, str]) -> Graph:
         own = {x.name for x in proto.input} | {y for node in proto.node for y in node.output}
         names = {old: new for old, new in outer.items() if old not in own}
-        fixed = {tensor.name: self.array(tensor) for tensor in proto.initializer}
-        self.lacking |= {"sparse weights" for _ in proto.sparse_initializer}
-        nodes, literals = [], set()
+        fixed = {tensor.name: self._array(tensor) for tensor in proto.initializer}
+        if proto.sparse_initializer:
+            self.lacking.add("sparse weights")
+        nodes, literals = [], {}
         for node in proto.node:
-            if node.op_type != "Constant" or len(node.attribute) != 1 or len(node.output) != 1:
-                nodes.append(node)
-                continue
-            value = onnx.helper.get_attribute_value(attribute := node.attribute[0])
-            if attribute.name.startswith(("value_float", "value_int")):
-                value = np.array(value, np.float32 if "float" in attribute.name else np.int64)
-            elif isinstance(value, onnx.TensorProto):
-                value = self.array(value)
+            if node.op_type == "Constant" and len(node.attribute) == len(node.output) == 1:
+                literals[node.output[0]] = self._literal(node.attribute[0])
             else:
-                self.lacking.add(f"Constant with the attribute {attribute.name}")
-            fixed[node.output[0]] = value if isinstance(value, np.ndarray) else np.zeros(())
-            literals.add(node.output[0])
+                nodes.append(node)
+        fixed |= literals
         for old, array in fixed.items():
             new = old
             while new in self.arrays:
                 new += "'"
             names[old], self.arrays[new] = new, array
-            self.literals |= {new} if old in literals else set()
+            if old in literals:
+                self.literals.add(new)
         inputs = tuple(x.name for x in proto.input if x.name not in fixed)
         outputs = tuple(names.get(y.name, y.name) for y in proto.output)
         return Graph(name, inputs, outputs, tuple(self._node(node, names) for node in nodes), ())
@@ -159,7 +160,7 @@ class Reader:
             if isinstance(value, onnx.GraphProto):
                 graphs.append(self.graph(value, attribute.name, names))
             elif isinstance(value, onnx.TensorProto):
-                arrays.append(Fixed.of(attribute.name, self.array(value)))
+                arrays.append(Fixed.of(attribute.name, self._array(value)))
             else:
                 plain.append((attribute.name, _plain(value)))
         return Node(

@@ -56,27 +56,24 @@ class Interpreter:
     _count: int = 0
 
     def run(
-        self,
-        outer: ChainMap[str, Typed],
-        graph: Graph,
-        inputs: Sequence[Typed],
-        only: int | None = None,
+        self, outer: ChainMap[str, Typed], graph: Graph, inputs: Sequence[Typed]
     ) -> list[Typed]:
-        fixed = {each.name: ((array := each.array()), array.dtype) for each in graph.arrays}
+        arrays = {each.name: each.array() for each in graph.arrays}
+        fixed = {name: (array, array.dtype) for name, array in arrays.items()}
         values = outer.new_child({**fixed, **dict(zip(graph.inputs, inputs, strict=True))})
-        wanted = graph.outputs if only is None else [graph.outputs[only]]
+        is_outermost = len(outer.maps) == 1
         self._spend()
-        for node in graph.needed_for(wanted)[0]:
+        for node in graph.needed_for(graph.outputs)[0]:
             self._spend()
             try:
                 with within(place=str(node), is_tame=False):
                     values.update(zip(node.outputs, self._node(node, values), strict=False))
             except (MinidxError, ValueError, TypeError, LookupError, ArithmeticError) as error:
                 raise ConfigError(f"in {node}: {error}") from error
-            for name in node.outputs[:1] if len(outer.maps) == 1 else ():
-                if isinstance(y := values[name][0], Tensor) and y.batched:
-                    self.scope.tap(name, y)
-        return [values[name] for name in wanted]
+            name = node.outputs[0]
+            if is_outermost and isinstance(y := values[name][0], Tensor) and y.batched:
+                self.scope.tap(name, y)
+        return [values[name] for name in graph.outputs]
 
     def _spend(self) -> None:
         self._count += 1
@@ -99,7 +96,9 @@ class Interpreter:
             if (parameter := operator.parameter(place)) is None:
                 raise ConfigError(f"it has {len(given)} inputs, which is too many")
             inputs.append(converted(parameter, x))
-        found = operator.function(*inputs, **named, **{"at": at} if "at" in parameters else {})
+        if "at" in parameters:
+            named["at"] = at
+        found = operator.function(*inputs, **named)
         outputs = [*found] if isinstance(found, Sequence) else [found]
         # An operator with a subgraph may also read what is around it.
         is_fixed = not node.graphs and not any(isinstance(x, Tensor) for x, _ in given)

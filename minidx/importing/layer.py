@@ -13,6 +13,7 @@ from minidx.config.rules import Count
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, Gradients
 from minidx.importing.graph import Graph, Port, Weight
+from minidx.importing.unit_axes import reshaped
 from minidx.layers.base import Layer, Output
 from minidx.layers.initial import Pretrained
 from minidx.layers.mismatch import mismatch
@@ -93,8 +94,6 @@ class OnnxGraph(Layer[AnyShape, AnyShape, Gradients]):
         return [(as_tensor(y), dtype) for y, dtype in found]
 
     def forward(self, x: Any, scope: Scope) -> Output:
-        from minidx.importing.table import reshaped
-
         pairs = zip(self.results(x, scope), self.outputs, strict=False)
         ys = tuple(ops.splat(as_float(reshaped(y, port.shape))) for (y, _), port in pairs)
         return ys if len(ys) > 1 else ys[0]

@@ -62,16 +62,10 @@ def _input_ports(inputs: list["onnx.ValueInfoProto"], sizes: Mapping[str, int]) 
 
 def _constant(x: "onnx.ValueInfoProto", value: ArrayLike, sizes: Mapping[str, int]) -> Array:
     """A number fills the input's shape."""
-    given, axes = np.asarray(value), _axes(x)
-    array = (
-        given.astype(ELEMENT_TYPES[x.type.tensor_type.elem_type])
-        if given.dtype.kind in "biuf"
-        else None
-    )
+    given, axes, code = np.asarray(value), _axes(x), x.type.tensor_type.elem_type
+    array = given.astype(ELEMENT_TYPES[code]) if given.dtype.kind in "biuf" else None
     if array is None or (array.dtype.kind != "f" and (array != given).any()):
-        raise ConfigError(
-            f"constants: {x.name!r} has {type_name(x.type.tensor_type.elem_type)}, not {value!r}"
-        )
+        raise ConfigError(f"constants: {x.name!r} has {type_name(code)}, not {value!r}")
     if not array.ndim:
         return np.broadcast_to(array, [sizes.get(a, 1) if isinstance(a, str) else a for a in axes])
     pairs = zip(axes, array.shape, strict=False)
@@ -132,20 +126,16 @@ def from_onnx(
     }
     inputs = [x for x in inputs if x.name not in constants]
     graph = untangled(replace(graph, inputs=tuple(x.name for x in inputs)), arrays)
-    graph, weights = sorted_out(
-        graph, arrays, learnable(proto, arrays, reader.literals) - {*constants}
-    )
+    learned = learnable(proto, arrays, reader.literals) - {*constants}
+    graph, weights = sorted_out(graph, arrays, learned)
 
     draft, outputs = OnnxGraph(graph, opset, weights, _input_ports(inputs, sizes), ()), []
     limits.check_sample("the input", draft.input_shape())
     found = draft.results(feeds("x", draft.input_shape()), Scope(training=False))
     for (y, element), declared in zip(found, proto.output, strict=True):
         drops = y.shape[:1] == (1,) and not sizes.keys() & _axes(declared)[:1]
-        outputs.append(
-            Port._from_fields(
-                {"shape": y.shape[drops:], "dtype": element.name, "drops_axis": drops}
-            )
-        )
+        fields = {"shape": y.shape[drops:], "dtype": element.name, "drops_axis": drops}
+        outputs.append(Port._from_fields(fields))
     net = replace(draft, outputs=tuple(outputs))
     limits.check_size(len(to_json(net, indent=None)))
     limits.check_net(net)

@@ -10,41 +10,34 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
 
 from minidx import ops
-from minidx.compiler.graph import opset
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError
 from minidx.importing.graph import Graph, Node
 from minidx.layers.scope import Scope
-from minidx.shapes import Array, Shape
+from minidx.shapes import Array
 
 Value: TypeAlias = Tensor | Array
 Ints: TypeAlias = Sequence[int]
 Typed: TypeAlias = tuple[Value, np.dtype[Any]]
 """A tensor's integers and truth values are floats, so their type goes beside it."""
 
-MOST_FIXED = 1 << 24
-"""The most elements in an array that is computed while tracing."""
-
-
-class Runner(Protocol):
-    def __call__(
-        self, graph: Graph, inputs: Sequence[Typed], only: int | None = ...
-    ) -> list[Typed]:
-        """A subgraph's outputs, or `only` that of this number."""
+# The most elements in an array that is computed while tracing.
+_MOST_FIXED = 1 << 24
 
 
 @dataclass
 class Context:
-    """For the argument `at`. `gives` starts as the type of the first input."""
+    """For the argument `at`. `run` gives the outputs of a subgraph. `takes` and `gives` have the
+    types of the inputs and the outputs, and the latter start as that of the first input."""
 
     opset: int
     scope: Scope
-    run: Runner
+    run: Callable[[Graph, Sequence[Typed]], list[Typed]]
     takes: list[np.dtype[Any]]
     gives: list[np.dtype[Any]]
 
@@ -69,11 +62,11 @@ class Operator:
         """What `node` asks for and this doesn't support."""
         others = [(x.name, None) for x in node.arrays] + [(x.name, None) for x in node.graphs]
         for name, value in (*node.attributes, *others):
-            if name == "at" or not (parameter := self.signature.parameters.get(name)):
+            parameter = self.signature.parameters.get(name)
+            hint = parameter and parameter.annotation
+            if name == "at" or not parameter:
                 yield f"{node.operator} with the attribute {name}"
-            elif get_origin(hint := parameter.annotation) is Literal and value not in get_args(
-                hint
-            ):
+            elif get_origin(hint) is Literal and value not in get_args(hint):
                 yield f"{node.operator} with {name}={value!r}"
         for place, name in enumerate(node.outputs):
             if self.outputs is not None and place >= self.outputs and name in read:
@@ -123,30 +116,6 @@ def converted(parameter: inspect.Parameter, value: Any) -> Any:
     return np.asarray(value) if hint in (Array, Array | None) else value
 
 
-def checked_size(count: float) -> None:
-    if count > MOST_FIXED:
-        raise ConfigError(f"it needs a fixed array of {count:,} values, over {MOST_FIXED:,}")
-
-
-def reshaped(x: Tensor, shape: Shape) -> Tensor:
-    """Undoes an earlier reshape, so that a batch axis of 1 leaves no trace between operators."""
-    return ops.reshape(x.inputs[0] if x.op == opset.Reshape() else x, shape)
-
-
-def without_ones(x: Tensor, least: int = 0) -> Tensor:
-    """Drops leading axes of size 1, down to the rank `least`."""
-    shape = x.shape
-    while len(shape) > least and shape[0] == 1:
-        shape = shape[1:]
-    return reshaped(x, shape)
-
-
-def with_rank(x: Tensor, rank: int) -> Tensor:
-    return reshaped(x, (1,) * (rank - len(x.shape)) + x.shape)
-
-
-def for_each_sample(f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`f` at each place on ONNX's batch axis."""
-    if x.shape[0] > 1:
-        return ops.vmap(f)(x)
-    return with_rank(y := f(reshaped(x, x.shape[1:])), len(y.shape) + 1)
+def check_size(count: float) -> None:
+    if count > _MOST_FIXED:
+        raise ConfigError(f"it needs a fixed array of {count:,} values, over {_MOST_FIXED:,}")

@@ -4,7 +4,7 @@ import re
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -47,16 +47,15 @@ def _uses(graph: Graph) -> dict[str, list[str]]:
     """For each value, the names of the arguments that it is. Those that must be fixed are ""."""
     uses = defaultdict[str, list[str]](list)
     for node in reversed([*graph.walk()]):
+        operator = OPERATORS.get(node.operator)
         for place, name in enumerate(node.inputs):
             if node.operator in _MOVES and (not place or node.operator == "Concat"):
                 uses[name] += {*uses[node.outputs[0]]} - _RUNNING or ["x"]
-            elif parameter := node.operator in OPERATORS and OPERATORS[node.operator].parameter(
-                place
-            ):
+            elif node.operator == "Add":
+                uses[name].append("bias")
+            elif operator and (parameter := operator.parameter(place)):
                 is_computed = parameter.annotation in (Tensor, Tensor | None, Value, Value | None)
-                uses[name].append(
-                    "bias" if node.operator == "Add" else parameter.name * is_computed
-                )
+                uses[name].append(parameter.name if is_computed else "")
     return uses
 
 
@@ -112,14 +111,14 @@ def sorted_out(
     read = set(graph.captured)
     for name, array in ((name, array) for name, array in arrays.items() if name in read):
         used = {*uses[name]}
-        role: Literal["weight", "bias", "statistic"] = "bias" if used == {"bias"} else "weight"
+        is_floats = array.dtype.kind == "f" and array.size and np.isfinite(array).all()
         is_learned = name in learned and not used & _SETTINGS
-        if array.dtype.kind != "f" or not array.size or "" in used or not np.isfinite(array).all():
+        if not is_floats or "" in used:
             fixed.append(Fixed.of(name, array))
         elif used & _RUNNING or (not is_learned and array.size > _MOST_IN_GRAPH):
             weights.append(Weight(name, array.shape, "statistic"))
         elif is_learned:
-            weights.append(Weight(name, array.shape, role))
+            weights.append(Weight(name, array.shape, "bias" if used == {"bias"} else "weight"))
         else:
             fixed.append(Fixed.of(name, array))
     return replace(graph, arrays=tuple(fixed)), tuple(weights)

@@ -1,6 +1,6 @@
 """ONNX's operators in ops, one family in each file. Importing them fills the table."""
 
-from minidx.importing.operators import (
+from minidx.importing.operators import (  # noqa: F401
     control,
     elementwise,
     indexing,
@@ -12,18 +12,4 @@ from minidx.importing.operators import (
     shaping,
     windows,
 )
-from minidx.importing.table import OPERATORS
-
-__all__ = [
-    "OPERATORS",
-    "control",
-    "elementwise",
-    "indexing",
-    "normalization",
-    "products",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "shaping",
-    "windows",
-]
+from minidx.importing.table import OPERATORS as OPERATORS

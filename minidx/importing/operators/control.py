@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from minidx import ops
 from minidx.compiler.graph.tensor import Tensor, position
 from minidx.errors import ConfigError, MinidxError, ShapeError
 from minidx.importing.graph import Graph
-from minidx.importing.table import Context, Ints, Typed, Value, as_tensor, operator, reshaped
+from minidx.importing.table import Context, Ints, Typed, Value, as_tensor, operator
+from minidx.importing.unit_axes import reshaped
 from minidx.ops.shaping import moved_axis
 from minidx.shapes.nested import leaves
 
@@ -36,9 +38,11 @@ def _if(condition: Value, *, then_branch: Graph, else_branch: Graph, at: Context
     return [ops.where(reshaped(condition, ()), *pair) for pair in zip(a, b, strict=True)]
 
 
-def _packed(tensors: Sequence[Tensor]) -> Any:
+def packed(tensors: Sequence[Tensor]) -> Any:
     """As `ops.scan` takes them."""
-    return tuple(tensors) if tensors[1:] else tensors[0] if tensors else ops.constant(0)
+    if len(tensors) > 1:
+        return tuple(tensors)
+    return tensors[0] if tensors else ops.constant(0)
 
 
 def _scanned(
@@ -53,9 +57,9 @@ def _scanned(
     def traced(state: Any, xs: Any) -> tuple[Any, Any]:
         old: list[Typed] = [(x, t) for x, (_, t) in zip(leaves(state), first, strict=False)]
         found = [*map(as_tensor, _untyped(step(old, leaves(xs)), at))]
-        return _packed(found[:count]), _packed(found[count:])
+        return packed(found[:count]), packed(found[count:])
 
-    state, ys = ops.scan(traced, _packed([as_tensor(x) for x, _ in first]), _packed(sequences))
+    state, ys = ops.scan(traced, packed([as_tensor(x) for x, _ in first]), packed(sequences))
     return [*leaves(state)[:count], *leaves(ys)[: len(at.gives) - count]]
 
 
@@ -95,12 +99,13 @@ def _trip_count(
     most: int | None, goes_on: Typed, first: list[Typed], body: Graph, at: Context
 ) -> int:
     """Runs only the part of the body that its condition depends on."""
-    places, read = {0}, set[str]()
+    places = {0}
     while True:
         read = body.needed_for(body.outputs[k] for k in places)[1]
         if (more := {k for k, name in enumerate(body.inputs[1:]) if name in read}) <= places:
             break
         places |= more
+    parts = {k: replace(body, outputs=(body.outputs[k],)) for k in places}
     state = [goes_on, *first]
     for count in itertools.count():
         if isinstance(test := state[0][0], Tensor):
@@ -110,7 +115,7 @@ def _trip_count(
         if count and most is not None and places == {0} and body.inputs[0] not in read:
             return most  # each later step repeats this test
         given = [(np.array(count), _COUNT), *state]
-        state = [at.run(body, given, k)[0] if k in places else x for k, x in enumerate(state)]
+        state = [at.run(parts[k], given)[0] if k in parts else x for k, x in enumerate(state)]
     raise AssertionError
 
 

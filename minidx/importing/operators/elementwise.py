@@ -13,7 +13,8 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError
 from minidx.importing.graph import ELEMENT_TYPES
-from minidx.importing.table import Context, Value, operator, with_rank, without_ones
+from minidx.importing.table import Context, Value, operator
+from minidx.importing.unit_axes import with_rank, without_ones
 from minidx.layers.activations import Mish
 from minidx.layers.normalization import Dropout
 from minidx.ops.elementwise import between, elu, gelu, leaky_relu
@@ -38,7 +39,8 @@ def elementwise(*names: str) -> Callable[[Callable[..., Tensor]], None]:
 def _plain(name: str, f: Callable[..., Tensor], *, is_test: bool = False) -> None:
     @elementwise(name)
     def _(*inputs: Tensor, at: Context) -> Tensor:
-        at.gives = [_BOOL] if is_test else at.gives
+        if is_test:
+            at.gives = [_BOOL]
         return f(*inputs)
 
 
@@ -120,9 +122,9 @@ def _mod(a: Tensor, b: Tensor, *, fmod: Literal[0] = 0, at: Context) -> Tensor:
 
 @elementwise("Pow")
 def _pow(x: Tensor, exponent: Tensor, *, at: Context) -> Tensor:
-    is_small = isinstance(number := exponent.op, opset.Constant) and abs(number.value) <= 64
-    power = x ** (number.value if isinstance(number, opset.Constant) and is_small else exponent)
-    return truncated(power, at.gives[0])
+    if isinstance(number := exponent.op, opset.Constant) and abs(number.value) <= 64:
+        return truncated(x**number.value, at.gives[0])
+    return truncated(x**exponent, at.gives[0])
 
 
 @elementwise("Where")
@@ -189,7 +191,7 @@ def _identity(x: Value) -> Value:
 
 
 def _as_type(x: Value, dtype: np.dtype[Any], at: Context) -> Value:
-    (source,), at.gives = at.gives, [dtype]
+    source, at.gives = at.takes[0], [dtype]
     if not isinstance(x, Tensor) or dtype.kind == "f" or np.can_cast(source, dtype):
         return x
     if dtype == _BOOL:
@@ -221,8 +223,10 @@ def _cast_like(x: Value, like: Value, *, saturate: int = 1, at: Context) -> Valu
 
 def _spread(values: Tensor | None, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or a zero point, in a shape that broadcasts to that of `x`."""
-    if values is None or math.prod(values.shape) == 1:
-        return ops.constant(0) if values is None else ops.reshape(values, ())
+    if values is None:
+        return ops.constant(0)
+    if math.prod(values.shape) == 1:
+        return ops.reshape(values, ())
     if block_size:
         return ops.take(values, np.arange(x.shape[axis]) // block_size, axis)
     return ops.reshape(values, (-1, *[1] * (len(x.shape) - 1 - axis % len(x.shape))))
@@ -250,7 +254,7 @@ def _quantize(
 
 
 @operator("DequantizeLinear")
-def dequantize(
+def _dequantize(
     x: Tensor,
     step: Tensor,
     zero_point: Tensor | None = None,

@@ -1,6 +1,7 @@
 """Reading and writing elements by index. An index that is out of range gives an error or NaN."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from minidx import ops
 from minidx.compiler.graph.tensor import Tensor, position
 from minidx.importing.operators.elementwise import truncated
-from minidx.importing.table import Context, Value, as_tensor, checked_size, operator, reshaped
+from minidx.importing.table import Context, Value, as_tensor, check_size, operator
+from minidx.importing.unit_axes import reshaped
 from minidx.ops.indexing import summed_at
 from minidx.ops.products import in_range
 from minidx.ops.shaping import moved_axis
@@ -39,7 +41,7 @@ def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     if not all(shape):
         return np.zeros(shape)
     if not isinstance(x, Tensor) and not isinstance(places, Tensor):
-        checked_size(math.prod(shape))
+        check_size(math.prod(shape))
         return np.asarray(np.take(x, places, axis))
     return _spoiled(ops.take(as_tensor(x), places, axis), faults)
 
@@ -50,14 +52,19 @@ def _counted(shape: Shape, axis: int, like: Value) -> Value:
     return position(column) if isinstance(like, Tensor) else np.arange(shape[axis]).reshape(column)
 
 
+def _flat_places(along: Iterable[Value], shape: Shape) -> Value:
+    """From the indices along each axis."""
+    first, *rest = (x * stride for x, stride in zip(along, dense_strides(shape), strict=True))
+    return sum(rest, first)
+
+
 def _element_places(shape: Shape, indices: Value, axis: int) -> tuple[Value, Tensor | float]:
     """In the flattened array of `shape`."""
     axis, (places, faults) = range(len(shape))[axis], _from_start(indices, shape[axis])
     along = (
         places if a == axis else _counted(indices.shape, a, indices) for a in range(len(shape))
     )
-    first, *rest = (x * stride for x, stride in zip(along, dense_strides(shape), strict=True))
-    return sum(rest, first), faults
+    return _flat_places(along, shape), faults
 
 
 def _slice_places(shape: Shape, indices: Value, shared: int = 0) -> tuple[Value, Tensor | float]:
@@ -65,8 +72,7 @@ def _slice_places(shape: Shape, indices: Value, shared: int = 0) -> tuple[Value,
     outer = indices.shape[:-1]
     found = [_from_start(indices[..., k], size) for k, size in enumerate(shape[shared:])]
     along = [*(_counted(outer, axis, indices) for axis in range(shared)), *(x for x, _ in found)]
-    first, *rest = (x * stride for x, stride in zip(along, dense_strides(shape), strict=True))
-    return sum(rest, first), sum((faults for _, faults in found), 0.0)
+    return _flat_places(along, shape), sum((faults for _, faults in found), 0.0)
 
 
 @operator("GatherElements")
@@ -87,7 +93,7 @@ def _scattered(rows: Tensor, places: Value, updates: Tensor, reduction: _Reducti
     count, width = rows.shape
     updates = reshaped(updates, (-1, width))
     if reduction == "none" and not isinstance(places, Tensor):
-        checked_size(count)
+        check_size(count)
         sources = np.arange(count)
         sources[np.ravel(places)] = count + np.arange(np.size(places))
         return ops.take(ops.concat([rows, updates], 0), sources, 0)
@@ -119,9 +125,8 @@ def _scatter_elements(
     x: Tensor, indices: Value, updates: Tensor, *, axis: int = 0, reduction: _Reduction = "none"
 ) -> Tensor:
     places, faults = _element_places(x.shape, indices, axis)
-    return _spoiled(
-        reshaped(_scattered(reshaped(x, (-1, 1)), places, updates, reduction), x.shape), faults
-    )
+    rows = _scattered(reshaped(x, (-1, 1)), places, updates, reduction)
+    return _spoiled(reshaped(rows, x.shape), faults)
 
 
 @operator("OneHot")

@@ -4,14 +4,8 @@ from typing import Literal
 
 from minidx import ops
 from minidx.compiler.graph.tensor import Tensor
-from minidx.importing.table import (
-    Context,
-    for_each_sample,
-    operator,
-    reshaped,
-    with_rank,
-    without_ones,
-)
+from minidx.importing.table import Context, operator
+from minidx.importing.unit_axes import for_each_sample, reshaped, with_rank, without_ones
 from minidx.layers.normalization import batch_normalized
 from minidx.ops.reductions import standardized, unit_length
 from minidx.ops.shaping import moved_axis
@@ -87,9 +81,8 @@ def _group_normalization(
     stash_type: int = 1,
 ) -> Tensor:
     """Before opset 21, the weight and the bias have a value for each group, not each channel."""
-    y = standardized(
-        without_ones(reshaped(x, (x.shape[0], num_groups or x.shape[1], -1)), 1), epsilon
-    )
+    groups = reshaped(x, (x.shape[0], num_groups or x.shape[1], -1))
+    y = standardized(without_ones(groups, 1), epsilon)
     weight, bias = (reshaped(values, (-1, 1)) for values in (weight, bias))
     return reshaped(_affine(y, weight, bias, (x.shape[0], weight.shape[0], -1)), x.shape)
 

@@ -3,7 +3,8 @@
 from minidx import ops
 from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.loops.inlining import squeezed
-from minidx.importing.table import operator, reshaped, with_rank, without_ones
+from minidx.importing.table import operator
+from minidx.importing.unit_axes import reshaped, with_rank, without_ones
 from minidx.ops.einstein import terms_of
 from minidx.ops.shaping import moved_axis
 

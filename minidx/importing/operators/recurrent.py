@@ -7,8 +7,10 @@ from typing import Any, Literal, TypeAlias
 from minidx import ops
 from minidx.compiler.graph.tensor import Tensor, position, zeros
 from minidx.errors import ConfigError
+from minidx.importing.operators.control import packed
 from minidx.importing.operators.elementwise import ACTIVATIONS, WITH_ALPHA
-from minidx.importing.table import Value, as_tensor, operator, reshaped
+from minidx.importing.table import Value, as_tensor, operator
+from minidx.importing.unit_axes import reshaped
 from minidx.ops.elementwise import between
 from minidx.ops.products import in_range
 from minidx.ops.shaping import moved_axis
@@ -97,19 +99,20 @@ def _run(
         state: Tensor | tuple[Tensor, ...], given: tuple[Tensor, Tensor]
     ) -> tuple[Any, Tensor]:
         old = leaves(state)
-        y = (new := step(given[0], *old))[0]
+        new = step(given[0], *old)
+        y = new[0]
         if live is not None:
             y = ops.where(given[1], y, 0)
             new = [ops.where(given[1], *pair) for pair in zip(new, old, strict=True)]
-        return (tuple(new) if new[1:] else new[0]), y
+        return packed(new), y
 
-    state: Any = tuple(first) if first[1:] else first[0]
-    state, ys = ops.scan(scanned, state, (xs, xs if live is None else live), reverse=reverse)
+    sequences = xs, xs if live is None else live
+    state, ys = ops.scan(scanned, packed(first), sequences, reverse=reverse)
     return [ys, *leaves(state)]
 
 
-def _recurrent(name: str, gates: int, defaults: Sequence[str]) -> None:
-    @operator(name, outputs=2 + (name == "LSTM"))
+def _recurrent(name: str, gates: int, states: int, defaults: Sequence[str]) -> None:
+    @operator(name, outputs=1 + states)
     def _(
         x: Tensor,
         weight: Tensor,
@@ -143,7 +146,7 @@ def _recurrent(name: str, gates: int, defaults: Sequence[str]) -> None:
         every = _activations(activations or [*defaults] * 2, activation_alpha, activation_beta)
         biases = zeros((weight.shape[0], 2 * gates * hidden)) if bias is None else bias
         results = []
-        for d in range(1 + (direction == "bidirectional")):
+        for d in range(2 if direction == "bidirectional" else 1):
             cell = _Cell(
                 ops.split(_item(weight, 0, d), gates),
                 ops.split(_item(recurrence, 0, d), gates),
@@ -155,12 +158,10 @@ def _recurrent(name: str, gates: int, defaults: Sequence[str]) -> None:
             )
             first = [
                 bare(zeros((count, hidden)) if state is None else _item(state, layout, d), 0)
-                for state in (initial_h, initial_c)[: 1 + (name == "LSTM")]
+                for state in (initial_h, initial_c)[:states]
             ]
-            mask, reverse = (
-                live if live is None else bare(live, 1),
-                bool(d) or direction == "reverse",
-            )
+            mask = live if live is None else bare(live, 1)
+            reverse = d == 1 or direction == "reverse"
             ys, *last = _run(getattr(cell, name.lower()), bare(x, 1), first, mask, reverse)
             last = [reshaped(state, (1, count, hidden)) for state in last]
             results.append([reshaped(ys, (steps, 1, count, hidden)), *last])
@@ -168,6 +169,6 @@ def _recurrent(name: str, gates: int, defaults: Sequence[str]) -> None:
         return [moved_axis(y, -2, 0) for y in joined] if layout else joined
 
 
-_recurrent("RNN", 1, ["Tanh"])
-_recurrent("GRU", 3, ["Sigmoid", "Tanh"])
-_recurrent("LSTM", 4, ["Sigmoid", "Tanh", "Tanh"])
+_recurrent("RNN", gates=1, states=1, defaults=["Tanh"])
+_recurrent("GRU", gates=3, states=1, defaults=["Sigmoid", "Tanh"])
+_recurrent("LSTM", gates=4, states=2, defaults=["Sigmoid", "Tanh", "Tanh"])

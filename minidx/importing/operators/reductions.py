@@ -7,7 +7,8 @@ import numpy as np
 from minidx import ops
 from minidx.compiler.graph.tensor import Tensor
 from minidx.importing.operators.elementwise import truncated
-from minidx.importing.table import Context, Ints, operator, reshaped, with_rank, without_ones
+from minidx.importing.table import Context, Ints, operator
+from minidx.importing.unit_axes import reshaped, with_rank, without_ones
 from minidx.ops.shaping import checked_axes
 
 _REDUCTIONS: dict[str, Callable[[Tensor, Ints], Tensor]] = {

@@ -9,7 +9,8 @@ import numpy as np
 from minidx import ops
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError
-from minidx.importing.table import Context, Ints, checked_size, operator, reshaped
+from minidx.importing.table import Context, Ints, check_size, operator
+from minidx.importing.unit_axes import reshaped
 from minidx.ops.products import linear_along
 from minidx.shapes import Array
 
@@ -57,7 +58,7 @@ def _weights(
 ) -> Array:
     """A row for each output: cubic with the coefficient `a`, or else linear."""
     reach = math.ceil((1 if a is None else 2) * stretch)
-    checked_size(len(sources) * max(old, 2 * reach))
+    check_size(len(sources) * max(old, 2 * reach))
     taps = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
     d = abs(taps - sources[:, None]) / stretch
     weights = np.maximum(1 - d, 0)
@@ -67,9 +68,8 @@ def _weights(
     inside = np.clip(taps, 0, old - 1).astype(int)
     weights = weights * (inside == taps) if drops_outside else weights
     matrix, totals = np.zeros((len(sources), old)), weights.sum(1, keepdims=True)
-    np.add.at(
-        matrix, (np.arange(len(sources))[:, None], inside), weights / np.where(totals, totals, 1)
-    )
+    rows = np.arange(len(sources))[:, None]
+    np.add.at(matrix, (rows, inside), weights / np.where(totals, totals, 1))
     return matrix
 
 
@@ -100,10 +100,8 @@ def _resize(
     nearest_mode: _Rounding = "round_prefer_floor",
     at: Context,
 ) -> Tensor:
-    how, axes = (
-        coordinate_transformation_mode,
-        [a % len(x.shape) for a in axes or range(len(x.shape))],
-    )
+    how = coordinate_transformation_mode
+    axes = [axis % len(x.shape) for axis in axes or range(len(x.shape))]
     if at.opset < 11:
         scales, how = roi if scales is None else scales, "asymmetric"
     old = np.array(x.shape)[axes]
@@ -111,9 +109,8 @@ def _resize(
     if sizes:
         new, factors = np.array(sizes), np.array(sizes) / old
         if keep_aspect_ratio_policy != "stretch":
-            factors[:] = (
-                factors.min() if keep_aspect_ratio_policy == "not_larger" else factors.max()
-            )
+            pick = np.min if keep_aspect_ratio_policy == "not_larger" else np.max
+            factors[:] = pick(factors)
             new = np.floor(factors * old + 0.5)
     elif scales is None:
         raise ConfigError("it needs scales or sizes")
@@ -123,7 +120,7 @@ def _resize(
     is_inside: Array = np.array(True)
     for k, axis in enumerate(axes):
         size, scale = x.shape[axis], float(factors[k])
-        checked_size(count := int(new[k]))
+        check_size(count := int(new[k]))
         if scale == 1 and spans is None:
             continue
         sources = _sources(how, size, count, scale, (0, 1) if spans is None else spans[k])
@@ -137,7 +134,6 @@ def _resize(
             x = _taken(x, places.astype(int), axis)
         else:
             a, stretch = cubic_coeff_a if mode == "cubic" else None, max(1, antialias / scale)
-            x = linear_along(
-                x, ops.constant(_weights(sources, size, a, stretch, exclude_outside)), axis
-            )
+            matrix = _weights(sources, size, a, stretch, exclude_outside)
+            x = linear_along(x, ops.constant(matrix), axis)
     return x if is_inside.all() else ops.where(is_inside, x, extrapolation_value)

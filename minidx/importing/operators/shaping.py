@@ -9,23 +9,16 @@ import numpy as np
 from minidx import ops
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError, ShapeError
-from minidx.importing.table import (
-    Context,
-    Ints,
-    Value,
-    as_tensor,
-    checked_size,
-    operator,
-    reshaped,
-    with_rank,
-)
+from minidx.importing.table import Context, Ints, Value, as_tensor, check_size, operator
+from minidx.importing.unit_axes import reshaped, with_rank
 from minidx.ops.shaping import checked_axes
 from minidx.shapes import Array, Shape, broadcast_shapes
+from minidx.shapes.strides import ceil_div
 
 _INT64 = np.dtype(np.int64)
 
 
-def in_shape(x: Value, shape: Shape) -> Value:
+def _in_shape(x: Value, shape: Shape) -> Value:
     return reshaped(x, shape) if isinstance(x, Tensor) else x.reshape(shape)
 
 
@@ -57,18 +50,18 @@ def _constant_of_shape(shape: Ints, *, value: Array | None = None, at: Context) 
 
 @operator("Range")
 def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
-    checked_size(count := math.ceil((limit.item() - start.item()) / delta.item()))
+    check_size(count := math.ceil((limit.item() - start.item()) / delta.item()))
     return np.asarray(start + np.arange(count) * delta)
 
 
 @operator("Reshape")
 def _reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
-    return in_shape(x, tuple(n if n or allowzero else x.shape[a] for a, n in enumerate(shape)))
+    return _in_shape(x, tuple(n if n or allowzero else x.shape[a] for a, n in enumerate(shape)))
 
 
 @operator("Flatten")
 def _flatten(x: Value, *, axis: int = 1) -> Value:
-    return in_shape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return _in_shape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 def _outline(x: Value) -> Array:
@@ -78,12 +71,12 @@ def _outline(x: Value) -> Array:
 
 @operator("Squeeze")
 def _squeeze(x: Value, axes: Ints | None = None) -> Value:
-    return in_shape(x, _outline(x).squeeze(tuple(axes) if axes else None).shape)
+    return _in_shape(x, _outline(x).squeeze(tuple(axes) if axes else None).shape)
 
 
 @operator("Unsqueeze")
 def _unsqueeze(x: Value, axes: Ints) -> Value:
-    return in_shape(x, np.expand_dims(_outline(x), tuple(axes)).shape)
+    return _in_shape(x, np.expand_dims(_outline(x), tuple(axes)).shape)
 
 
 @operator("Transpose")
@@ -98,7 +91,7 @@ def _transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
 def _concat(*inputs: Value, axis: int) -> Value:
     parts = [x for x in inputs if all(x.shape)] or inputs
     if all(isinstance(x, np.ndarray) for x in parts):
-        checked_size(sum(math.prod(x.shape) for x in parts))
+        check_size(sum(math.prod(x.shape) for x in parts))
         return np.concatenate([x for x in parts if isinstance(x, np.ndarray)], axis)
     return ops.concat([*map(as_tensor, parts)], axis)
 
@@ -126,7 +119,7 @@ def _slice(
 def _split(
     x: Value, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, at: Context
 ) -> list[Value]:
-    split = split or [-(-x.shape[axis] // len(at.gives))] * len(at.gives)
+    split = split or [ceil_div(x.shape[axis], len(at.gives))] * len(at.gives)
     cuts = itertools.pairwise([0, *itertools.accumulate(split)])
     return [_sliced(x, {axis: slice(*cut)}) for cut in cuts]
 
@@ -153,7 +146,7 @@ def _pad(
     cuts = zip(np.maximum(-widths, 0).tolist(), x.shape, strict=True)
     x = as_tensor(_sliced(x, dict(enumerate(slice(a, size - b) for (a, b), size in cuts))))
     if mode != "constant":
-        checked_size(widths.max())
+        check_size(widths.max())
     fill = 0.0 if value is None or not value.size else float(value.item())
     skipped = int(len(x.shape) > 1 and x.shape[0] == 1 and not (widths[0] > 0).any())
     inner = reshaped(x, x.shape[skipped:])

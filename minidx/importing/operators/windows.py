@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 from minidx import ops
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError
-from minidx.importing.table import Ints, for_each_sample, operator
+from minidx.importing.table import Ints, operator
+from minidx.importing.unit_axes import for_each_sample
 from minidx.ops.windows import Window, conv_transpose
 from minidx.shapes import Shape
 
@@ -29,9 +30,8 @@ def _window(
 ) -> Window:
     rank = len(space)
     ends = tuple(zip(pads[:rank], pads[rank:], strict=True)) if pads else 0
-    window = Window.of(
-        rank, tuple(kernel), (*(strides or ()),) or 1, ends, (*(dilations or ()),) or 1
-    )
+    stride, dilation = (tuple(sizes) if sizes else 1 for sizes in (strides, dilations))
+    window = Window.of(rank, tuple(kernel), stride, ends, dilation)
     if not auto_pad.startswith("SAME"):
         return window
     same = window.trimmed(space)
@@ -86,9 +86,8 @@ def _conv_transpose(
     whole = [(size - 1) * stride + reach + extra for size, stride, reach, extra in axes]
     if output_shape or auto_pad.startswith("SAME"):
         sizes = (output_shape or [*map(int.__mul__, space, window.stride)])[-len(space) :]
-        window = _split(
-            window, [max(a - b, 0) for a, b in zip(whole, sizes, strict=True)], auto_pad
-        )
+        cropped = [max(a - b, 0) for a, b in zip(whole, sizes, strict=True)]
+        window = _split(window, cropped, auto_pad)
     else:
         sizes = [n - a - b for n, a, b in zip(whole, window.before, window.after, strict=True)]
     shape = (weight.shape[1] * group, *sizes)
@@ -102,7 +101,8 @@ def _rounded_up(window: Window, space: Shape) -> Window:
     ends = []
     for size, reach, _, stride, before, after, _ in zip(space, window.reach, *window, strict=True):
         last = math.ceil((before + size + after - reach) / stride)
-        last -= last * stride >= before + size
+        if last * stride >= before + size:
+            last -= 1
         ends.append(max(after, last * stride + reach - before - size))
     return window._replace(after=tuple(ends))
 
