@@ -182,11 +182,9 @@ class Perceptron(FittedAttributes, BaseEstimator):
         if is_first or not is_partial:
             # Warm starts from one random_state must not repeat their dropout masks.
             self._trainer = Trainer(model, loss, self._optimizer(), self._seed(rng) + self.t_)
-        training, validation = (
-            self._split(rows, rng)
-            if self.early_stopping and self.solver != "lbfgs"
-            else (rows, None)
-        )
+        training, validation = rows, None
+        if self.early_stopping and self.solver != "lbfgs":
+            training, validation = self._split(rows, rng)
         learn_from_first_data(engine, lambda: [training], column_names(X))
         training, validation = data.converted(training), validation and data.converted(validation)
         return Policy(

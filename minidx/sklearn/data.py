@@ -19,8 +19,6 @@ from minidx.shapes import Array, Shape
 Matrix: TypeAlias = Any
 """An array-like, a data frame or a SciPy sparse matrix, which share no type."""
 
-_WEIGHT = "a finite number of 0 or more"
-
 
 class _SparseRows:
     """Stands in for the dense form of a CSR matrix, and makes only the rows that are asked for."""
@@ -64,9 +62,8 @@ def checked_weights(sample_weight: object, rows: int) -> Array | None:
     if weight.shape not in ((), (rows,)):
         raise ShapeError(f"sample_weight has shape {weight.shape}, but needs {(rows,)}")
     weight = np.broadcast_to(weight, rows)
-    replace(ArraySpec.finite("sample_weight", (), np.dtype(float)), low=0, wants=_WEIGHT).check(
-        weight
-    )
+    finite = ArraySpec.finite("sample_weight", (), np.dtype(float))
+    replace(finite, low=0, wants="a finite number of 0 or more").check(weight)
     return weight
 
 

@@ -28,15 +28,16 @@ from minidx.training.options import INSIDE_0_1
 
 def _columns(X: object) -> tuple[dict[str, Any], bool]:
     """The columns by name, and whether `X` named them. An array's are x0, x1 and so on."""
-    if not hasattr(X, "toarray") and (named := columns_of(X)) is not None:
+    rows = X.toarray() if hasattr(X, "toarray") else X
+    if (named := columns_of(rows)) is not None:
         if len(columns := dict(named)) < len(named):
             raise DataError("X has several columns of one name; rename them")
         return columns, True
-    rows = X.toarray() if hasattr(X, "toarray") else X
-    if (array := np.asarray(rows, None if isinstance(rows, np.ndarray) else object)).ndim != 2:
+    array = np.asarray(rows, None if isinstance(rows, np.ndarray) else object)
+    if array.ndim != 2:
+        advice = f"; {ONE_ROW}" if hasattr(X, "keys") else ""
         raise DataError(
-            f"X needs rows and columns, but is a {type(X).__name__} of shape {array.shape}"
-            + f"; {ONE_ROW}" * hasattr(X, "keys")
+            f"X needs rows and columns, but is a {type(X).__name__} of shape {array.shape}{advice}"
         )
     return {f"x{k}": column for k, column in enumerate(array.T)}, False
 
@@ -98,7 +99,6 @@ class _TableEstimator(BaseEstimator):
         self, table: dict[str, Any], target: str, roles: dict[str, Any]
     ) -> tables.RunConfig:
         """The user chose these columns, so numbers are used even if they look like row numbers."""
-
         messages: list[str] = []
 
         def suggest(numbers: list[str]) -> tables.RunConfig:
@@ -131,13 +131,12 @@ class _TableEstimator(BaseEstimator):
     ) -> None:
         columns, is_named = _columns(X)
         target = _target_name(y, columns)
-        given = {
-            role: column_or_1d(np.asarray(x))
-            for role, x in (("group", groups), ("weight", weights))
-            if x is not None
-        }
-        table = columns | {target: targets} | {f"<{role}>": x for role, x in given.items()}
-        config = self._suggested(table, target, {role: f"<{role}>" for role in given})
+        table, roles = columns | {target: targets}, {}
+        for role, values in (("group", groups), ("weight", weights)):
+            if values is not None:
+                roles[role] = f"<{role}>"
+                table[roles[role]] = column_or_1d(np.asarray(values))
+        config = self._suggested(table, target, roles)
         seed = self.random_state
         seed = seed if is_whole(seed) else check_random_state(seed).randint(2**31)
         changes: dict[str, Any] = {"epochs": self.epochs, "members": self.members, "seed": seed}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from minidx.config import field_types, new_option
 from minidx.config.rules import COUNT, NUMBER, BelowOne, Count, Rule, Whole, optional
@@ -26,9 +26,6 @@ from minidx.tables.dates import FEATURES, width_of
 from minidx.tables.reader import DEFAULT_FORMAT, TableFormat
 from minidx.tables.wording import counted, option
 from minidx.training.upgrade import VERSION, with_first_units
-
-FIRST_CHOICES: dict[str, Any] = {"split": "random", "calibrate_bias": False}
-"""How configs of version 1 train."""
 
 _NAME = Rule("a column's name", lambda name: isinstance(name, str) and bool(name_key(name)))
 _SIZE = Rule(
@@ -180,9 +177,8 @@ class RunConfig(Section):
         except MinidxError as error:
             yield f"net: {error}"
             return
-        if (
-            size := self.members * sum(math.prod(v.tensor.shape) for v in traced.variables.values())
-        ) > limits.PARAMETERS:
+        size = self.members * sum(math.prod(v.tensor.shape) for v in traced.variables.values())
+        if size > limits.PARAMETERS:
             yield f"members: their {size:,} parameters exceed the limit of {limits.PARAMETERS:,}"
         if traced.index_inputs:
             yield "net: it takes sparse indices, but a table gives numbers; start with Linear"
@@ -237,12 +233,10 @@ class RunConfig(Section):
         return config if version == VERSION else config._as_in_first_version()
 
     def _as_in_first_version(self) -> Self:
+        """As it trained then: with the loss in other units, a plain split and no bias."""
         loss = with_first_units(self.loss, TracedNet.of(self.net).training)
-        return replace(
-            self,
-            loss=loss,
-            **{k: v for k, v in FIRST_CHOICES.items() if getattr(self, k) == getattr(RunConfig, k)},
-        )
+        split = "random" if self.split == "rows" else self.split
+        return replace(self, loss=loss, split=split, calibrate_bias=False)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "version": VERSION}

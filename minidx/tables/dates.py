@@ -20,6 +20,7 @@ EPOCH = datetime(1970, 1, 1)
 _SERIAL_ZERO = -25569
 """Spreadsheets count days from 30 December 1899."""
 YEAR = 365.2425
+SECONDS_A_DAY = 86400
 
 _MONTHS = "january february march april may june july august september october november december"
 _TIME = r"(?P<h>\d{1,2}):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap])?(?(half)\.?m\.?)"
@@ -66,9 +67,10 @@ def _day(year: str, month: str | int, day: str | int) -> datetime:
 def _date(text: str, order: DateOrder | None) -> datetime:
     if found := _NUMERIC.fullmatch(text):
         first, _, second, third = found.groups()
-        parts = dict(
-            zip("ymd" if len(first) == 4 else order or "", (first, second, third), strict=True)
-        )
+        letters = "ymd" if len(first) == 4 else order
+        if letters is None:
+            raise ValueError(text)
+        parts = dict(zip(letters, (first, second, third), strict=True))
         return _day(parts["y"], parts["m"], parts["d"])
     if found := re.fullmatch(r"(\d{4})-(\d\d)", text):
         return _day(found[1], found[2], 1)
@@ -79,6 +81,19 @@ def _date(text: str, order: DateOrder | None) -> datetime:
         )
         return _day(found["y"], month, found["d"] or found["day"] or 1)
     raise ValueError(text)
+
+
+def _hours(clock: re.Match[str]) -> float:
+    """Since midnight, in UTC if the time has a zone."""
+    hour, minute, second = int(clock["h"]), int(clock["m"]), clock["s"] or "0"
+    if hour > (12 if clock["half"] else 24) or minute > 59:
+        raise ValueError(clock[0])
+    if clock["half"]:
+        hour = hour % 12 + (12 if clock["half"] == "p" else 0)
+    hours = hour + minute / 60 + float(second.replace(",", ".")) / 3600
+    if zone := clock["zone"]:
+        hours -= int(zone) + int(zone[0] + clock["zm"]) / 60
+    return hours
 
 
 def days_of(cell: str, order: DateOrder | None, *, serials: bool = True) -> float | None:
@@ -93,34 +108,28 @@ def days_of(cell: str, order: DateOrder | None, *, serials: bool = True) -> floa
                 return (moment - EPOCH) / timedelta(1)
         if _SERIAL.fullmatch(text):
             return float(text.replace(",", ".")) + _SERIAL_ZERO if serials else None
-        hours = 0.0
-        if clock := _CLOCK.search(text := " ".join(text.split())):
-            hour, minute, second = int(clock["h"]), int(clock["m"]), clock["s"] or "0"
-            if hour > (12 if clock["half"] else 24) or minute > 59:
-                return None
-            hour = hour % 12 + 12 * (clock["half"] == "p") if clock["half"] else hour
-            hours = hour + minute / 60 + float(second.replace(",", ".")) / 3600
-            if zone := clock["zone"]:
-                hours -= int(zone) + int(zone[0] + clock["zm"]) / 60
-            if not (text := text[: clock.start()]):
-                return (hours % 24 if zone else hours) / 24
+        hours, text = 0.0, " ".join(text.split())
+        if clock := _CLOCK.search(text):
+            hours, text = _hours(clock), text[: clock.start()]
+            if not text:
+                return (hours % 24 if clock["zone"] else hours) / 24
         return (_date(text, order) - EPOCH).days + hours / 24
     except (ValueError, OverflowError):
         return None
 
 
 def zone_of(cell: str) -> Zone:
-    found = _ZONE.search(cell.strip())
-    return "none" if not found else "offset" if (found[1] or "").strip("0:") else "utc"
+    if not (found := _ZONE.search(cell.strip())):
+        return "none"
+    return "offset" if (found[1] or "").strip("0:") else "utc"
 
 
 def seconds_of(cell: str) -> float | None:
     """Of a duration such as 26:30:00, "1 days 02:30:00" or P1DT2H30M."""
     for found in filter(None, (form.fullmatch(cell.strip().lower()) for form in _DURATIONS)):
         sign, *parts = found.groups()
-        total = sum(
-            float(n or 0) * unit for n, unit in zip(parts, (86400, 3600, 60, 1), strict=True)
-        )
+        units = (SECONDS_A_DAY, 3600, 60, 1)
+        total = sum(float(n or 0) * unit for n, unit in zip(parts, units, strict=True))
         return -total if sign else total
     return None
 
@@ -167,5 +176,5 @@ def explained(name: str, kind: DateKind, origin: float) -> list[str]:
 
 
 def shown(days: float, kind: DateKind) -> str:
-    text = str(np.datetime64(math.floor(days * 86400 + 0.01), "s")).replace("T", " ")
+    text = str(np.datetime64(math.floor(days * SECONDS_A_DAY + 0.01), "s")).replace("T", " ")
     return {"date": text[:10], "datetime": text, "time": text[11:]}[kind]

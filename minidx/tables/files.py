@@ -48,6 +48,13 @@ class _Replayed(io.RawIOBase):
         return self._parts[0].readinto(buffer) or self._parts[1].readinto(buffer)
 
 
+def _whole_characters(sample: bytes) -> bytes:
+    """Without the end of the sample, where it may have cut a character in two."""
+    end = sample.rfind(b"\n") if len(sample) == _SAMPLE_BYTES else len(sample)
+    is_utf16 = b"\0" in sample[:4]
+    return sample[: end - end % 2 if is_utf16 else end]
+
+
 def text_lines(path: Path, encoding: str, report: Report) -> Generator[str]:
     """With their own line ends. For UTF-8, which is the default, the encoding is detected."""
     if path.suffix.lower() == ".numbers":
@@ -62,8 +69,7 @@ def text_lines(path: Path, encoding: str, report: Report) -> Generator[str]:
         with failing_to(f"read {path}", DataError), opened() as raw:
             start = raw.read(_SAMPLE_BYTES)
             if codecs.lookup(encoding).name == "utf-8":
-                end = start.rfind(b"\n") if len(start) == _SAMPLE_BYTES else len(start)
-                encoding = encoding_of(start[: end - end % 2 * (b"\0" in start[:4])])
+                encoding = encoding_of(_whole_characters(start))
                 if encoding != "utf-8-sig":
                     report(f"{path} is {encoding} text")
             file = io.TextIOWrapper(io.BufferedReader(_Replayed(start, raw)), encoding, newline="")
@@ -84,24 +90,23 @@ def _cells(path: Path, book: Any, name: str) -> list[list[str]]:
     """As a person sees them."""
     from python_calamine import CellError
 
+    def text_of(value: object) -> str:
+        if not isinstance(value, CellError):
+            return as_cell(value)
+        return value.value if value.value == "#N/A" else Broken(value.value)
+
     has_merges = path.suffix.lower() != ".ods"
     sheet = book.get_sheet_by_name(name, load_merged_cells=has_merges)
-    rows = [
-        [
-            Broken(x.value)
-            if isinstance(x, CellError) and x.value != "#N/A"
-            else as_cell(getattr(x, "value", x))
-            for x in row
-        ]
-        for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)
-    ]
+    values = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    rows = [[*map(text_of, row)] for row in values]
     # Programs that write formulas seldom calculate them, and number their sheets in order.
     with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive:
         text = archive.read(f"xl/worksheets/sheet{book.sheet_names.index(name) + 1}.xml")
         for letters, number in _FORMULA_ALONE.findall(text):
             column = sum((c - 64) * 26**k for k, c in enumerate(letters[::-1])) - 1
             with suppress(IndexError):
-                rows[int(number) - 1][column] = rows[int(number) - 1][column] or Broken("=...")
+                row = rows[int(number) - 1]
+                row[column] = row[column] or Broken("=...")
     # Not across columns, as a title is.
     for (top, column), (bottom, _) in sheet.merged_cell_ranges if has_merges else ():
         for row in rows[top + 1 : bottom + 1]:

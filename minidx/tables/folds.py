@@ -39,7 +39,7 @@ def _ranks(column: Array) -> Array:
     return np.array([ranks[name] for name in column])
 
 
-def copies(columns: list[Array]) -> Array | None:
+def _copies(columns: list[Array]) -> Array | None:
     """A number for each distinct row, unless rows repeat by chance, as new rows will too."""
     numbers, rng = _numbered(columns), np.random.default_rng(0)
     if not (repeats := len(numbers) - 1 - numbers.max()):
@@ -78,28 +78,26 @@ def folds(
     rows, forecasts, scores_of = len(columns[0]), list[tuple[Array, Array]](), "new rows"
     if not config.validation:
         return Folds([np.zeros(rows, bool)] * config.members, [], "the training rows")
-    groups = copies(columns) if config.split == "rows" else None
+    groups = _copies(columns) if config.split == "rows" else None
     if key is not None and config.split == "group":
         # A row without a group is one of its own.
-        groups, scores_of = (
-            _numbered([key, np.arange(rows) * (key == "")]),
-            f"new groups of {config.split_by!r}",
-        )
+        groups = _numbered([key, np.arange(rows) * (key == "")])
+        scores_of = f"new groups of {config.split_by!r}"
     elif key is not None:
         times = np.nan_to_num(key, nan=np.nanmin(key, initial=np.inf))
-        forecasts, scores_of = (
-            _forecasts(times, config.validation),
-            f"the future, by {config.split_by!r}",
-        )
+        forecasts = _forecasts(times, config.validation)
+        scores_of = f"the future, by {config.split_by!r}"
         groups = _ranks(np.searchsorted(np.sort(times), times) * _BLOCKS // rows)
     if groups is not None and (not groups.max() or (config.split == "time" and not forecasts)):
         raise DataError(
             f"too few rows differ in {config.split_by or 'any column'!r} to hold some out"
         )
-    held = _by_group(config, np.arange(rows) if groups is None else groups, classes)
+    if groups is None:
+        groups = np.arange(rows)
+    held = _by_group(config, groups, classes)
     if classes is not None:  # every label keeps a group for training
         labels, firsts = np.unique(classes, return_index=True)
         for mask in held:
             needed = firsts[~np.isin(labels, classes[~mask])]
-            mask[needed if groups is None else np.isin(groups, groups[needed])] = False
+            mask[np.isin(groups, groups[needed])] = False
     return Folds(held, forecasts, scores_of)

@@ -1,7 +1,7 @@
 """Some rows of a table, and their columns as numbers, categories or dates."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,7 +18,15 @@ from minidx.tables.cells import (
     spelling,
     tidy,
 )
-from minidx.tables.dates import DateOrder, Zone, days_of, orders_of, seconds_of, zone_of
+from minidx.tables.dates import (
+    SECONDS_A_DAY,
+    DateOrder,
+    Zone,
+    days_of,
+    orders_of,
+    seconds_of,
+    zone_of,
+)
 from minidx.tables.frames import Typed
 from minidx.tables.wording import option, quoted
 
@@ -54,17 +62,21 @@ class Piece:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def error_at(self, name: str, index: int, problem: str) -> DataError:
-        where = f"{self.path}, row {self.first_row + index}, column {name!r}"
-        return DataError(f"{where}: {quoted(tidy(self.columns[name][index]))} {problem}")
+    def where(self, index: int) -> str:
+        return f"{self.path}, row {self.first_row + index}"
 
-    def check_calculated(self, names: Collection[str]) -> None:
-        for name, cells in ((name, x) for name, x in self.columns.items() if name in names):
-            for index in (k for k, cell in enumerate(cells) if isinstance(cell, Broken)):
-                problem = "is the error of a formula; correct it"
-                if cells[index].startswith("="):
-                    problem = "is a formula without a value; save it from a spreadsheet program"
-                raise self.error_at(name, index, problem)
+    def error_at(self, name: str, index: int, problem: str) -> DataError:
+        cell = quoted(tidy(self.columns[name][index]))
+        return DataError(f"{self.where(index)}, column {name!r}: {cell} {problem}")
+
+    def check_calculated(self, names: Iterable[str]) -> None:
+        for name in names:
+            for index, cell in enumerate(self.columns[name]):
+                if isinstance(cell, Broken):
+                    problem = "is the error of a formula; correct it"
+                    if cell.startswith("="):
+                        problem = "is a formula without a value; save it from a spreadsheet program"
+                    raise self.error_at(name, index, problem)
 
     def not_a_number(self, name: str, index: int, other_fix: str = "") -> DataError:
         cell, fix = tidy(self.columns[name][index]), "correct it"
@@ -132,16 +144,20 @@ class Piece:
                 "a time zone and partly without; give all of them a zone, or none"
             )
 
+    def _days_of(self, cell: str, order: DateOrder | None) -> float | None:
+        if isinstance(cell, Duration):
+            return float(cell) / SECONDS_A_DAY
+        return np.nan if is_blank(cell, self.empty) else days_of(cell, order)
+
     def dates(self, name: str) -> FloatArray:
         """A column of dates as days since 1970, with NaN for its empty cells."""
         if isinstance(cells := self.columns[name], Typed) and cells.kind != "number":
             self._note_zones(name, [cells.zone] if not np.isnan(cells.values).all() else [])
-            return cells.values if cells.kind == "moment" else cells.values / 86400
-        order, days = self._order_of(name), dict[str, float | None]()
-        for index, cell in enumerate(cells := [*cells]):
+            return cells.values if cells.kind == "moment" else cells.values / SECONDS_A_DAY
+        order, days, cells = self._order_of(name), dict[str, float | None](), [*cells]
+        for index, cell in enumerate(cells):
             if cell not in days:
-                days[cell] = np.nan if is_blank(cell, self.empty) else days_of(cell, order)
-                days[cell] = float(cell) / 86400 if isinstance(cell, Duration) else days[cell]
+                days[cell] = self._days_of(cell, order)
                 if days[cell] is None:
                     how = f" in the order {order}" if order else ""
                     raise self.error_at(name, index, f"is not a date{how}; write it as 2024-01-31")

@@ -39,9 +39,8 @@ def _reference(kind: type[Config], definitions: dict[str, Any]) -> dict[str, str
         if issubclass(kind, Section):
             definitions[name] = _object(kind, definitions)
         else:
-            classes = {
-                n: cls for n, cls in sorted(known_classes().items()) if issubclass(cls, kind)
-            }
+            known = sorted(known_classes().items())
+            classes = {n: cls for n, cls in known if issubclass(cls, kind)}
             for member in classes.keys() - definitions.keys():
                 definitions[member] = _object(classes[member], definitions)
             definitions[name] = {"anyOf": [{"$ref": f"#/$defs/{member}"} for member in classes]}

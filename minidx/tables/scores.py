@@ -38,7 +38,7 @@ def _of_one_label(probs: FloatArray, is_it: Array, weights: Array) -> dict[str, 
         }
 
 
-def scores_of(predictions: FloatArray, y: Array, weights: Array, positive: int) -> dict[str, float]:
+def _scores(predictions: FloatArray, y: Array, weights: Array, positive: int) -> dict[str, float]:
     """`predictions` are probabilities if `y` is a vector of labels, or numbers if it is 2-D."""
     mean = functools.partial(np.average, weights=weights)
     if y.ndim > 1:
@@ -51,15 +51,14 @@ def scores_of(predictions: FloatArray, y: Array, weights: Array, positive: int) 
         }
     is_right = predictions.argmax(1) == y
     rows, right = np.bincount(y, weights), np.bincount(y, weights * is_right)
-    return {
+    scores = {
         "accuracy": float(mean(is_right)),
         "balanced accuracy": float((right[rows > 0] / rows[rows > 0]).mean()),
         "log loss": log_loss(predictions, y, weights),
-    } | (
-        _of_one_label(predictions[:, positive], y == positive, weights)
-        if predictions.shape[1] == 2
-        else {}
-    )
+    }
+    if predictions.shape[1] == 2:
+        scores |= _of_one_label(predictions[:, positive], y == positive, weights)
+    return scores
 
 
 class Scored(NamedTuple):
@@ -71,27 +70,28 @@ class Scored(NamedTuple):
 
 
 def scored(predictions: FloatArray, y: Array, weights: Array | None, positive: int) -> Scored:
-    rng, size = np.random.default_rng(0), min(len(y), _MOST_ROWS)
-    predictions, weights = (
-        predictions.astype(float),
-        np.ones(len(y)) if weights is None else weights,
-    )
-    guess = (
-        np.average(y, 0, weights)
-        if y.ndim > 1
-        else np.bincount(y, weights, predictions.shape[1]) / weights.sum()
-    )
-    draws = (rng.integers(len(y), size=size) for _ in range(_RESAMPLES))
-    again = [scores_of(predictions[rows], y[rows], weights[rows], positive) for rows in draws]
-    deviations = {name: np.ma.masked_invalid([s[name] for s in again]).std() for name in again[0]}
+    predictions = predictions.astype(float)
+    weights = np.ones(len(y)) if weights is None else weights
+    if y.ndim > 1:
+        guess = np.average(y, 0, weights)
+    else:
+        guess = np.bincount(y, weights, predictions.shape[1]) / weights.sum()
     return Scored(
-        scores_of(predictions, y, weights, positive),
-        scores_of(np.broadcast_to(guess, predictions.shape), y, weights, positive),
-        {
-            name: float(np.ma.filled(s, math.nan)) * math.sqrt(size / len(y))
-            for name, s in deviations.items()
-        },
+        _scores(predictions, y, weights, positive),
+        _scores(np.broadcast_to(guess, predictions.shape), y, weights, positive),
+        _standard_errors(predictions, y, weights, positive),
     )
+
+
+def _standard_errors(
+    predictions: FloatArray, y: Array, weights: Array, positive: int
+) -> dict[str, float]:
+    rng, size = np.random.default_rng(0), min(len(y), _MOST_ROWS)
+    draws = (rng.integers(len(y), size=size) for _ in range(_RESAMPLES))
+    again = [_scores(predictions[rows], y[rows], weights[rows], positive) for rows in draws]
+    deviations = {name: np.ma.masked_invalid([s[name] for s in again]).std() for name in again[0]}
+    to_all_rows = math.sqrt(size / len(y))
+    return {name: float(np.ma.filled(s, math.nan)) * to_all_rows for name, s in deviations.items()}
 
 
 def leaking_columns(columns: Mapping[str, Array], y: Array) -> Iterator[str]:
@@ -105,7 +105,11 @@ def leaking_columns(columns: Mapping[str, Array], y: Array) -> Iterator[str]:
         # Labels in perfect order still change once for each but the first.
         return float(np.count_nonzero(np.diff(targets)) - len(set(targets)) + 1)
 
-    if len(y) >= 50 and (by_chance := roughness(y)) >= (0 if is_number else 20) and by_chance:
-        for name, column in columns.items():
-            if roughness(y[np.argsort(column[rows], kind="stable")]) < 0.01 * by_chance:
-                yield name
+    if len(y) < 50:
+        return
+    by_chance = roughness(y)
+    if not by_chance or (not is_number and by_chance < 20):
+        return
+    for name, column in columns.items():
+        if roughness(y[np.argsort(column[rows], kind="stable")]) < 0.01 * by_chance:
+            yield name
