@@ -175,6 +175,22 @@ def test_a_loop_with_a_counter_stays_a_loop(saved):
     assert "Scan" in {node.op_type for node in onnx.load(path).graph.node}
 
 
+def test_a_loop_of_no_steps_keeps_the_types_of_its_states(saved):
+    text = """(float[N, 3] x) => (float[N, 3] y) {
+        none = Constant <value_int = 0> ()
+        yes = Constant <value = bool {1}> ()
+        fixed = Constant <value_float = 2.5> ()
+        a, b = Loop (none, yes, x, fixed) <body = step
+            (int64 i, bool go, float[A, 3] h, float k) => (bool again, float[A, 3] h2, float k2) {
+            again = Identity(go)
+            h2 = Sin(h)
+            k2 = Sin(k)
+        }>
+        y = Div(a, b)
+    }"""
+    assert_agrees(saved(text), normal(4, 3))
+
+
 def test_a_loop_whose_shapes_grow_and_a_branch_on_the_data(saved):
     text = """(float[N, 2] x) => (float[N, K] y) {
         six = Constant <value_int = 6> ()

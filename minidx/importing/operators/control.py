@@ -138,6 +138,7 @@ def _loop(
         if count > _MOST_UNROLLED:
             return _scanned(step, first, [position((count,))], at)
     state, steps = first, []
+    at.gives = at.takes[2:]  # if no step runs
     for k in range(count):
         found = step(state, [np.array(k)])
         state = found[: len(first)]
