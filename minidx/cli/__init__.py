@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import typer
 
-from minidx.cli.commands import app, complain
+from minidx.cli.commands import app
+from minidx.cli.printing import complain
 from minidx.errors import CheckpointError, MinidxError
 from minidx.tables.wording import Caller, called_from
 
@@ -33,10 +34,11 @@ def _run(arguments: list[str]) -> int:
     except MinidxError as error:
         first, *others = str(error).splitlines()
         complain(first)
-        if others:
+        if len(others) > 1:
             advice = "" if isinstance(error, CheckpointError) else ", which `minidx check` lists"
-            more = f" (and {len(others) - 1} more{advice})"
-            complain(others[0] + more * (len(others) > 1))
+            complain(f"{others[0]} (and {len(others) - 1} more{advice})")
+        elif others:
+            complain(others[0])
     except OSError as error:
         complain(": ".join(str(part) for part in (error.filename, error.strerror or error) if part))
     except MemoryError:

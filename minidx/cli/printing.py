@@ -1,14 +1,21 @@
-"""Scores, confusion matrices and models as text for the terminal."""
+"""Errors, scores, configs and models as text for the terminal."""
 
 from collections.abc import Iterable, Sequence
 
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
-from minidx.tables import Evaluation, Result
+from minidx.tables import Evaluation, Result, RunConfig
 from minidx.tables.encoding import Encoding, encoding_of
-from minidx.tables.wording import counted, listed
+from minidx.tables.wording import counted, listed, to_stderr
 
 _MOST_LABELS = 30
+_LONGEST_LINE = 600
+
+
+def complain(line: str) -> None:
+    if len(line) > _LONGEST_LINE:
+        line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
+    to_stderr(f"error: {line}")
 
 
 def _aligned(rows: Iterable[Sequence[object]]) -> str:
@@ -20,7 +27,8 @@ def _aligned(rows: Iterable[Sequence[object]]) -> str:
 
 def scores(encoding: Encoding, rows: str, found: Result | Evaluation) -> str:
     def shown(name: str, value: float, digits: int = 4) -> str:
-        return f"{value:.1%}" if "accuracy" in name else f"{float(f'{value:.{digits}g}'):g}"
+        rounded = float(f"{value:.{digits}g}")
+        return f"{value:.1%}" if "accuracy" in name else f"{rounded:g}"
 
     def row(name: str) -> Sequence[str]:
         score, error, guess = found.scores[name], found.standard_errors[name], found.baseline[name]
@@ -31,9 +39,8 @@ def scores(encoding: Encoding, rows: str, found: Result | Evaluation) -> str:
     table = _aligned([header, *map(row, found.scores)])
     text = f"{encoding.target.name!r} on {rows}: {headline}\n{table}"
     if encoding.labels and "recall" in found.scores:
-        text += (
-            f"\nPrecision, recall and PR-AUC are those of {encoding.labels[encoding.positive]!r}."
-        )
+        positive = encoding.labels[encoding.positive]
+        text += f"\nPrecision, recall and PR-AUC are those of {positive!r}."
     return text
 
 
@@ -53,6 +60,16 @@ def evaluation(encoding: Encoding, found: Evaluation, interval: float | None) ->
         parts += [f"Importance, as the growth of the {measure} when a column is shuffled:"]
         parts += [_aligned((name, f"{growth:.4g}") for name, growth in found.importance.items())]
     return "\n".join(parts)
+
+
+def run_config(run: RunConfig) -> str:
+    text = (
+        f"Learns {run.target.name!r} from {counted(len(run.columns), 'column')}, with "
+        f"{run.loss!r} and {run.optimizer!r}, in up to {counted(run.epochs, 'epoch')}."
+    )
+    if run.members > 1:
+        text += f" The model is the average of {run.members} such nets."
+    return text
 
 
 def described(model: AnyModel) -> str:

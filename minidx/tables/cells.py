@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -19,22 +19,12 @@ BOOLEANS = {"true": "1", "false": "0"}
 """A column of booleans is often saved as digits, and the reverse."""
 
 # These can be the names of categories, so they mean "empty" only among numbers.
-_NO_NUMBER = frozenset(
-    {
-        "none",
-        "<na>",
-        "nat",
-        "-nan",
-        "-",
-        "\N{EN DASH}",
-        "\N{EM DASH}",
-        ".",
-        *map(str.lower, MISSING),
-    }
-)
+_DASHES = ("-", "\N{EN DASH}", "\N{EM DASH}")
+_NO_NUMBER = frozenset({"none", "<na>", "nat", "-nan", ".", *_DASHES, *map(str.lower, MISSING)})
 
+_OTHER_MARK = {".": ",", ",": "."}
 _PLAIN = re.compile(r"[0-9eE+\-. ]*")
-_QUOTE, _NEEDS_QUOTES = '"', re.compile(r'[,"\r\n]')
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 _INVISIBLE = re.compile("[\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}]")
 _CURRENCY = "[$€£¥₹₩₽₺₪]"
 _WITH_UNIT = re.compile(
@@ -70,12 +60,8 @@ def as_cell(value: object) -> str:
 
 def as_line(cells: Iterable[str]) -> str:
     """A row of CSV. Python's own writer leaves a carriage return without quotes."""
-    return (
-        ",".join(
-            f'"{x.replace(_QUOTE, _QUOTE * 2)}"' if _NEEDS_QUOTES.search(x) else x for x in cells
-        )
-        + "\n"
-    )
+    written = ('"' + x.replace('"', '""') + '"' if _NEEDS_QUOTES.search(x) else x for x in cells)
+    return ",".join(written) + "\n"
 
 
 def tidy(cell: str) -> str:
@@ -111,6 +97,24 @@ def category_key(name: str, match_case: bool) -> str:
     return unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name
 
 
+def spellings(counts: Counter[str], match_case: bool) -> list[list[str]]:
+    """Each category's spellings. The commonest categories and spellings come first."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in sorted(counts.keys() - {""}, key=lambda name: (-counts[name], name)):
+        groups[category_key(name, match_case)].append(name)
+    return sorted(groups.values(), key=lambda group: -sum(map(counts.__getitem__, group)))
+
+
+def in_order(names: Iterable[str]) -> tuple[str, ...]:
+    """Whole numbers by their value, and then words."""
+
+    def key(name: str) -> tuple[bool, float, str]:
+        is_whole = name.removeprefix("-").isdecimal()
+        return not is_whole, float(name) if is_whole else 0, name.casefold()
+
+    return tuple(sorted(sorted(names), key=key))
+
+
 def empty_keys(missing: Iterable[str]) -> frozenset[str]:
     return frozenset(("", *(spelling(word).casefold() for word in missing)))
 
@@ -118,7 +122,8 @@ def empty_keys(missing: Iterable[str]) -> frozenset[str]:
 def without_unit(text: str) -> tuple[str, str]:
     """Split a cell into its signed digits and its currency or percent sign. (5) and 5- are -5."""
     text = text.replace("\N{FULLWIDTH FULL STOP}", ".").replace("\N{MINUS SIGN}", "-")
-    if not (found := _WITH_UNIT.fullmatch(f"-{text[:-1]}" if text[1:].endswith("-") else text)):
+    sign_first = f"-{text[:-1]}" if text[1:].endswith("-") else text
+    if not (found := _WITH_UNIT.fullmatch(sign_first)):
         return text, ""
     sign = ("-" if found["open"] or found["inner"] else "") + found["sign"]
     return sign + found["digits"], (found["before"] or "") + (found["after"] or "")
@@ -132,7 +137,8 @@ class Notation:
     is_certain: bool = False
 
     def _pattern(self) -> re.Pattern[str]:
-        mark, group = re.escape(self.decimal), {".": ",", ",": "."}[self.decimal] * self.is_certain
+        mark = re.escape(self.decimal)
+        group = _OTHER_MARK[self.decimal] if self.is_certain else ""
         whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+"
         return re.compile(rf"[+-]?(?:(?:{whole})(?:{mark}\d*)?|{mark}\d+)(?:[eE][+-]?\d+)?")
 
@@ -141,36 +147,27 @@ class Notation:
 
         12% is 0.12. A percentage among plain numbers, or a second currency, is a non-number.
         """
-        if self.decimal == "." and _PLAIN.fullmatch("".join(cells)):
-            try:
-                if not any(_PLAIN.fullmatch(word) for word in empty if word):
-                    filled = cells if all(cells) else [cell or "nan" for cell in cells]
-                    return np.fromiter(map(float, filled), float, len(cells)), []
-            except ValueError:
-                pass
+        if self.decimal == "." and (plain := _plain_numbers(cells, empty)) is not None:
+            return plain, []
         pattern, numbers, words, units = self._pattern(), {}, set(), {}
         to_plain = str.maketrans(dict.fromkeys(",. '\u2019", "") | {self.decimal: "."})
         for cell in dict.fromkeys(cells):
             if is_blank(cell, empty):
                 continue
             text, unit = without_unit(name_key(cell))
-            if (is_exact := isinstance(cell, Exact) and "inf" not in cell) or pattern.fullmatch(
-                text
-            ):
-                number = float(cell if is_exact else text.translate(to_plain))
-                is_empty = spelling(repr(number)) in empty
-                numbers[cell] = np.nan if is_empty else number / 100 if "%" in unit else number
-                units.update({cell: unit} if number and not is_empty else {})
+            if isinstance(cell, Exact) and "inf" not in cell:
+                number = float(cell)
+            elif pattern.fullmatch(text):
+                number = float(text.translate(to_plain))
             else:
                 words.add(cell)
-        usual = Counter(
-            filter(None, units.values()) if "%" not in units.values() else units.values()
-        )
-        for unit, _ in usual.most_common()[1:]:
-            words.update(cell for cell in units if units[cell] == unit)
-        values = np.array(
-            [np.nan if cell in words else numbers.get(cell, np.nan) for cell in cells]
-        )
+                continue
+            if spelling(repr(number)) not in empty:
+                numbers[cell] = number / 100 if "%" in unit else number
+                if number:  # 0 is the same in any unit
+                    units[cell] = unit
+        words.update(_in_other_units(units))
+        values = np.array([np.nan if c in words else numbers.get(c, np.nan) for c in cells])
         return values, [k for k, cell in enumerate(cells) if cell in words] if words else []
 
     def advice(self, cell: str) -> str | None:
@@ -183,6 +180,25 @@ class Notation:
         return ", or ".join(ways) or None
 
 
+def _plain_numbers(cells: Sequence[str], empty: Collection[str]) -> FloatArray | None:
+    """The quick way to read a column, if `float` takes every cell and no number means "empty"."""
+    if not _PLAIN.fullmatch("".join(cells)) or any(_PLAIN.fullmatch(w) for w in empty if w):
+        return None
+    filled = cells if all(cells) else [cell or "nan" for cell in cells]
+    try:
+        return np.fromiter(map(float, filled), float, len(cells))
+    except ValueError:
+        return None
+
+
+def _in_other_units(units: Mapping[str, str]) -> list[str]:
+    """The cells without the usual unit. A currency may be left out, but a percent sign may not."""
+    has_percent = "%" in units.values()
+    counts = Counter(unit for unit in units.values() if unit or has_percent)
+    others = {unit for unit, _ in counts.most_common()[1:]}
+    return [cell for cell, unit in units.items() if unit in others]
+
+
 def may_be_grouped(cell: str, mark: str) -> bool:
     """Whether `mark` could group thousands here, as well as be the decimal mark."""
     return bool(re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}", without_unit(cell)[0]))
@@ -190,6 +206,6 @@ def may_be_grouped(cell: str, mark: str) -> bool:
 
 def shows_decimal_mark(cells: Iterable[str], mark: str) -> bool:
     """Whether some cell is a number only if `mark` is the decimal mark."""
-    own, other = (Notation(m, True)._pattern() for m in (mark, {".": ",", ",": "."}[mark]))
+    own, other = (Notation(m, True)._pattern() for m in (mark, _OTHER_MARK[mark]))
     texts = (without_unit(name_key(cell))[0] for cell in cells if "." in cell or "," in cell)
     return any(own.fullmatch(t) and not other.fullmatch(t) and t[-1].isdigit() for t in texts)

@@ -1,26 +1,26 @@
 """Each column's share of a prediction: its Shapley value, against a background of made-up rows."""
 
-import dataclasses
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from minidx.errors import CheckpointError, ConfigError
+from minidx.errors import ConfigError
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
-from minidx.serialization.text import parse_as
 from minidx.shapes import FloatArray
+from minidx.tables.attachments import Attachment
 from minidx.tables.encoding import CategoryCode, Encoding
 
-_SECTION, _ROWS = "background", 16
+_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Background:
+class Background(Attachment):
     """`rows` are inputs of the net. `average` is the mean prediction on the training rows."""
+
+    _section, _subject = "background", "the model's background is"
 
     rows: tuple[tuple[float, ...], ...]
     average: tuple[float, ...]
@@ -31,26 +31,20 @@ class Background:
         rng, rows = np.random.default_rng(0), np.zeros((_ROWS, x.shape[1]))
         places = ((np.arange(_ROWS) + 0.5) / _ROWS * len(x)).astype(int)
         for code, span in zip(encoding.inputs, encoding.spans.values(), strict=True):
-            key = (
-                x[:, span] @ np.arange(1, code.size + 1)
-                if isinstance(code, CategoryCode)
-                else x[:, span.start]
-            )
-            rows[:, span] = x[rng.permutation(np.argsort(key, kind="stable")[places]), span]
+            if isinstance(code, CategoryCode):
+                key: FloatArray = x[:, span] @ np.arange(1, code.size + 1)
+            else:
+                key = x[:, span.start]
+            quantiles = np.argsort(key, kind="stable")[places]
+            rows[:, span] = x[rng.permutation(quantiles), span]
         return cls(tuple(map(tuple, rows.tolist())), tuple(predictions.mean(0).tolist()))
-
-    def attach_to(self, model: AnyModel) -> None:
-        engine_of(model).attachments[_SECTION] = json.dumps(dataclasses.asdict(self))
 
     @classmethod
     def in_model(cls, model: AnyModel) -> Self:
-        if (text := engine_of(model).attachments.get(_SECTION)) is None:
+        if (found := cls.among(engine_of(model).attachments)) is None:
             raise ConfigError("this model is too old to explain its predictions; train it again")
-        try:
-            found = parse_as(cls, text)
-            np.reshape(found.rows, (_ROWS, *model.input_shape))
-        except (ConfigError, ValueError) as error:
-            raise CheckpointError(f"the model's background is damaged: {error}") from error
+        if len(found.rows) != _ROWS or any((len(row),) != model.input_shape for row in found.rows):
+            raise cls.damaged("it doesn't fit the net")
         return found
 
     def contributions(

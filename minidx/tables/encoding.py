@@ -1,25 +1,19 @@
 """How a table's columns become a net's input. It is kept in the model file."""
 
-import dataclasses
 import itertools
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from minidx.errors import CheckpointError, ConfigError
-from minidx.models.model import Model, engine_of
 from minidx.models.traced import Signature
-from minidx.serialization.text import parse_as
 from minidx.shapes import FloatArray
 from minidx.tables import dates
+from minidx.tables.attachments import Attachment
 from minidx.tables.dates import DateOrder, Zone
 from minidx.tables.scores import probabilities
-
-_SECTION = "table"
 
 
 @dataclass(frozen=True)
@@ -70,11 +64,17 @@ class CategoryCode:
     categories: tuple[str, ...]
     match_case: bool
 
+    @property
+    def kind(self) -> str:
+        return "category"
+
 
 @dataclass(frozen=True)
-class Encoding:
+class Encoding(Attachment):
     """The input columns in the net's order, the target, and how cells were written. Of two labels,
     the one at `positive` is looked for."""
+
+    _section, _subject = "table", "the model's table encoding is"
 
     inputs: tuple[NumberCode | CategoryCode, ...]
     target: NumberCode | CategoryCode
@@ -87,6 +87,19 @@ class Encoding:
     def labels(self) -> tuple[str, ...] | None:
         """The label of each output, or `None` if the output is a number."""
         return self.target.categories if isinstance(self.target, CategoryCode) else None
+
+    @property
+    def offset(self) -> float:
+        """What the net's output lacks of the target."""
+        return self.target.offset if isinstance(self.target, NumberCode) else 0.0
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {code.name: code.kind for code in self.inputs}
+
+    @property
+    def width(self) -> int:
+        return sum(code.size for code in self.inputs)
 
     @property
     def spans(self) -> dict[str, slice]:
@@ -111,25 +124,18 @@ class Encoding:
                 lines += ["always 0"] * (code.size - len(code.categories))
         return lines
 
-    def attach_to(self, model: Model[Any, Any, Any]) -> None:
-        engine_of(model).attachments[_SECTION] = json.dumps(dataclasses.asdict(self))
-
 
 def encoding_of(attachments: Mapping[str, str], signature: Signature) -> Encoding | None:
     """The encoding of a model that was trained on a table, and otherwise `None`."""
-    if _SECTION not in attachments:
+    if (encoding := Encoding.among(attachments)) is None:
         return None
-    try:
-        encoding = parse_as(Encoding, attachments[_SECTION])
-    except ConfigError as error:
-        raise CheckpointError(f"the model's table encoding is damaged: {error}") from error
     codes = [code for code in (*encoding.inputs, encoding.target) if isinstance(code, CategoryCode)]
-    shapes = (sum(code.size for code in encoding.inputs),), (encoding.target.size,)
+    shapes = (encoding.width,), (encoding.target.size,)
     if (
         shapes != tuple(spec.shape for spec in signature.inputs + signature.outputs)
         or any(len(code.categories) > code.size for code in codes)
         or encoding.labels == ()
         or encoding.positive not in (0, 1)
     ):
-        raise CheckpointError("the model's table encoding is damaged: it doesn't fit the net")
+        raise Encoding.damaged("it doesn't fit the net")
     return encoding

@@ -12,7 +12,8 @@ from minidx.layers.sequential import Input, Sequential
 from minidx.models.aliases import AnyModel
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div
-from minidx.tables.config import RunConfig
+from minidx.tables.config import Column, RunConfig
+from minidx.tables.encoding import Encoding
 from minidx.tables.scores import log_loss, probabilities
 
 
@@ -35,7 +36,9 @@ def _temperature_and_bias(logits: Array, y: Array, weights: Array) -> tuple[floa
         loss = log_loss(probabilities(gain * logits + bias), y, weights) * len(y)
         return loss + 2 * np.log(gain) ** 2 + 2 * (np.exp(bias) - bias).sum(), gain, bias
 
-    return min(map(fitted, np.geomspace(0.25, 4, 33).tolist()), key=lambda found: found[0])[1:]
+    fits = map(fitted, np.geomspace(0.25, 4, 33).tolist())
+    _, gain, bias = min(fits, key=lambda fit: fit[0])
+    return gain, bias
 
 
 @dataclass(frozen=True)
@@ -44,38 +47,6 @@ class Head:
 
     layers: list[AnyLayer]
     weights: dict[int, dict[str, Array]]
-
-    @classmethod
-    def fitted(
-        cls, config: RunConfig, outputs: Array, y: Array, weights: Array | None, offset: float
-    ) -> "Head":
-        """To held-out `outputs`, which have a column for each label that there is."""
-        weights, target = np.ones(len(y)) if weights is None else weights, config.target
-        if target.kind == "category":
-            if config.members == 1 or not len(y):
-                return cls([Average(logits=True)], {})
-            if not config.calibrate_bias:
-                gain = {"weight": np.array([_temperature(outputs, y)])}
-                return cls([ScalarScale(), Average(logits=True)], {0: gain})
-            # Class weights are meant to shift the probabilities, so they count here too.
-            weights = (
-                weights * np.array(getattr(config.loss, "weight", None) or [1] * target.size)[y]
-            )
-            factor, bias = _temperature_and_bias(outputs, y, weights)
-            state = (
-                {"weight": np.array([factor])},
-                {"bias": np.pad(bias, (0, target.size - len(bias)))},
-            )
-            return cls(
-                [ScalarScale(), Bias(target.size), Average(logits=True)], dict(enumerate(state))
-            )
-        bounds = [None if end is None else end - offset for end in (target.low, target.high)]
-        clamp: list[AnyLayer] = [Clamp(*bounds)] if bounds != [None, None] else []
-        if not target.log:
-            return cls([Average(), *clamp], {})
-        # The exponential of a mean logarithm is too low for the mean.
-        ratio = weights @ np.exp(y) / (weights @ np.exp(outputs)) if len(y) else np.ones(1)
-        return cls([Average(), Exp(), ScalarScale(), *clamp], {2: {"weight": ratio}})
 
     def _state(self, first: int) -> dict[str, Array]:
         return {f"{first + k}.{n}": a for k, own in self.weights.items() for n, a in own.items()}
@@ -89,11 +60,46 @@ class Head:
     def on(self, models: list[AnyModel], backend: str) -> AnyModel:
         if len(models) == len(self.layers) == 1:
             return models[0]
-        joined = Sequential(Ensemble(*(model.net for model in models)), *self.layers).build(
-            backend=backend
-        )
+        ensemble = Ensemble(*(model.net for model in models))
+        joined = Sequential(ensemble, *self.layers).build(backend=backend)
         state = {
             f"0.{k}.{name}": a for k, m in enumerate(models) for name, a in m.state_dict().items()
         }
         joined.load_state_dict(state | self._state(1))
         return joined
+
+
+def fitted_head(
+    config: RunConfig, encoding: Encoding, outputs: Array, y: Array, weights: Array | None
+) -> Head:
+    """To the outputs for the held-out rows, of which there may be none."""
+    weights = np.ones(len(y)) if weights is None else weights
+    if encoding.labels:
+        return _head_for_labels(config, outputs[:, : len(encoding.labels)], y, weights)
+    return _head_for_number(config.target, encoding.offset, outputs, y, weights)
+
+
+def _head_for_labels(config: RunConfig, logits: Array, y: Array, weights: Array) -> Head:
+    average, size = Average(logits=True), config.target.size
+    if config.members == 1 or not len(y):
+        return Head([average], {})
+    if not config.calibrate_bias:
+        return Head([ScalarScale(), average], {0: {"weight": np.array([_temperature(logits, y)])}})
+    # Class weights are meant to shift the probabilities, so they count here too.
+    if class_weights := getattr(config.loss, "weight", None):
+        weights = weights * np.array(class_weights)[y]
+    gain, bias = _temperature_and_bias(logits, y, weights)
+    state = {0: {"weight": np.array([gain])}, 1: {"bias": np.pad(bias, (0, size - len(bias)))}}
+    return Head([ScalarScale(), Bias(size), average], state)
+
+
+def _head_for_number(
+    target: Column, offset: float, outputs: Array, y: Array, weights: Array
+) -> Head:
+    bounds = [None if end is None else end - offset for end in (target.low, target.high)]
+    clamp: list[AnyLayer] = [Clamp(*bounds)] if bounds != [None, None] else []
+    if not target.log:
+        return Head([Average(), *clamp], {})
+    # The exponential of a mean logarithm is too low for the mean.
+    ratio = weights @ np.exp(y) / (weights @ np.exp(outputs)) if len(y) else np.ones(1)
+    return Head([Average(), Exp(), ScalarScale(), *clamp], {2: {"weight": ratio}})

@@ -9,12 +9,13 @@ import numpy as np
 from minidx import metrics
 from minidx.models.model import Model
 from minidx.shapes import Array, FloatArray
-from minidx.tables.encoder import Encoder, in_order, indices_of, kind_of
+from minidx.tables.cells import in_order
+from minidx.tables.columns import read_rows
+from minidx.tables.encoder import Encoder, indices_of
 from minidx.tables.encoding import CategoryCode, Encoding
 from minidx.tables.prediction import Predictor, opened_for
 from minidx.tables.reader import DEFAULT_FORMAT, Source, TableFormat
 from minidx.tables.scores import log_loss, scored
-from minidx.tables.training_data import WEIGHT, read_columns, usable_rows
 from minidx.tables.wording import Report, listed, to_stderr
 
 # Importance shuffles a small table several times, until it has about this many rows or cells.
@@ -77,42 +78,35 @@ def evaluate(
         DataError: If a column is absent or a cell can't be read.
         ConfigError: If the model was not trained on a table.
     """
-    predictor = Predictor(model, interval, None, False)
-    encoder, target = Encoder(encoding := predictor.encoding), encoding.target
-    wanted = {
-        name: (name, kind)
-        for name, kind in (encoder.kinds | {target.name: kind_of(target)}).items()
-    }
-    source = opened_for(encoding, table, list(wanted), format, report)
-    if encoding.weight in source.header:
-        wanted[WEIGHT] = (weight := str(encoding.weight)), "weight"
-        source.indices |= source.find([weight])
-    values = usable_rows(read_columns(source, wanted), target.name, source.path, report)
-    x, y, labels = encoder.encode(values), values[target.name][:, None], encoding.labels
+    predictor = Predictor(model, interval)
+    encoding, target = predictor.encoding, predictor.encoding.target
+    kinds = encoding.kinds | {target.name: target.kind}
+    source = opened_for(encoding, table, list(kinds), format, report)
+    weight = encoding.weight if encoding.weight in source.header else None
+    rows = read_rows(source, kinds, target.name, report, weight)
+    encoder, labels = Encoder(encoding), encoding.labels
+    x, truth = encoder.encode(rows.values), rows.values[target.name]
     encoder.report(report)
     if isinstance(target, CategoryCode):
-        if new := in_order(set(y[indices_of(target, y[:, 0]) < 0, 0])):
+        if new := in_order(set(truth[indices_of(target, truth) < 0])):
             report(f"the model doesn't know the labels {listed(new)}, so those rows count as wrong")
         labels = (*target.categories, *new)
-        y = indices_of(replace(target, categories=labels), y[:, 0])
+        y = indices_of(replace(target, categories=labels), truth)
+    else:
+        y = truth[:, None]
 
     def predicted(x: FloatArray) -> FloatArray:
         found = predictor.numbers(x)
         return np.pad(found, [(0, 0), (0, len(labels) - found.shape[1])]) if labels else found
 
-    found, coverage = predicted(x), None
-    if interval is not None:
-        ends = predictor(x, None)
-        coverage = float(
-            np.mean((y[:, 0] >= np.asarray(ends.low)) & (y[:, 0] <= np.asarray(ends.high)))
-        )
+    found, coverage, ranked = predicted(x), None, None
+    if bounds := predictor.bounds(found):
+        low, high = bounds
+        coverage = float(np.mean((low <= truth) & (truth <= high)))
     confusion = None if labels is None else metrics.confusion_matrix(found, y)
-    ranked = (
-        dict(sorted(_importance(predicted, encoding, x, y), key=lambda c: -c[1]))
-        if importance
-        else None
-    )
-    scores = scored(found, y, values.get(WEIGHT), encoding.positive)
+    if importance:
+        ranked = dict(sorted(_importance(predicted, encoding, x, y), key=lambda pair: -pair[1]))
+    scores = scored(found, y, rows.weights, encoding.positive)
     return Evaluation(*scores, len(y), labels, confusion, ranked, coverage)
 
 
@@ -131,6 +125,7 @@ def _importance(
 
     before = error()
     for name, span in encoding.spans.items():
-        x[:, span] = (own := x[:, span].copy())[rng.permutation(len(x))]
+        own = x[:, span].copy()
+        x[:, span] = own[rng.permutation(len(x))]
         yield name, error() - before
         x[:, span] = own

@@ -1,34 +1,33 @@
 """Prediction intervals, from the errors on the rows that training held out."""
 
-import dataclasses
-import json
 import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from minidx.errors import CheckpointError, ConfigError
+from minidx.errors import ConfigError
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
-from minidx.serialization.text import parse_as
 from minidx.shapes import FloatArray
+from minidx.tables.attachments import Attachment
 from minidx.tables.config import Column
 from minidx.training.options import INSIDE_0_1
 
-_SECTION = "intervals"
 _LEVELS = np.concatenate([np.linspace(0, 0.98, 50), [0.99, 0.995, 0.999, 1]])
 _MOST_GROUPS, _ROWS_A_GROUP, _ROWS_TO_LEAN = 8, 250, 200
 _TINY = 1e-38
 
 
 @dataclass(frozen=True)
-class Intervals:
+class Intervals(Attachment):
     """Errors often grow with the prediction, so rows are binned by their prediction.
 
     Each bin has its median prediction and, for each of `levels`, how far the interval reaches up
     (`errors`) and down (`below`, if that differs). With `is_log` all are of logarithms.
     """
+
+    _section, _subject = "intervals", "the model's intervals are"
 
     levels: tuple[float, ...]
     predictions: tuple[float, ...]
@@ -57,19 +56,13 @@ class Intervals:
         up, down = reach(abs(errors), _LEVELS), None
         if leans and len(truth) >= _ROWS_TO_LEAN:
             up, down = (reach(sign * errors, (1 + _LEVELS) / 2) for sign in (1, -1))
-        return cls(
-            (*_LEVELS.tolist(),),
-            (*medians,),
-            up,
-            down,
-            len(truth),
-            target.log,
-            (target.low, target.high),
-        )
+        levels, bounds = tuple(_LEVELS.tolist()), (target.low, target.high)
+        return cls(levels, tuple(medians), up, down, len(truth), target.log, bounds)
 
     def check(self, level: float) -> None:
         INSIDE_0_1.check("interval", level)
-        needed = math.ceil((1 + (self.below is not None)) / (1 - level) - 1 - 1e-9)
+        tails = 1 if self.below is None else 2
+        needed = math.ceil(tails / (1 - level) - 1 - 1e-9)
         if self.rows is not None and self.rows < needed:
             raise ConfigError(
                 f"an interval of {level} needs {needed:,} held-out rows, and training had "
@@ -84,21 +77,14 @@ class Intervals:
             ends.append(np.clip(np.exp(end) if self.is_log else end, *self.bounds))
         return ends[0], ends[1]
 
-    def attach_to(self, model: AnyModel) -> None:
-        engine_of(model).attachments[_SECTION] = json.dumps(dataclasses.asdict(self))
-
     @classmethod
     def in_model(cls, model: AnyModel) -> Self:
-        if (text := engine_of(model).attachments.get(_SECTION)) is None:
+        if (found := cls.among(engine_of(model).attachments)) is None:
             raise ConfigError(
                 'this model has no intervals; they need training with "validation" above 0'
             )
-        try:
-            found = parse_as(cls, text)
-            np.reshape(
-                [found.errors, found.below or found.errors],
-                (2, len(found.predictions), len(found.levels)),
-            ).max()
-        except (ConfigError, ValueError) as error:
-            raise CheckpointError(f"the model's intervals are damaged: {error}") from error
+        bins, levels = len(found.predictions), len(found.levels)
+        for table in (found.errors, found.below or found.errors):
+            if not bins or not levels or [*map(len, table)] != [levels] * bins:
+                raise cls.damaged("they need an error for each prediction and level")
         return found

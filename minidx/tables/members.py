@@ -13,7 +13,6 @@ from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div
-from minidx.tables.checkpoints import Stamp
 from minidx.tables.config import RunConfig, numeric_inputs
 from minidx.tables.scores import probabilities
 from minidx.tables.training_data import Examples
@@ -29,43 +28,34 @@ _AnyTrainer = Trainer[Any, Any, Any]
 
 
 def scorers(
-    config: RunConfig,
-    examples: Examples,
-    splits: Sequence[tuple[Array, Array]],
-    stamp: Stamp,
-    backend: str,
+    config: RunConfig, examples: Examples, splits: Sequence[tuple[Array, Array]], backend: str
 ) -> list[AnyModel]:
     """Nested validation: for each split, a net that knows only its first rows. Each picks its best
     epoch as a member does, on some of those."""
     models = []
     for k, (known, _) in enumerate(splits):
         part = examples.part(known, examples.held[(k + 1) % config.members])
-        models.append((trainer := started(config, part, 0, stamp, backend)).model)
-        fit_all(config, part, [trainer], None, False)
+        trainer = started(config, part, 0, backend)
+        fit_all(config, part, [trainer], record=None, progress=False)
+        models.append(trainer.model)
     return models
 
 
-def resumed(path: Path, stamp: Stamp, backend: str, config: RunConfig) -> _AnyTrainer:
-    trainer = Trainer.load(path, backend=backend, threads=_threads_each(config))
-    stamp.check(trainer.model, path)
-    return trainer
+def resumed(config: RunConfig, path: Path, backend: str) -> _AnyTrainer:
+    return Trainer.load(path, backend=backend, threads=_threads_each(config))
 
 
 def _threads_each(config: RunConfig) -> int | None:
     return None if config.members == 1 else max(1, usable_cores() // config.members)
 
 
-def started(
-    config: RunConfig, examples: Examples, k: int, stamp: Stamp, backend: str
-) -> _AnyTrainer:
+def started(config: RunConfig, examples: Examples, k: int, backend: str) -> _AnyTrainer:
     seed = config.seed * config.members + k
     model = config.net.build(seed, backend=backend, threads=_threads_each(config))
     examples.encoding.attach_to(model)
-    stamp.put_on(model)
     traced = engine_of(model).traced.inference
-    if any(
-        m.source is traced.input and m.mean.place.name == "0.mean" for m in traced.trace.moments
-    ):
+    input_means = (m.mean.place.name for m in traced.trace.moments if m.source is traced.input)
+    if "0.mean" in input_means:
         # Standardised, the 1 of a rare category would dwarf every other input.
         first, is_binary = model.part(0), ~np.array(numeric_inputs(config.columns))
         first.update_statistics(examples.x[~examples.held[k]])
@@ -88,12 +78,10 @@ def fit_all(
     def fit(k: int, shared: Hook) -> History:
         add_hook(trainers[k], shared)
         held = HeldRows(examples.held[k]) if examples.held[k].any() else None
-        weights = None if examples.weights is None else examples.weights[examples.held[k]]
-        metric = (
-            functools.partial(_METRICS[config.monitor], weights)
-            if held and config.monitor != "loss"
-            else None
-        )
+        metric = None
+        if held and config.monitor != "loss":
+            weights = examples.weights_of(examples.held[k])
+            metric = functools.partial(_METRICS[config.monitor], weights)
         monitor: Literal["loss", "metric"] = "metric" if metric else "loss"
         return trainers[k].fit(
             examples.x,
@@ -122,18 +110,16 @@ def fit_all(
 
 def _tie_breaking_accuracy(weights: Array | None, logits: Array, labels: Array) -> float:
     """Accuracy, which often ties on few rows. The true labels' mean probability breaks ties."""
-    confidence = probabilities(logits)[np.arange(len(labels)), labels].mean()
-    return float(np.average(logits.argmax(1) == labels, weights=weights)) - 1e-6 * (
-        1 - float(confidence)
-    )
+    accuracy = float(np.average(logits.argmax(1) == labels, weights=weights))
+    confidence = float(probabilities(logits)[np.arange(len(labels)), labels].mean())
+    return accuracy - 1e-6 * (1 - confidence)
 
 
 def _one_minus_brier(weights: Array | None, logits: Array, labels: Array) -> float:
     """1 minus the Brier score. It penalises confident mistakes less than the log loss does."""
     probs = probabilities(logits)
-    return float(
-        np.average(2 * probs[np.arange(len(labels)), labels] - (probs**2).sum(1), weights=weights)
-    )
+    each = 2 * probs[np.arange(len(labels)), labels] - (probs**2).sum(1)
+    return float(np.average(each, weights=weights))
 
 
 _METRICS = {"accuracy": _tie_breaking_accuracy, "brier": _one_minus_brier}

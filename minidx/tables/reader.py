@@ -1,10 +1,9 @@
 """Reading a table in pieces. Anything ambiguous raises a `DataError` instead of being guessed."""
 
-import csv
 import itertools
 import os
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
@@ -14,21 +13,20 @@ from minidx.config.rules import Rule, instance_of, optional
 from minidx.errors import DataError
 from minidx.files import PathLike
 from minidx.serialization.fields import Section
-from minidx.serialization.reading import nearest
 from minidx.tables import files, frames
 from minidx.tables.cells import (
     MISSING,
     Notation,
     as_line,
     empty_keys,
-    loose_key,
     may_be_grouped,
-    name_key,
     shows_decimal_mark,
     tidy,
 )
+from minidx.tables.header import find_columns, find_header
 from minidx.tables.pieces import DateStyle, Piece
-from minidx.tables.wording import Report, counted, listed, option, quoted
+from minidx.tables.rows import checked_rows, split_lines, take_header
+from minidx.tables.wording import Report, counted, option
 
 Source: TypeAlias = "PathLike | Frame | Mapping[str, Any] | Sequence[Mapping[Any, Any]]"
 """A path, "-" for standard input, a data frame, a dict of columns or a list of rows."""
@@ -43,7 +41,6 @@ CELLS_A_PIECE = 200_000
 # How far to read ahead for a date that shows its order.
 _MOST_PIECES_AHEAD = 25
 _SEPARATORS = "\t;,|"
-_TOTALS = frozenset({"total", "totals", "total:", "grand total"})
 
 _SEPARATOR = Rule(
     "one character other than a quote or a line end",
@@ -94,34 +91,7 @@ class TableFormat(Section):
 DEFAULT_FORMAT = TableFormat()
 
 
-def _split(lines: Iterable[str], separator: str, *, strict: bool) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
-def _find_header(head: list[str], wanted: Sequence[str], separators: str) -> tuple[int, str]:
-    """The line and the separator that give most wanted names, and look most like a header."""
-    keys = set(map(loose_key, wanted))
-
-    def score(choice: tuple[int, str]) -> tuple[int, ...]:
-        rows = _split(head[choice[0] :], choice[1], strict=False)
-        try:
-            cells, below = next(rows), next(rows, None)
-        except csv.Error:
-            return ()
-        # The first name may be blank, above the labels of the rows.
-        words = sum(any(map(str.isalpha, cell)) for cell in cells[1:])
-        found = len(keys.intersection(map(loose_key, cells)))
-        fits = len(cells) > 1 and (len(below) == len(cells) if below else found > 0)
-        # A row of data may hold a wanted name too, and more words than a header such as 0,1,2.
-        if found and (words < len(cells) - 1 or cells[0].strip().isdecimal()):
-            words = 0
-        return found, fits, words, sum(map(bool, cells[1:]))
-
-    return max(itertools.product(range(len(head)), separators), key=score)
-
-
-def name_of(source: Source) -> str:
-    """For messages."""
+def _name_of(source: Source) -> str:
     if not isinstance(source, str | os.PathLike):
         return "the data frame"
     return "standard input" if Path(source) == files.STANDARD_INPUT else str(Path(source))
@@ -133,15 +103,16 @@ class Table:
     def __init__(
         self, source: Source, wanted: Sequence[str], form: TableFormat, report: Report
     ) -> None:
-        self.path, self._form, self._report = name_of(source), form, report
+        self.path, self._form, self._report = _name_of(source), form, report
+        self._wanted = wanted
         self._separator: str | None = None
         self._rows: Iterator[Sequence[str]] = iter(())
         self._frames: Iterable[list[tuple[str, Any]]] = ()
         self._ahead = deque[dict[str, Sequence[str]]]()
-        self.optional = set[str]()  # columns that training won't read
-        self.style, self.categorical = DateStyle(form.date_order, self._later), set[int]()
+        self.style = DateStyle(form.date_order, self._later)
+        self.categorical: set[int] = set()
         if isinstance(source, str | os.PathLike):
-            self._open(Path(source), wanted)
+            self._open(Path(source))
         elif (columns := frames.columns_of(source)) is not None:
             self.header, self._frames = [tidy(name) for name, _ in columns], [columns]
             self.categorical = {k for k, (_, c) in enumerate(columns) if frames.is_categorical(c)}
@@ -150,131 +121,43 @@ class Table:
                 "a table is the path of a file, a data frame, a dict of columns or a list of one "
                 f"or more dicts, not this {type(source).__name__}; {frames.ONE_ROW}"
             )
-        self.indices = self.find(wanted)
+        self.find(wanted)
 
-    def _open(self, path: Path, wanted: Sequence[str]) -> None:
-        if path != files.STANDARD_INPUT and (not path.exists() or path.is_dir()):
-            raise DataError(
-                f"{path} is a folder, not a table" if path.is_dir() else f"no file {path}"
-            )
+    def _open(self, path: Path) -> None:
+        if path != files.STANDARD_INPUT:
+            if path.is_dir():
+                raise DataError(f"{path} is a folder, not a table")
+            if not path.exists():
+                raise DataError(f"no file {path}")
         if files.is_parquet(path):
             self._frames = (frames.columns_of(x) or [] for x in files.parquet_frames(path))
             self.header = [tidy(name) for name, _ in next(self._frames)]
         elif files.is_spreadsheet(path):
-            rows = files.sheet_rows(path, self._form.sheet, wanted, self._report)
+            rows = files.sheet_rows(path, self._form.sheet, self._wanted, self._report)
             head = [*map(as_line, rows[: files.HEADER_LINES])]
-            start = self._header_line(head, wanted, ",")
-            self._take_header(iter(rows[start:]), wanted, start)
+            start, separator = find_header(self.path, head, self._wanted, ",")
+            self._take_rows(iter(rows[start:]), separator, start)
         else:
             lines, again = itertools.tee(files.text_lines(path, self._form.encoding, self._report))
-            filled = (pair for pair in enumerate(again) if not pair[1].isspace())
-            places = dict(itertools.islice(filled, files.HEADER_LINES))
-            start = self._header_line(
-                [*places.values()], wanted, self._form.separator or _SEPARATORS
+            filled = ((number, line) for number, line in enumerate(again) if not line.isspace())
+            by_number = dict(itertools.islice(filled, files.HEADER_LINES))
+            separators = self._form.separator or _SEPARATORS
+            start, separator = find_header(
+                self.path, [*by_number.values()], self._wanted, separators
             )
-            below = itertools.islice(lines, [*places][start], None)
-            self._take_header(_split(below, self._separator or ",", strict=True), wanted, start)
+            below = itertools.islice(lines, [*by_number][start], None)
+            self._take_rows(split_lines(below, separator, strict=True), separator, start)
 
-    def _header_line(self, head: list[str], wanted: Sequence[str], separators: str) -> int:
-        if not head:
-            raise DataError(f"{self.path} is empty")
-        if head[0].count("\0") > len(head[0]) // 3:
-            ways = option("encoding", "utf-16-le", "utf-16-be")
-            raise DataError(f"{self.path} is not UTF-8 text; try {ways}")
-        start, self._separator = _find_header(head, wanted, separators)
-        return start
-
-    def _take_header(self, rows: Iterator[list[str]], wanted: Sequence[str], skipped: int) -> None:
-        try:
-            self.header = list(map(tidy, next(rows)))
-        except csv.Error as error:
-            raise self._bad_quotes("the header", error) from None
-        while len(self.header) > 1 and not self.header[-1]:
-            self.header.pop()
-        self.find(wanted)
+    def _take_rows(self, rows: Iterator[list[str]], separator: str, skipped: int) -> None:
+        self.header, self._separator = take_header(self.path, rows), separator
+        self.find(self._wanted)  # without them, the header is only a guess and not worth a message
         if skipped:
             self._report(f"skipped {counted(skipped, 'line')} above the header of {self.path}")
-        self._rows = self._checked(rows)
+        self._rows = checked_rows(self.path, rows, self.header, separator, self._report)
 
     def find(self, names: Iterable[str]) -> dict[str, int]:
-        """The index of each name in the header. An exact match wins; failing that, letter case
-        doesn't count, and then neither do spaces, underscores, hyphens and points."""
-        found: dict[str, list[int]] = {name: [] for name in names}
-        for key in (tidy, name_key, loose_key):
-            known: dict[str, list[int]] = defaultdict(list)
-            taken = set(itertools.chain(*found.values()))
-            for index, name in enumerate(self.header):
-                if index not in taken:
-                    known[key(name)].append(index)
-            # Two names can't both be one column, unless they are spelt alike.
-            rivals = Counter(
-                key(n) for n in {tidy(n) for n, indices in found.items() if not indices}
-            )
-            found = {
-                name: indices or (known[key(name)] if rivals[key(name)] == 1 else [])
-                for name, indices in found.items()
-            }
-        if absent := [name for name, indices in found.items() if not indices]:
-            unclaimed = (name for name in self.header if name not in found)
-            # If several are absent this is the wrong table, and a similar name is chance.
-            advice = nearest(absent[0], unclaimed) if len(absent) == 1 else ""
-            advice = advice or f"; it has {listed(self.header, 12)}"
-            if len(self.header) == 1 and self._separator:
-                advice = f"; its one column is {listed(self.header)}, so try {option('separator')}"
-            raise DataError(f"{self.path} has no column {listed(absent)}{advice}")
-        for name, indices in found.items():
-            if len(indices) > 1:
-                raise DataError(
-                    f"{self.path} has {len(indices)} columns named {name!r}; rename one"
-                )
-        return {name: indices[0] for name, indices in found.items()}
-
-    def _bad_quotes(self, where: str, error: csv.Error) -> DataError:
-        return DataError(
-            f"{self.path}, {where}: a cell that opens with a quote must end with one, and quotes "
-            f"inside it must be doubled ({error})"
-        )
-
-    def _checked(self, rows: Iterator[list[str]]) -> Iterator[list[str]]:
-        """The rows of data, each at least as wide as the header."""
-        width, count, blank, totals = len(self.header), 0, 0, list[int]()
-        last_name = self.header[-1]
-        try:
-            for row in rows:
-                text = "".join(row)
-                if len(row) < 2 and not text.strip() and row != [""]:
-                    continue
-                # The first row may be a rule under the header.
-                if width > 1 and not text.strip(None if count else " -=_:\N{EN DASH}\N{EM DASH}"):
-                    blank += 1
-                    continue
-                # TSV is often written without quoting, so two stray quotes can enclose whole rows.
-                breaks = text.count("\n") if self._separator == "\t" else 0
-                if 0 < breaks * (width - 1) == text.count("\t"):
-                    raise csv.Error("the quoted cell runs into the next row")
-                count += 1
-                if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
-                    raise self._ragged(count, row)
-                if row[width - 1] == last_name and list(map(tidy, row[:width])) == self.header:
-                    raise DataError(f"{self.path}, row {count}: the header is repeated; remove it")
-                if row[0].strip().lower() in _TOTALS and len(totals) < 2:
-                    totals.append(count)
-                yield row
-        except csv.Error as error:
-            raise self._bad_quotes(f"row {count + 1}", error) from None
-        if totals == [count] and count > 2:
-            raise DataError(f"{self.path}, row {count}: the last row holds totals; remove it")
-        if blank:
-            self._report(f"skipped {counted(blank, 'blank row')} of {self.path}")
-
-    def _ragged(self, number: int, row: list[str]) -> DataError:
-        separator, fix = self._separator or "", "correct it or remove it"
-        if len(row) > len(self.header):
-            fix = f"every column needs a name, and a cell that holds {separator!r} needs quotes"
-        return DataError(
-            f"{self.path}, row {number}: {quoted(separator.join(row))} has "
-            f"{counted(len(row), 'cell')}, but the header has {len(self.header)}; {fix}"
-        )
+        """The index of each name in the header."""
+        return find_columns(self.path, self.header, names, is_text=self._separator is not None)
 
     def _parts(self, indices: Mapping[str, int], size: int) -> Iterator[dict[str, Sequence[str]]]:
         for columns in self._frames:
@@ -288,16 +171,23 @@ class Table:
             self._ahead.append(columns)
             yield columns[name]
 
-    def pieces(self, indices: Mapping[str, int] | None = None, width: int = 0) -> Iterator[Piece]:
-        """The wanted columns, or those at `indices`. `width` is an encoded row's size."""
+    def pieces(
+        self, names: Sequence[str] | None = None, optional: Collection[str] = (), width: int = 0
+    ) -> Iterator[Piece]:
+        """The wanted columns, or those of these `names`.
+
+        Training won't read the `optional` ones, so they cause no errors and don't decide the
+        decimal mark. `width` is an encoded row's size.
+        """
         size = max(16, CELLS_A_PIECE // max(len(self.header), width // 16))
-        self._unread = self._parts(self.indices if indices is None else indices, size)
+        self._unread = self._parts(self.find(self._wanted if names is None else names), size)
         first_row, notation, empty = 1, None, empty_keys(self._form.missing)
         while columns := self._ahead.popleft() if self._ahead else next(self._unread, None):
-            notation = notation or self._notation(columns)
+            needed = {name: cells for name, cells in columns.items() if name not in optional}
+            notation = notation or self._notation(needed)
             piece = Piece(self.path, first_row, columns, notation or Notation(), empty, self.style)
             if files.is_spreadsheet(Path(self.path)):
-                piece.check_calculated(columns.keys() - self.optional)
+                piece.check_calculated(needed)
             yield piece
             first_row += len(piece)
         if self.style.assumed:
@@ -315,7 +205,6 @@ class Table:
         cells = {
             name: [x for x in dict.fromkeys(column) if type(x) is str]
             for name, column in columns.items()
-            if name not in self.optional
         }
         if any(shows_decimal_mark(column, ".") for column in cells.values()):
             return Notation(".", is_certain=True)
@@ -325,11 +214,10 @@ class Table:
         # Locales that separate cells by semicolons mostly group thousands by points.
         if self._separator == ";":
             for name, column in cells.items():
-                if cell := next(
-                    (cell for cell in column if may_be_grouped(cell.strip(), ".")), None
-                ):
-                    raise DataError(
-                        f"{self.path}, column {name!r}: {cell!r} can be read in two ways; "
-                        f"{Notation().advice(cell.strip())}"
-                    )
+                for cell in column:
+                    if may_be_grouped(cell.strip(), "."):
+                        raise DataError(
+                            f"{self.path}, column {name!r}: {cell!r} can be read in two ways; "
+                            f"{Notation().advice(cell.strip())}"
+                        )
         return None

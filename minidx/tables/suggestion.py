@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from minidx.config.rules import FLAG, instance_of
 from minidx.errors import ConfigError, DataError
-from minidx.tables.column_kinds import Decision, Profile
+from minidx.tables.column_kinds import Decision, decide
 from minidx.tables.config import Column, RunConfig
+from minidx.tables.profiles import Profile
 from minidx.tables.reader import DEFAULT_FORMAT, WORDS, Source, Table, TableFormat
 from minidx.tables.recipe import recipe
 from minidx.tables.wording import Alert, Report, counted, option, to_stderr
+
+_Kind = Literal["number", "category", "ignore"]
 
 
 def suggest(
@@ -61,7 +64,7 @@ def suggest(
     instance_of(TableFormat).check("format", format)
     instance_of(str).check("target", target)
     source = Table(table, [target], format, report)
-    target = source.header[source.indices[target]]
+    target = _named(source, target)
     FLAG.check("random_split", random_split)
     if (group is not None) + (time is not None) + random_split > 1:
         raise ConfigError("the split is by group, by time or at random; give only one of these")
@@ -70,24 +73,13 @@ def suggest(
     )
     if target in (group, time, weight):
         raise ConfigError(f"{target!r} is the target, so it can't be a group, a time or a weight")
-    chosen = _chosen_kinds(source, target, number=numbers, category=categories, ignore=ignore)
+    chosen = _chosen_kinds(
+        source, target, {"number": numbers, "category": categories, "ignore": ignore}
+    )
     roles = {group: "it names the groups", weight: "it holds the sample weights"}
     chosen |= {name: "ignore" for name in roles if name}
-    # A column that is left out may still show groups, or an order in time.
-    is_open = not (group or time or random_split)
-    used = [
-        n
-        for n in source.header
-        if n and (chosen.get(n) != "ignore" or (is_open and source.header.count(n) == 1))
-    ]
-    profiles, rows = {n: Profile(n, n == target or chosen.get(n) == "category") for n in used}, 0
-    source.optional = {name for name in used if chosen.get(name) == "ignore"}
-    for piece in source.pieces(source.find(used)):
-        rows += len(piece)
-        for profile in profiles.values():
-            profile.add(piece)
-    if not rows:
-        raise DataError(f"{source.path} has a header but no rows")
+    infers_split = not (group or time or random_split)
+    profiles = _profiles(source, target, chosen, with_ignored=infers_split)
 
     decisions: list[tuple[str, Decision]] = []
     for index, name in enumerate(source.header):
@@ -97,55 +89,66 @@ def suggest(
         elif kind == "ignore":
             decisions.append((repr(name), Decision(None, roles.get(name, "you asked for that"))))
         elif name == target:
-            goal = profiles[name].decide(kind, is_target=True)
+            goal = decide(profiles[name], kind, is_target=True)
         else:
-            decisions.append((repr(name), profiles[name].decide(kind, is_target=False)))
+            decisions.append((repr(name), decide(profiles[name], kind, is_target=False)))
+    rows, counts = profiles[target].rows, profiles[target].counts
     if goal.column is None:
-        advice = (
-            f"; {option('category')} overrides this" if len(profiles[target].counts) > 1 else ""
-        )
+        advice = f"; {option('category')} overrides this" if len(counts) > 1 else ""
         raise DataError(f"{source.path}: {target!r} can't be the target: {goal.reason}{advice}")
     if not (columns := tuple(d.column for _, d in decisions if d.column)):
         reasons = "".join(f"; {name}: {d.reason}" for name, d in decisions[:3])
         raise DataError(f"{source.path} has no column to learn {target!r} from{reasons}")
 
-    if not (group or time or random_split):
-        others = {
-            name: profile for name, profile in profiles.items() if name not in (target, weight)
-        }
-        group, time = _inferred_split(others, {column.name for column in columns})
     report(f"{counted(rows, 'row')}; {_task(goal.column, profiles[target])}: {goal.reason}")
+    with_role = [repr(name) for name in roles if name]
     for name, decision in decisions:
         line = f"  {name}: {'' if decision.column else 'left out: '}{decision.reason}"
-        report(
-            Alert(line)
-            if decision.loses_data and name != repr(weight) and (is_open or name != repr(group))
-            else line
-        )
-    if is_open and (group or time):
-        how = f"each {group!r} has several rows, so the scores will be of new groups"
-        how = (
-            how
-            if group
-            else f"the rows are in the order of {time!r}, so the scores will be of the future"
-        )
-        report(f"{how} (use {option('random_split')} for those of rows like these)")
-    counts = profiles[target].counts.values()
-    config = recipe(
-        columns, goal.column, rows, format, small=small, rarest=min(counts) / sum(counts)
-    )
-    split: Any = "group" if group else "time" if time else "random" if random_split else "rows"
-    return replace(config, split=split, split_by=group or time, weight=weight)
+        report(Alert(line) if decision.loses_data and name not in with_role else line)
+    if infers_split:
+        others = [profile for name, profile in profiles.items() if name not in (target, weight)]
+        group, time = _inferred_split(others, {column.name for column in columns}, report)
+    rarest = min(counts.values()) / counts.total()
+    config = recipe(columns, goal.column, rows, format, small=small, rarest=rarest)
+    if group or time:
+        config = replace(config, split="group" if group else "time", split_by=group or time)
+    elif random_split:
+        config = replace(config, split="random")
+    return replace(config, weight=weight)
+
+
+def _profiles(
+    source: Table, target: str, chosen: Mapping[str, _Kind], *, with_ignored: bool
+) -> dict[str, Profile]:
+    """A column that is left out may still show groups, or an order in time."""
+    ignored = {name for name, kind in chosen.items() if kind == "ignore"}
+    profiles = {
+        name: Profile(name, may_be_names=name == target or chosen.get(name) == "category")
+        for name in filter(None, source.header)
+        if name not in ignored or (with_ignored and source.header.count(name) == 1)
+    }
+    for piece in source.pieces(list(profiles), optional=ignored):
+        for profile in profiles.values():
+            profile.add(piece)
+    if not profiles[target].rows:
+        raise DataError(f"{source.path} has a header but no rows")
+    return profiles
 
 
 def _inferred_split(
-    profiles: Mapping[str, Profile], inputs: set[str]
+    profiles: list[Profile], inputs: set[str], report: Report
 ) -> tuple[str | None, str | None]:
     """The column of groups, or else that of times."""
-    groups = [p for name, p in profiles.items() if name not in inputs and p.names_individuals]
-    if groups:
-        return min(groups, key=lambda profile: len(profile.counts)).name, None
-    return None, next((name for name, p in profiles.items() if p.is_in_time_order), None)
+    advice = f"(use {option('random_split')} for those of rows like these)"
+    if groups := [p for p in profiles if p.name not in inputs and p.names_individuals]:
+        group = min(groups, key=lambda profile: len(profile.counts)).name
+        report(f"each {group!r} has several rows, so the scores will be of new groups {advice}")
+        return group, None
+    if time := next((p.name for p in profiles if p.is_in_time_order), None):
+        report(
+            f"the rows are in the order of {time!r}, so the scores will be of the future {advice}"
+        )
+    return None, time
 
 
 def _named(source: Table, given: str) -> str:
@@ -154,21 +157,12 @@ def _named(source: Table, given: str) -> str:
     return given if given in source.header else source.header[source.find([given])[given]]
 
 
-_Kind = Literal["number", "category", "ignore"]
-
-
 def _chosen_kinds(
-    source: Table,
-    target: str,
-    *,
-    number: Sequence[str],
-    category: Sequence[str],
-    ignore: Sequence[str],
+    source: Table, target: str, lists: Mapping[_Kind, Sequence[str]]
 ) -> dict[str, _Kind]:
     """The kinds that the user chose, by column name. Categorical dtypes count as chosen."""
     chosen: dict[str, _Kind] = {}
-    groups: dict[_Kind, Sequence[str]] = {"number": number, "category": category, "ignore": ignore}
-    for kind, names in groups.items():
+    for kind, names in lists.items():
         WORDS.check(f"the columns for {kind!r}", names)
         for given in names:
             if chosen.setdefault(name := _named(source, given), kind) != kind:
@@ -183,7 +177,7 @@ def _chosen_kinds(
 def _task(target: Column, profile: Profile) -> str:
     if target.kind == "number":
         may_be_labels = all(name.isdecimal() for name in profile.counts)
-        other = f" (use {option('classification')} for classification)" * may_be_labels
+        other = f" (use {option('classification')} for classification)" if may_be_labels else ""
         return f"regression of {target.name!r}{other}"
     other = "" if profile.words else f" (use {option('regression')} for regression)"
     return f"classification of {target.name!r}{other}"

@@ -17,7 +17,7 @@ from minidx.shapes.strides import ceil_div
 from minidx.tables.checkpoints import Stamp, checkpoint_files, save_during_fit, set_aside
 from minidx.tables.config import RunConfig
 from minidx.tables.contributions import Background
-from minidx.tables.ensemble import Head
+from minidx.tables.ensemble import fitted_head
 from minidx.tables.intervals import Intervals
 from minidx.tables.members import fit_all, resumed, scorers, started
 from minidx.tables.reader import Source
@@ -111,18 +111,21 @@ def train(
         )
         report(Alert(warning))
     stamp = Stamp(config, examples)
-    trainers = [
-        resumed(files[k], stamp, backend, config)
-        if resume and files[k].is_file()
-        else started(config, examples, k, stamp, backend)
-        for k in range(config.members)
-    ]
+    trainers = []
+    for k in range(config.members):
+        if resume and files[k].is_file():
+            trainer = resumed(config, files[k], backend)
+            stamp.check(trainer.model, files[k])
+        else:
+            trainer = started(config, examples, k, backend)
+            stamp.put_on(trainer.model)
+        trainers.append(trainer)
     if resume:
         report(f"resuming after {counted(trainers[0].epochs, 'epoch')}")
+    else:
+        set_aside(files, report)
     for trainer, path in zip(trainers, files, strict=False):
         save_during_fit(trainer, path)
-    if not resume:
-        set_aside(files, report)
     try:
         history = fit_all(config, examples, trainers, record, progress)
     except KeyboardInterrupt as interrupt:
@@ -134,21 +137,31 @@ def train(
         measure = config.monitor if history.metric else "loss"
         part = "held-out" if examples.held[0].any() else "training"
         report(f"kept epoch {best} of {trainers[0].epochs}, whose {part} {measure} was best")
-    for trainer in trainers:
-        stamp.take_off(trainer.model)
-    models = judges = [trainer.model for trainer in trainers]
-    splits = examples.folds.forecasts or [(~held, held) for held in examples.held]
+    models = [trainer.model for trainer in trainers]
+    for model in models:
+        stamp.take_off(model)
+    rows, outputs = _held_out_outputs(config, examples, models, backend, report)
+    return _result(config, models, examples, rows, outputs, history, backend)
+
+
+def _held_out_outputs(
+    config: RunConfig, examples: Examples, models: list[AnyModel], backend: str, report: Report
+) -> tuple[Array, Array]:
+    """The indices of the rows to score, and for each the output of a net that didn't learn it."""
+    forecasts = examples.folds.forecasts
+    splits = forecasts or [(~held, held) for held in examples.held]
     is_few = config.early_stopping and 0 < examples.held[0].sum() < _ENOUGH_TO_CHOOSE
-    if examples.folds.forecasts or (is_few and config.members > 1):
-        judges = scorers(config, examples, splits, stamp, backend)
+    if forecasts or (is_few and config.members > 1):
+        models = scorers(config, examples, splits, backend)
     elif is_few:
         report("the few held-out rows also chose the best epoch, so the scores are optimistic")
-    outputs = [judge(examples.x[held]) for judge, (_, held) in zip(judges, splits, strict=True)]
-    rows = np.concatenate([np.flatnonzero(held) for _, held in splits])
-    if not examples.folds.forecasts:  # the last net that held a row out scores it
-        rows, places = np.unique(rows[::-1], return_index=True)
-        outputs = [np.concatenate(outputs)[::-1][places]]
-    return _result(config, models, examples, rows, np.concatenate(outputs), history, backend)
+    masks = [held for _, held in splits]
+    rows = np.concatenate([np.flatnonzero(held) for held in masks])
+    outputs = np.concatenate([m(examples.x[held]) for m, held in zip(models, masks, strict=True)])
+    if forecasts:
+        return rows, outputs
+    rows, last = np.unique(rows[::-1], return_index=True)  # the last net to hold a row scores it
+    return rows, outputs[::-1][last]
 
 
 def _result(
@@ -162,24 +175,20 @@ def _result(
 ) -> Result:
     """`outputs` are those for the held-out `rows`."""
     encoding, is_held = examples.encoding, bool(len(rows))
-    known, offset = len(encoding.labels or "1"), getattr(encoding.target, "offset", 0.0)
-    weights = (
-        examples.weights if examples.weights is None or not is_held else examples.weights[rows]
-    )
-    head = Head.fitted(
-        config, outputs[:, :known], examples.y[rows], weights if is_held else None, offset
-    )
-    encoding.attach_to(model := head.on(models, backend))
+    head = fitted_head(config, encoding, outputs, examples.y[rows], examples.weights_of(rows))
+    model = head.on(models, backend)
+    encoding.attach_to(model)
     sample = examples.x[:: ceil_div(len(examples.x), _ROWS_OF_THE_AVERAGE)]
     Background.of(encoding, sample, encoding.decoded(model(sample))).attach_to(model)
-    predictions = encoding.decoded(head(outputs) if is_held else model(examples.x))
-    truth = examples.truth[rows] if is_held else examples.truth
+    if is_held:
+        predictions = encoding.decoded(head(outputs))
+    else:
+        predictions, rows = encoding.decoded(model(examples.x)), np.arange(len(examples.x))
+    truth, weights = examples.truth[rows], examples.weights_of(rows)
     if is_held and not encoding.labels:
         # Which way the last forecasts were off says little of the next.
         leans = not examples.folds.forecasts
         Intervals.of(predictions[:, 0], truth[:, 0], config.target, leans=leans).attach_to(model)
     scores, baseline, errors = scored(predictions, truth, weights, encoding.positive)
-    count = len(np.unique(rows)) or len(truth)
-    return Result(
-        model, history, scores, count, is_held, baseline, errors, examples.folds.scores_of
-    )
+    count, scores_of = len(np.unique(rows)), examples.folds.scores_of
+    return Result(model, history, scores, count, is_held, baseline, errors, scores_of)
