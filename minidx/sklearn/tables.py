@@ -64,7 +64,7 @@ def _name_labels(model: AnyModel, classes: Array) -> None:
     empty = empty_keys(encoding.missing)
     if len(set(names)) == len(names) and empty.isdisjoint(map(str.casefold, names)):
         match_case = len({category_key(name, False) for name in names}) < len(names)
-        target = CategoryCode(encoding.target.name, len(names), names, match_case)
+        target = CategoryCode(encoding.target.name, encoding.target.size, names, match_case)
         dataclasses.replace(encoding, target=target).attach_to(model)
 
 
@@ -181,7 +181,7 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
         verbose: Whether to print the decision on each column and show a progress bar.
 
     Attributes:
-        classes_ (ndarray): The classes, sorted.
+        classes_ (ndarray): The classes, sorted, except any whose rows all have a weight of 0.
         model_ (Model): The fitted model, whose outputs are in the order of `classes_`. Its target
             is named after `y`. Its labels are the classes as text, or their indices if a table
             can't hold them, as when one is "NA".
@@ -213,8 +213,9 @@ class TableClassifier(ClassifierMixin, _TableEstimator):
         if len(classes) < 2:
             raise DataError(f"y needs two or more classes, but has {len(classes)} class")
         self._fit(X, y, indices, groups, sample_weight)
-        _name_labels(self.model_, classes)
-        self.classes_ = classes
+        # The model doesn't know a class whose rows all have a weight of 0.
+        self.classes_ = classes[[int(label) for label in encoding_in(self.model_).labels or ()]]
+        _name_labels(self.model_, self.classes_)
         return self
 
     def predict_proba(self, X: object) -> FloatArray:

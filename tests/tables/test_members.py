@@ -240,3 +240,15 @@ def test_an_estimator_takes_records():
     with pytest.raises(mx.DataError, match=r"pass \[dict\(row\)\]"):
         fitted.predict(row := frame.iloc[0])
     assert fitted.predict([dict(row)]) == fitted.predict(frame[:1])
+
+
+@pytest.mark.parametrize("unweighted", "abc")
+def test_a_class_without_weight_does_not_shift_the_others(unweighted):
+    x = np.random.default_rng(0).uniform(0, 3, (150, 1))
+    y, others = np.array([*"abc"])[x[:, 0].astype(int)], [c for c in "abc" if c != unweighted]
+    fitted = TableClassifier(small=True, epochs=30, backend="numpy").fit(
+        x, y, 1.0 * (y != unweighted)
+    )
+    centers = [["abc".index(label) + 0.5] for label in others]
+    assert fitted.classes_.tolist() == fitted.predict(centers).tolist() == others
+    assert tables.predict(fitted.model_, {"x0": np.ravel(centers)}).values.tolist() == others
