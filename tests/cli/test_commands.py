@@ -245,6 +245,7 @@ def test_divergence_leaves_no_model(run):
 
 
 def test_a_missing_extra_is_named(run, monkeypatch):
+    monkeypatch.delattr("pyarrow.parquet", raising=False)  # if another test has imported it
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     Path("fruit.parquet").touch()
     assert "'tables' extra" in run(PREDICT.replace(".csv", ".parquet")).err
