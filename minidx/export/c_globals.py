@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable
 
 from minidx.export import c_text
+from minidx.export.graph import free_name
 from minidx.shapes import Array
 
 
@@ -15,12 +16,11 @@ class Globals:
         self.arrays, self.helpers = list[str](), list[str]()
         self._taken, self._names = {f"{prefix}_{name}" for name in reserved}, dict[Hashable, str]()
 
+    def _is_taken(self, name: str) -> bool:
+        return name in self._taken or bool(re.fullmatch(f"{self.prefix}_test_.*s", name))
+
     def _new(self, key: Hashable, label: str) -> str:
-        name = stem = f"{self.prefix}_{c_text.identifier(label) or 'array'}"
-        count = 1
-        while name in self._taken or re.fullmatch(f"{self.prefix}_test_.*s", name):
-            count += 1
-            name = f"{stem}_{count}"
+        name = free_name(f"{self.prefix}_{c_text.identifier(label) or 'array'}", self._is_taken)
         self._taken.add(name)
         self._names[key] = name
         return name

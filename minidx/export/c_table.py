@@ -4,6 +4,7 @@ import math
 
 from minidx.compiler.c.expressions import CExpressions
 from minidx.export.c_text import block, comment, identifier, indented
+from minidx.export.graph import free_name
 from minidx.tables import dates
 from minidx.tables.encoding import CategoryCode, Encoding, NumberCode
 
@@ -30,10 +31,7 @@ def _unique(texts: list[str], taken: set[str], start: str = "") -> list[str]:
             stem = start + stem.upper()
         else:
             stem = f"x{stem.lower()}" if stem[0].isdigit() else stem.lower()
-        name, count = stem, 1
-        while name in taken:
-            count += 1
-            name = f"{stem}_{count}"
+        name = free_name(stem, taken.__contains__)
         taken.add(name)
         names.append(name)
     return names

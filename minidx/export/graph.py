@@ -31,8 +31,13 @@ def _place_of(node: Tensor) -> str:
     return node.op.origin.place if isinstance(node.op, opset.Arithmetic) else ""
 
 
-def _is_same(a: Array, b: Array) -> bool:
-    return a.dtype == b.dtype and np.array_equal(a, b)
+def free_name(stem: str, is_taken: Callable[[str], bool], separator: str = "_") -> str:
+    """`stem`, with a number after it if that is needed."""
+    name, count = stem, 1
+    while is_taken(name):
+        count += 1
+        name = f"{stem}{separator}{count}"
+    return name
 
 
 @dataclass
@@ -46,10 +51,14 @@ class Constants:
 
     def add(self, name: str, values: Array, dtype: DType | None = None) -> Tensor:
         """The node that reads `values`, in row-major order. A repeat is stored once."""
-        unique, count = name, 1
-        while unique in self.arrays and not _is_same(self.arrays[unique], values):
-            count += 1
-            unique = f"{name}.{count}"
+
+        def holds_another(name: str) -> bool:
+            old = self.arrays.get(name)
+            return old is not None and (
+                old.dtype != values.dtype or not np.array_equal(old, values)
+            )
+
+        unique = free_name(name, holds_another, ".")
         self.arrays[unique] = np.array(values, order="C")
         place = opset.Stored(CONSTANTS, unique, Slot.dense(values.shape))
         is_float, bits = values.dtype.kind == "f", 8 * values.itemsize
