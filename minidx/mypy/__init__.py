@@ -28,7 +28,8 @@ from mypy.types import FunctionLike, Type
 import minidx
 from minidx.errors import MinidxError
 from minidx.models.stream import Stream
-from minidx.mypy import arithmetic, data, derived, models, nets, tensors
+from minidx.mypy import arithmetic, data, derived, losses, models, nets, tensors
+from minidx.mypy.calls import default_type
 from minidx.mypy.reading import ANY_LAYER, INPUT, full_name
 from minidx.mypy.symbols import PLUS, TIMES, has_arithmetic
 from minidx.shapes.unknowns import Undecided
@@ -67,13 +68,10 @@ def _or_default(hook: Callable[[_Call], Type]) -> Callable[[_Call], Type]:
         try:
             return hook(ctx)
         except Exception as error:
-            if os.environ.get("MINIDX_PLUGIN_RAISES") and not isinstance(
-                error, Undecided | MinidxError
-            ):
+            is_bug = not isinstance(error, Undecided | MinidxError)
+            if is_bug and os.environ.get("MINIDX_PLUGIN_RAISES"):
                 raise
-        return (
-            ctx.default_attr_type if isinstance(ctx, AttributeContext) else ctx.default_return_type
-        )
+        return default_type(ctx)
 
     return guarded
 
@@ -137,11 +135,9 @@ class _ShapePlugin(Plugin):
         return tensors.signature_hook if self._may_state_shapes(fullname) else None
 
     def get_type_analyze_hook(self, fullname: str) -> Callable[[AnalyzeTypeContext], Type] | None:
-        return (
-            functools.partial(arithmetic.analyze_type, fullname)
-            if fullname in (PLUS, TIMES)
-            else None
-        )
+        if fullname in (PLUS, TIMES):
+            return functools.partial(arithmetic.analyze_type, fullname)
+        return None
 
     def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
         if fullname.startswith(_ON_TENSORS) or self._may_state_shapes(fullname):
@@ -153,7 +149,7 @@ class _ShapePlugin(Plugin):
         if self._has_arithmetic(fullname):
             return _or_default(arithmetic.simplify_result)
         if fullname == _TRAINER:
-            return _or_default(data.trainer_hook)
+            return _or_default(losses.trainer_hook)
         return _or_default(nets.constructor_hook) if self._is_layer_class(fullname) else None
 
     def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
@@ -170,7 +166,7 @@ class _ShapePlugin(Plugin):
     def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
         if fullname in _SHAPES:
             return functools.partial(models.shape_hook, _SHAPES.index(fullname))
-        return _or_default(tensors.attribute_hook) if fullname.startswith(_ON_TENSORS) else None
+        return _or_default(tensors.body_hook) if fullname.startswith(_ON_TENSORS) else None
 
 
 def plugin(version: str) -> type[Plugin]:

@@ -13,10 +13,13 @@ from mypy.types import TupleType, Type, get_proper_type, is_named_instance
 from minidx.compiler.graph.tensor import zeros
 from minidx.errors import ShapeError
 from minidx.models.model import Model
+from minidx.mypy.calls import has_star
+from minidx.mypy.constants import fold
 from minidx.mypy.notes import note_on
-from minidx.mypy.reading import ANY, arguments_as, full_name, instance_of, shape_of
+from minidx.mypy.reading import arguments_as, full_name, instance_of, shape_of
 from minidx.mypy.sketches import agreed
-from minidx.mypy.syntax import bindings, fold, name_of
+from minidx.mypy.symbols import ANY
+from minidx.mypy.syntax import bindings, name_of, origin, type_of_name
 from minidx.shapes import PartialShape
 from minidx.shapes.symbols import with_symbols
 from minidx.shapes.unknowns import Undecided, explore, only_sizes
@@ -45,17 +48,21 @@ def shapes_of_array(expr: Expression, typ: Type, api: TypeChecker) -> tuple[Part
     return (shape,) if shape else ()
 
 
+def _type_of(expr: Expression, api: TypeChecker) -> Type:
+    return type_of_name(expr) or api.lookup_type_or_none(expr) or ANY
+
+
 def _sliced_shape(expr: Expression, api: TypeChecker) -> PartialShape | None:
     """The shape of an array of known shape, indexed by constants."""
-    *_, expr = bindings(api).origins(expr)
-    if not isinstance(expr, nodes.IndexExpr) or isinstance(
-        expr.base, nodes.ListExpr | nodes.TupleExpr
-    ):
+    expr = origin(expr, api)
+    if not isinstance(expr, nodes.IndexExpr):
         return None
-    known = getattr(getattr(expr.base, "node", None), "type", None)
-    shapes = shapes_of_array(expr.base, known or api.lookup_type_or_none(expr.base) or ANY, api)
+    if isinstance(expr.base, nodes.ListExpr | nodes.TupleExpr):
+        return None
+    shapes = shapes_of_array(expr.base, _type_of(expr.base, api), api)
     parts = expr.index.items if isinstance(expr.index, nodes.TupleExpr) else [expr.index]
-    if len(shapes) != 1 or (key := tuple(_key(part, api) for part in parts)).count(_UNKNOWN_KEY):
+    key = tuple(_key(part, api) for part in parts)
+    if len(shapes) != 1 or _UNKNOWN_KEY in key:
         return None
     shape = with_symbols(shapes[0])
     try:
@@ -77,15 +84,12 @@ def _key(part: Expression, api: TypeChecker) -> Any:
 
 def _is_output(expr: Expression, api: TypeChecker) -> bool:
     """Whether `expr` is a member of a model's output, whose type the plugin has written."""
-    *_, expr = bindings(api).origins(expr)
+    expr = origin(expr, api)
     if isinstance(expr, nodes.IndexExpr):
-        base = getattr(getattr(expr.base, "node", None), "type", None)
-        is_tuple = isinstance(
-            get_proper_type(base or api.lookup_type_or_none(expr.base)), TupleType
-        )
+        is_tuple = isinstance(get_proper_type(_type_of(expr.base, api)), TupleType)
         return is_tuple and _is_output(expr.base, api)
     call = bindings(api).unpacked_from(expr) or expr
-    model = isinstance(call, CallExpr) and getattr(getattr(call.callee, "node", None), "type", None)
+    model = isinstance(call, CallExpr) and type_of_name(call.callee)
     return bool(model and is_named_instance(model, full_name(Model)))
 
 
@@ -123,10 +127,8 @@ def _is_numpy(expr: Expression) -> bool:
 
 def _constructed_shape(expr: Expression, api: TypeChecker) -> PartialShape | None:
     """The shape of the array that a NumPy call creates."""
-    *_, call = bindings(api).origins(expr)
-    if not isinstance(call, CallExpr) or not _is_numpy(call.callee):
-        return None
-    if any(kind.is_star() for kind in call.arg_kinds):
+    call = origin(expr, api)
+    if not isinstance(call, CallExpr) or not _is_numpy(call.callee) or has_star(call):
         return None
     callee, name = call.callee, name_of(call.callee)
     named = dict(zip(call.arg_names, call.args, strict=True))

@@ -26,22 +26,23 @@ from minidx.models.model import Model
 from minidx.models.traced import INPUT
 from minidx.mypy import reading
 from minidx.mypy.arrays import shapes_of_array
+from minidx.mypy.constants import fold
 from minidx.mypy.interpreter import (
     FLAG,
     UNKNOWN,
     Function,
     Interpreter,
     NumpyArray,
-    is_known,
+    has_value,
     merged,
     operand,
 )
-from minidx.mypy.reading import ANY, LAYER, Member, arguments_as, full_name, shape_of, size_of
+from minidx.mypy.reading import LAYER, Member, arguments_as, full_name, shape_of, size_of
 from minidx.mypy.scopes import ScopeStandIn
-from minidx.mypy.signatures import TENSOR, Sizes, known_shape, pattern_of, tensors
+from minidx.mypy.signatures import TENSOR, Sizes, blank_tensors, known_shape, pattern_of
 from minidx.mypy.sketches import Sketch, has_unknown, sketch
-from minidx.mypy.symbols import polynomial_of
-from minidx.mypy.syntax import bindings, fold
+from minidx.mypy.symbols import ANY, polynomial_of
+from minidx.mypy.syntax import origin, type_of_name
 from minidx.mypy.writing import erased
 from minidx.shapes import nested
 from minidx.shapes.polynomials import Polynomial
@@ -50,13 +51,15 @@ from minidx.shapes.unknowns import Undecided
 from minidx.training.compiled import CompiledFunction, compile
 
 
-def _filled(shape: Any, *_: object, **__: object) -> NumpyArray:
+def _numpy_array(shape: Any, *_: object, **__: object) -> Any:
+    if not has_value(shape):
+        return UNKNOWN
     return NumpyArray(zeros(tuple(shape) if isinstance(shape, tuple | list) else (shape,)))
 
 
 def _on_known(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **keywords: Any) -> Any:
-        is_ready = is_known((*args, *keywords.values()))
+        is_ready = has_value((*args, *keywords.values()))
         found = function(*map(operand, args), **keywords) if is_ready else UNKNOWN
         return _on_known(found) if callable(found) else found
 
@@ -82,12 +85,12 @@ class Object:
 
 
 def _model(model: Instance, x: Any, **_: object) -> Any:
-    takes, gives = (tensors(shape_of(shape, size_of)) for shape in model.args[:2])
-    if not is_known((takes, gives, x)):
+    takes, gives = (blank_tensors(shape_of(shape, size_of)) for shape in model.args[:2])
+    if not has_value((takes, gives, x)):
         return UNKNOWN
     takes, gives = nested.shape_of(takes), nested.shape_of(gives)
     count = stacked_samples(takes, as_tensors(INPUT, takes, operand(x)))
-    return tensors(with_leading((count,), gives) if count else gives)
+    return blank_tensors(with_leading((count,), gives) if count else gives)
 
 
 def _layer(info: nodes.TypeInfo, *args: Any, **keywords: Any) -> Any:
@@ -111,15 +114,14 @@ def _layer(info: nodes.TypeInfo, *args: Any, **keywords: Any) -> Any:
 
 def compiled_function(expr: nodes.Expression | None, api: TypeChecker) -> nodes.FuncDef | None:
     """The function that `expr` names, if `compile` is all that was done to it."""
-    *_, source = bindings(api).origins(expr) if expr else [None]
+    source = expr and origin(expr, api)
     node = getattr(source, "node", None)
     if isinstance(source, nodes.CallExpr) and source.args:
         is_compiled = getattr(source.callee, "fullname", "") == full_name(compile)
         node = getattr(source.args[0], "node", None) if is_compiled else None
     elif isinstance(node, nodes.Decorator) and len(node.decorators) < 2:
-        node = (
-            node.func if is_named_instance(node.type or ANY, full_name(CompiledFunction)) else None
-        )
+        is_compiled = is_named_instance(node.type or ANY, full_name(CompiledFunction))
+        node = node.func if is_compiled else None
     return node if isinstance(node, nodes.FuncDef) and not node.info else None
 
 
@@ -133,17 +135,16 @@ class Body(Interpreter):
     def check(self, node: nodes.FuncItem) -> None:
         """Run a function on its own annotations, and a `forward` on its class's."""
         values = {v.name: self._of_type(v.type, v) for v in (a.variable for a in node.arguments)}
-        names, sizes = [*values], Sizes(self._api, ())
+        names, sizes = [*values], Sizes(self._api)
         own = reading.instance_of(fill_typevars(node.info)) if node.info else None
         if own and names and not (node.is_static or node.is_class):
             values[names[0]] = Object(own)
         declared = arguments_as(LAYER, own) if node.name == "forward" and len(names) == 3 else ()
-        if (
-            is_declared := bool(declared)
-            and reading.definer(own, "output_shape") == reading.ANY_LAYER
-        ):
-            x = tensors(shape_of(declared[0], size_of))
-            values[names[1]] = x if values[names[1]] is UNKNOWN else values[names[1]]
+        is_declared = bool(declared) and reading.definer(own, "output_shape") == reading.ANY_LAYER
+        if is_declared:
+            x = blank_tensors(shape_of(declared[0], size_of))
+            if values[names[1]] is UNKNOWN:
+                values[names[1]] = x
         if own and declared:
             self._scope = values[names[2]] = ScopeStandIn(self, own.type.name, declared[2])
         with suppress(Undecided):
@@ -151,10 +152,9 @@ class Body(Interpreter):
                 if not is_declared:
                     self._returned_fits(node, statement, value, sizes)
                 elif not sizes.fits(value, pattern := shape_of(declared[1], polynomial_of)):
+                    layer = reading.sketch_of_type(own).layer
                     shapes = sizes.filled(pattern), known_shape(x), known_shape(value)
-                    self.fail(
-                        statement, str(wrong_output(reading.sketch_of_type(own).layer, *shapes))
-                    )
+                    self.fail(statement, str(wrong_output(layer, *shapes)))
             self._scope.close(node)
 
     def _returned_fits(
@@ -162,49 +162,43 @@ class Body(Interpreter):
     ) -> None:
         pattern = pattern_of(node.type.ret_type) if isinstance(node.type, CallableType) else None
         # mypy itself compares the annotations of a variable and of the result.
-        is_typed = pattern_of(getattr(getattr(where.expr, "node", None), "type", None) or ANY)
+        is_typed = pattern_of(type_of_name(where.expr) or ANY)
         if not is_typed and not sizes.fits(value, pattern):
             self.fail(where, f"{node.name} is declared to give {sizes.misfit(value, pattern)}")
 
     def annotated(self, value: Any, typ: Type, statement: nodes.AssignmentStmt) -> Any:
         if (pattern := pattern_of(typ)) is None:
             return value
-        if not (sizes := Sizes(self._api, ())).fits(value, pattern):
-            return self.fail(
-                statement, f"the variable is declared with {sizes.misfit(value, pattern)}"
-            )
-        return tensors(sizes.filled(pattern))
+        sizes = Sizes(self._api)
+        if not sizes.fits(value, pattern):
+            misfit = sizes.misfit(value, pattern)
+            return self.fail(statement, f"the variable is declared with {misfit}")
+        return blank_tensors(sizes.filled(pattern))
 
     def apply(self, function: Function, args: list[Any], keywords: dict[str, Any]) -> Any:
         """Check a call against the annotations. If they don't give the result, run the body."""
         node, call = function.node, self.call
         signature = node.type if isinstance(node.type, CallableType) else None
-        kinds, names = (
-            (signature.arg_kinds, signature.arg_names)
-            if signature
-            else (node.arg_kinds, node.arg_names)
-        )
+        kinds, names = (signature or node).arg_kinds, (signature or node).arg_names
         # Another module's functions may come from the cache, which has no bodies.
         module = node.info.module_name if node.info else node.fullname.rpartition(".")[0]
         is_local = function.variables is not None or module == self._api.tree.fullname
         if any(kind.is_star() for kind in kinds) or len(args) > len(kinds):
             return self._gave_up(args, keywords)
         names = [a.variable.name for a in node.arguments] if is_local else names
-        values = {
-            str(name or k): x for k, (name, x) in enumerate(zip(names, args, strict=False))
-        } | keywords
+        keys = [str(name or k) for k, name in enumerate(names)]
+        values = dict(zip(keys, args, strict=False)) | keywords
+        types = dict(zip(keys, signature.arg_types if signature else (), strict=False))
         sizes = Sizes(self._api, signature.variables if signature else ())
-        annotations = enumerate(zip(names, signature.arg_types if signature else (), strict=False))
-        types = {str(name or k): typ for k, (name, typ) in annotations}
         if misfit := sizes.bind(types, values):
             return self.fail(call, f"{node.name} takes {misfit}")
         pattern = signature and pattern_of(signature.ret_type)
         # With all its shapes stated, a function is checked once, where it is defined.
-        tensor_types = (t for t in types.values() if is_named_instance(t, TENSOR))
-        is_stated = pattern is not None or {pattern_of(t) is None for t in tensor_types} == {False}
+        takes = [pattern_of(t) for t in types.values() if is_named_instance(t, TENSOR)]
+        is_stated = pattern is not None or (bool(takes) and None not in takes)
         if not is_local or (is_stated and function.variables is None):
             self._gave_up(args, keywords)
-            return tensors(sizes.filled(pattern))
+            return blank_tensors(sizes.filled(pattern))
         for argument in (a for a in node.arguments if a.variable.name not in values):
             default = argument.initializer
             values[argument.variable.name] = UNKNOWN if default is None else self.value(default)
@@ -229,10 +223,12 @@ class Body(Interpreter):
                 self._scope.lose_count()
 
     def _of_type(self, typ: Type | None, var: nodes.Var) -> Any:
-        if typ is None or (size := size_of(typ)) is not None:
-            return UNKNOWN if typ is None else size
+        if typ is None:
+            return UNKNOWN
+        if (size := size_of(typ)) is not None:
+            return size
         if (pattern := pattern_of(typ)) is not None:
-            return tensors(Sizes(self._api, ()).filled(pattern))
+            return blank_tensors(Sizes(self._api).filled(pattern))
         if not isinstance(typ := get_proper_type(typ), Instance):
             return UNKNOWN
         if reading.is_layer(typ):
@@ -252,12 +248,9 @@ class Body(Interpreter):
         if name.rpartition(".")[2] in ("reveal_type", "assert_type"):
             return lambda x, *_: x
         if name.startswith("numpy.") and name.rpartition(".")[2] in ("zeros", "ones", "full"):
-            return lambda shape, *_, **__: _filled(shape) if is_known(shape) else UNKNOWN
-        if (
-            function := node
-            if isinstance(node, nodes.FuncDef)
-            else compiled_function(expr, self._api)
-        ):
+            return _numpy_array
+        function = node if isinstance(node, nodes.FuncDef) else compiled_function(expr, self._api)
+        if function:
             return Function(self, function)
         if isinstance(node, nodes.TypeInfo) and (node.has_base(LAYER) or name == reading.INPUT):
             return functools.partial(_layer, node)
@@ -268,7 +261,7 @@ class Body(Interpreter):
         if node.type and reading.is_layer(node.type):
             return Member.of(node.type, expr, self._api).sketch
         if len(shapes := shapes_of_array(expr, node.type or ANY, self._api)) == 1:
-            return NumpyArray(tensors(shapes[0]))
+            return NumpyArray(blank_tensors(shapes[0]))
         return self._of_type(node.type, node)
 
     def member(self, owner: Any, name: str) -> Any:

@@ -1,14 +1,30 @@
 """Helpers that read the call which a hook is given."""
 
+from typing import cast
+
 from mypy import nodes
+from mypy.checker import TypeChecker
 from mypy.errorcodes import ErrorCode
-from mypy.plugin import FunctionContext, MethodContext
+from mypy.plugin import AttributeContext, FunctionContext, FunctionSigContext, MethodContext
 from mypy.types import Type
 
 SHAPE = ErrorCode("shape", "Check that the layers and arrays of a minidx net fit", "General")
 
 Call = FunctionContext | MethodContext
 Argument = tuple[nodes.Expression, Type]
+
+
+def checker(ctx: Call | AttributeContext | FunctionSigContext) -> TypeChecker:
+    """mypy's interface for plugins has neither the module's tree nor the scopes around a call."""
+    return cast(TypeChecker, ctx.api)
+
+
+def default_type(ctx: Call | AttributeContext) -> Type:
+    return ctx.default_attr_type if isinstance(ctx, AttributeContext) else ctx.default_return_type
+
+
+def has_star(call: nodes.CallExpr) -> bool:
+    return any(kind.is_star() for kind in call.arg_kinds)
 
 
 def argument(ctx: Call, name: str) -> Argument | None:

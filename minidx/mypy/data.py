@@ -2,48 +2,34 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
 
 import numpy as np
 from mypy import nodes
 from mypy.checker import TypeChecker
-from mypy.plugin import FunctionContext, MethodContext
+from mypy.plugin import MethodContext
 from mypy.subtypes import is_subtype
 from mypy.types import TupleType, Type, get_proper_type, is_named_instance
 
 from minidx.compiler.graph.tensor import Tensor
-from minidx.config import REGISTRY
 from minidx.errors import DataError, ShapeError
 from minidx.functions.arrays import is_one_sample, user_arrays
-from minidx.losses import Loss
 from minidx.losses.base import Target
 from minidx.models.dataset import check_length, check_like_output
-from minidx.models.model import Model
 from minidx.models.objective import TARGET
 from minidx.models.passes import OUTPUT_GRADS
 from minidx.models.traced import INPUT
 from minidx.mypy import tensors, writing
 from minidx.mypy.arrays import NDARRAY, shapes_of_array
-from minidx.mypy.calls import SHAPE, Argument, Call, argument, receiver
-from minidx.mypy.models import Known
-from minidx.mypy.notes import note_on, with_note
-from minidx.mypy.reading import (
-    ANY,
-    arguments_as,
-    axes,
-    definer,
-    full_name,
-    instance_of,
-    is_ours,
-    shape_of,
-)
+from minidx.mypy.calls import SHAPE, Argument, argument, checker
+from minidx.mypy.losses import loss_of
+from minidx.mypy.models import ModelNote
+from minidx.mypy.notes import with_note
+from minidx.mypy.reading import arguments_as, axes, full_name, instance_of, shape_of
 from minidx.mypy.sketches import has_unknown
-from minidx.mypy.stand_ins import StatedLoss
-from minidx.mypy.syntax import bindings, fold
+from minidx.mypy.symbols import ANY
 from minidx.shapes import NestedShape, PartialShape, Shape, is_known, is_tuple
 from minidx.shapes.nested import Nested, T, array_shapes, nested_as
 from minidx.shapes.symbols import with_symbols
@@ -52,53 +38,8 @@ from minidx.shapes.unknowns import explore
 _ANY_ROWS: list[PartialShape] = [(), (None,)]
 
 
-def _loss_call(expr: nodes.Expression, api: TypeChecker) -> object:
-    """A built-in loss with constant arguments, as `[name, args, keywords]`, or else `...`."""
-    *_, call = bindings(api).origins(expr)
-    if not isinstance(call, nodes.CallExpr) or any(kind.is_star() for kind in call.arg_kinds):
-        return fold(expr, api)
-    info = getattr(call.callee, "node", None)
-    if not isinstance(info, nodes.TypeInfo) or not is_ours(info):
-        return fold(expr, api)
-    values = [(n, _loss_call(arg, api)) for n, arg in zip(call.arg_names, call.args, strict=True)]
-    args, keywords = [v for name, v in values if not name], {k: v for k, v in values if k}
-    return ... if has_unknown(tuple(values)) else [info.name, args, keywords]
-
-
-def _loss(ctx: Call, gives: NestedShape | None) -> str | None:
-    """Describe the call's loss. A user's own is run on the net's output, which checks it."""
-    if (given := argument(ctx, "loss")) is None:
-        return None
-    api, loss = cast(TypeChecker, ctx.api), instance_of(given[1])
-    if isinstance(found := _loss_call(given[0], api), list):
-        return repr(found)
-    ours = [c.fullname for c in loss.type.mro if c.fullname.startswith("minidx.")] if loss else []
-    if not loss or ours[:1] != [tensors.LOSS] or loss.type.fullname in ours or not is_known(gives):
-        return None
-    shape = tensors.check_loss(loss, gives, given[0], api)
-    has_labels = definer(loss, "target_classes") != tensors.LOSS
-    return None if shape is None or has_labels else repr(["", [loss.type.name, shape], {}])
-
-
-def _build_loss(described: Any) -> Any:
-    if not isinstance(described, list):
-        return described
-    name, args, keywords = described
-    return (REGISTRY[name] if name else StatedLoss)(*map(_build_loss, args), **keywords)
-
-
-def trainer_hook(ctx: FunctionContext) -> Type:
-    """Record the trainer's loss, which determines the shape of its targets."""
-    made = instance_of(ctx.default_return_type)
-    if made is None:
-        return ctx.default_return_type
-    return writing.result(
-        made, _loss(ctx, shape_of(made.args[1])), ctx.context, cast(TypeChecker, ctx.api)
-    )
-
-
 @dataclass(frozen=True)
-class _Data:
+class DataCheck:
     """Checks one `(x, y)` against input and output shapes. `place` prefixes its messages."""
 
     ctx: MethodContext
@@ -121,7 +62,7 @@ class _Data:
                 return []
             found = [self._rows(item, takes[k], f"{name}[{k}]") for k, item in enumerate(members)]
             return min(found, key=len, default=_ANY_ROWS)
-        shapes = shapes_of_array(*x, cast(TypeChecker, self.ctx.api))
+        shapes = shapes_of_array(*x, checker(self.ctx))
         if takes is None or not shapes:
             return _ANY_ROWS
         checks = (
@@ -145,14 +86,8 @@ class _Data:
         return []
 
     def _check_targets(self, y: Argument, rows: list[PartialShape], gives: Shape) -> None:
-        ctx, api = self.ctx, cast(TypeChecker, self.ctx.api)
-        is_trainer = not is_named_instance(ctx.type, full_name(Model))
-        described = (
-            note_on(ctx.type, receiver(ctx.context), api) if is_trainer else _loss(ctx, gives)
-        )
-        if not described:
+        if (loss := loss_of(self.ctx, gives)) is None:
             return
-        loss = cast(Loss, _build_loss(ast.literal_eval(described)))
         try:
             allowed = loss._targets(gives)
         except ShapeError:
@@ -182,7 +117,7 @@ class _Data:
     ) -> None:
         """Report the first array that fits none of the batch shapes in `rows`."""
         for name, like, member in arrays:
-            shapes = shapes_of_array(*member, cast(TypeChecker, self.ctx.api))
+            shapes = shapes_of_array(*member, checker(self.ctx))
             pairs = ((with_symbols(n), with_symbols(s)) for n in reversed(rows) for s in shapes)
             if self._fails((partial(check, n, like, name, s) for n, s in pairs), member[0]):
                 return
@@ -214,7 +149,7 @@ class _Data:
 
 def data_hook(ctx: MethodContext) -> Type:
     """Check the `x` and `y` passed to a model or a trainer, and infer the type of `model(x)`."""
-    api, owner = cast(TypeChecker, ctx.api), instance_of(ctx.type)
+    api, owner = checker(ctx), instance_of(ctx.type)
     x, y, validation = (argument(ctx, name) for name in ("x", "y", "validation"))
     is_call = ctx.callee_arg_names[:2] == ["x", "training"]
     is_backprop = "output_grads" in ctx.callee_arg_names
@@ -224,61 +159,57 @@ def data_hook(ctx: MethodContext) -> Type:
     if not (owner and x and (y or is_call or is_backprop or is_named_instance(x[1], NDARRAY))):
         return ctx.default_return_type
     takes, gives = map(shape_of, owner.args[:2])
-    rows = _Data(ctx, takes, gives).check(x, y)
+    data = DataCheck(ctx, takes, gives)
+    rows = data.check(x, y)
     if validation and isinstance(validation[0], nodes.TupleExpr):
         held_x, held_y, *_ = ((item, api.lookup_type(item)) for item in validation[0].items)
-        _Data(ctx, takes, gives, "in validation, ").check(held_x, held_y)
+        DataCheck(ctx, takes, gives, "in validation, ").check(held_x, held_y)
     if rows and (output_grads := argument(ctx, "output_grads")):
-        _Data(ctx, takes, gives).check_output_grads(output_grads, rows)
+        data.check_output_grads(output_grads, rows)
     made = get_proper_type(ctx.default_return_type)
     if is_backprop and isinstance(made, TupleType):
-        array = in_dtype(made.items[0], ctx)
-        for_x = arrays(array, owner.args[0], [], api) if is_tuple(takes) else array
+        array = _in_dtype(made.items[0], ctx)
+        for_x = _array_types(array, owner.args[0], [], api) if is_tuple(takes) else array
         return made.copy_modified(items=[for_x, made.items[1]])
-    return output(ctx, rows, owner.args[1]) if is_call else made
+    return output_type(ctx, rows, owner.args[1]) if is_call else made
 
 
-def rows_of(ctx: MethodContext, x: Argument, takes: NestedShape | None) -> list[PartialShape]:
-    return _Data(ctx, takes, None).check(x, None)
-
-
-def in_dtype(like: Type, ctx: MethodContext) -> Type:
+def _in_dtype(like: Type, ctx: MethodContext) -> Type:
     """`like` with the dtype of the called model. A model's type doesn't include its dtype, so if
     that is unknown, any float dtype that the context expects is accepted."""
-    api, array = cast(TypeChecker, ctx.api), instance_of(like)
+    api, array = checker(ctx), instance_of(like)
     if array is None or (dtype := instance_of(array.args[1])) is None:
         return like
     wanted = arguments_as(NDARRAY, instance_of(api.type_context[-1] or ANY))
-    if Known.of_receiver(ctx).dtype == "float64":
+    if ModelNote.of_receiver(ctx).dtype == "float64":
         dtype = dtype.copy_modified(args=[writing.instance("numpy.float64", [], api)])
     elif wanted and is_subtype(wanted[1], dtype, ignore_promotions=True):
         return array.copy_modified(args=[array.args[0], wanted[1]])
     return array.copy_modified(args=[array.args[0], dtype])
 
 
-def arrays(like: Type, shape: Type, rows: list[PartialShape], api: TypeChecker) -> Type:
+def _array_types(like: Type, shape: Type, rows: list[PartialShape], api: TypeChecker) -> Type:
     """The type of a value of `shape`, from the array type `like` and its possible batch shapes."""
     array, sizes = instance_of(like), axes(shape)
     if sizes is not None and is_tuple(shape_of(shape)):
-        return TupleType(
-            [arrays(like, member, rows, api) for member in sizes], writing.any_tuple(api)
-        )
+        return writing.tuple_type([_array_types(like, member, rows, api) for member in sizes], api)
     if sizes is None or array is None:
         return ANY
     if len(rows) != 1:
         return array
-    sizes = [writing.instance("builtins.int", [], api)] * len(rows[0]) + sizes
-    return array.copy_modified(args=[TupleType(sizes, writing.any_tuple(api)), array.args[1]])
+    sizes = [writing.int_type(api)] * len(rows[0]) + sizes
+    return array.copy_modified(args=[writing.tuple_type(sizes, api), array.args[1]])
 
 
-def output(ctx: MethodContext, rows: list[PartialShape], out: Type) -> Type:
+def output_type(ctx: MethodContext, rows: list[PartialShape], out: Type) -> Type:
     """The call's return type: samples of shape `out`, with one of the batch shapes in `rows`."""
-    api, gives = cast(TypeChecker, ctx.api), shape_of(out)
+    api, gives = checker(ctx), shape_of(out)
     if is_tuple(gives):
-        return arrays(in_dtype(ctx.default_return_type, ctx), out, rows, api)
+        return _array_types(_in_dtype(ctx.default_return_type, ctx), out, rows, api)
     if writing.is_shared(ctx.context, api):
         return ctx.default_return_type
-    like = in_dtype(ctx.default_return_type, ctx)
-    if not rows or gives is None or (array := instance_of(arrays(like, out, rows, api))) is None:
+    like = _in_dtype(ctx.default_return_type, ctx)
+    array = instance_of(_array_types(like, out, rows, api))
+    if not rows or gives is None or array is None:
         return like
     return with_note(array, repr([(*count, *gives) for count in reversed(rows)]), ctx.context, api)

@@ -5,31 +5,32 @@ from __future__ import annotations
 from typing import cast
 
 from mypy import nodes
-from mypy.checker import TypeChecker
 from mypy.plugin import FunctionContext, MethodContext
-from mypy.types import Instance, TupleType, Type, UnpackType, get_proper_type
+from mypy.types import Instance, Type, UnpackType, get_proper_type
 
-from minidx import gradients
+from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError
-from minidx.layers.base import with_leading
+from minidx.layers.base import AnyLayer, with_leading
 from minidx.layers.scope import origins_of
 from minidx.models.stream import fits, misfit, stream_graph_for
 from minidx.models.traced import INPUT, TracedNet
 from minidx.mypy import data, writing
 from minidx.mypy.arrays import shapes_of_array
-from minidx.mypy.calls import SHAPE, argument
-from minidx.mypy.models import Known
-from minidx.mypy.reading import ANY, arguments_as, full_name, instance_of, shape_of
+from minidx.mypy.calls import SHAPE, argument, checker
+from minidx.mypy.constants import fold
+from minidx.mypy.models import ModelNote
+from minidx.mypy.reading import arguments_as, instance_of, shape_of
 from minidx.mypy.signatures import TENSOR
 from minidx.mypy.sketches import agreed, from_text, has_unknown
-from minidx.mypy.syntax import bindings, fold
-from minidx.shapes import NestedShape, is_tuple
-from minidx.shapes.nested import leaves, nested_as
+from minidx.mypy.symbols import ANY
+from minidx.mypy.syntax import origin
+from minidx.shapes import NestedShape, PartialShape, is_tuple
+from minidx.shapes.nested import leaves, map_sizes, nested_as
 
 
 def derive_hook(ctx: MethodContext) -> Type:
     """Type `model.derive`. The output shape depends on the user's function, so it is `Any`."""
-    api, model = cast(TypeChecker, ctx.api), instance_of(ctx.type)
+    api, model = checker(ctx), instance_of(ctx.type)
     if model is None:
         return ctx.default_return_type
     takes = model.args[0]
@@ -38,7 +39,7 @@ def derive_hook(ctx: MethodContext) -> Type:
         is_constant = isinstance(shape, tuple) and not has_unknown(shape)
         takes = writing.shape_type(cast(NestedShape, shape), api) if is_constant else ANY
     made = Instance(model.type, [takes, ANY, model.args[2]])
-    return Known(Known.of_receiver(ctx).dtype).on(made, ctx)
+    return ModelNote(ModelNote.of_receiver(ctx).dtype).on(made, ctx)
 
 
 def _jacobian_shape(outputs: NestedShape | None, inputs: NestedShape | None) -> NestedShape | None:
@@ -48,24 +49,24 @@ def _jacobian_shape(outputs: NestedShape | None, inputs: NestedShape | None) -> 
 
 
 def jacobian_hook(ctx: MethodContext) -> Type:
-    api, model, x = cast(TypeChecker, ctx.api), instance_of(ctx.type), argument(ctx, "x")
+    api, model, x = checker(ctx), instance_of(ctx.type), argument(ctx, "x")
     if model is None or x is None or TENSOR in str(ctx.default_return_type):
         return ctx.default_return_type
     takes, gives = map(shape_of, model.args[:2])
     wrt = fold(given[0], api) if (given := argument(ctx, "wrt")) else "input"
-    rows = data.rows_of(ctx, x, takes)
+    rows = data.DataCheck(ctx, takes, gives).check(x, None)
     if wrt not in ("input", "params"):
         return ANY if is_tuple(takes) or is_tuple(gives) else ctx.default_return_type
     shape = _jacobian_shape(gives, takes if wrt == "input" else (None,))
-    return data.output(ctx, rows, writing.shape_type(shape, api))
+    return data.output_type(ctx, rows, writing.shape_type(shape, api))
 
 
 def ensemble_hook(ctx: FunctionContext) -> Type:
     """Type `ensemble` for models of one class. Their number is known only in a literal."""
-    api, given = cast(TypeChecker, ctx.api), argument(ctx, "models")
+    api, given = checker(ctx), argument(ctx, "models")
     if given is None:
         return ctx.default_return_type
-    *_, source = bindings(api).origins(given[0])
+    source = origin(given[0], api)
     items: list[nodes.Expression] = []
     if isinstance(source, nodes.ListExpr | nodes.TupleExpr):
         items = source.items
@@ -85,56 +86,50 @@ def ensemble_hook(ctx: FunctionContext) -> Type:
     each: list[Type] = (
         [m.args[2] for m in models] if is_counted else [UnpackType(writing.any_tuple(api))]
     )
-    grads = writing.instance(full_name(gradients.TupleGrads), each, api)
     shapes = (writing.shape_type(shape, api) for shape in (takes, gives))
-    return Known().on(Instance(made.type, [*shapes, TupleType(each, grads)]), ctx)
+    return ModelNote().on(Instance(made.type, [*shapes, writing.tuple_grads(each, api)]), ctx)
 
 
 def stream_hook(ctx: MethodContext) -> Type:
     """A stream's shapes are its model's, with an unknown size on the time axis."""
-    api, known = cast(TypeChecker, ctx.api), Known.of_receiver(ctx)
+    api, known = checker(ctx), ModelNote.of_receiver(ctx)
     model, made = instance_of(ctx.type), instance_of(ctx.default_return_type)
     if not model or not made:
         return ctx.default_return_type
-    sides = [shape_of(shape) for shape in model.args[:2]]
-    if (
-        known.net
-        and (net := from_text(known.net)).is_certain
-        and sides[0] == net.layer.input_shape()
-    ):
-        traced = TracedNet.of(net.layer).inference
-        values = (traced.input, traced.output)
+    shapes = [shape_of(shape) for shape in model.args[:2]]
+    net = from_text(known.net) if known.net else None
+    if net and net.is_certain and shapes[0] == net.layer.input_shape():
         try:
-            streamed = stream_graph_for(
-                leaves(values[0]), leaves(values[1]), origins_of(traced.trace.visits)
-            )
+            shapes = _streamed_shapes(net.layer, shapes)
         except ConfigError as error:
             api.fail(str(error), ctx.context, code=SHAPE)
             return ctx.default_return_type
-        for k, value in enumerate(values):
-            shapes = (
-                tuple(None if a == streamed.axes[x] else n for a, n in enumerate(x.shape))
-                for x in leaves(value)
-            )
-            sides[k] = cast(NestedShape, nested_as(sides[k] or (), shapes))
     else:
-        sides = [*map(_with_unknown_sizes, sides)]
-    return Known(known.dtype).on(
-        made.copy_modified(args=[writing.shape_type(s, api) for s in sides]), ctx
-    )
+        shapes = [shape and map_sizes(lambda _: None, shape) for shape in shapes]
+    stream = made.copy_modified(args=[writing.shape_type(shape, api) for shape in shapes])
+    return ModelNote(known.dtype).on(stream, ctx)
 
 
-def _with_unknown_sizes(shape: NestedShape | None) -> NestedShape | None:
-    if shape is None:
-        return None
-    return tuple(map(_with_unknown_sizes, shape)) if is_tuple(shape) else (None,) * len(shape)
+def _streamed_shapes(net: AnyLayer, shapes: list[NestedShape | None]) -> list[NestedShape | None]:
+    """The net's input and output `shapes`, with `None` on each array's time axis."""
+    traced = TracedNet.of(net).inference
+    inputs, outputs = leaves(traced.input), leaves(traced.output)
+    time_axes = stream_graph_for(inputs, outputs, origins_of(traced.trace.visits)).axes
+
+    def without_time(x: Tensor) -> PartialShape:
+        return tuple(None if axis == time_axes[x] else n for axis, n in enumerate(x.shape))
+
+    return [
+        nested_as(shape or (), map(without_time, arrays))
+        for shape, arrays in zip(shapes, (inputs, outputs), strict=True)
+    ]
 
 
 def stream_call_hook(ctx: MethodContext) -> Type:
-    api, stream, block = cast(TypeChecker, ctx.api), instance_of(ctx.type), argument(ctx, "block")
+    api, stream, block = checker(ctx), instance_of(ctx.type), argument(ctx, "block")
     if stream is None or block is None:
         return ctx.default_return_type
     takes, shapes = shape_of(stream.args[0]), shapes_of_array(*block, api)
     if takes and not is_tuple(takes) and shapes and not any(fits(takes, s) for s in shapes):
         api.fail(str(misfit(INPUT, shapes[0], takes)), block[0], code=SHAPE)
-    return data.output(ctx, [()], stream.args[1])
+    return data.output_type(ctx, [()], stream.args[1])

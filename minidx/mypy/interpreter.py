@@ -21,8 +21,8 @@ from mypy.types import Type
 
 from minidx.compiler.graph.tensor import Tensor, zeros
 from minidx.errors import MinidxError, ShapeError
+from minidx.mypy.constants import ARITHMETIC
 from minidx.mypy.sketches import Sketch
-from minidx.mypy.syntax import ARITHMETIC
 from minidx.shapes.symbols import Symbol, opaque
 from minidx.shapes.unknowns import Undecided, explore
 
@@ -38,25 +38,29 @@ _MOST_ITEMS, _MOST_STEPS = 64, 20_000
 _LOOP_STEPS = 3
 
 
-def is_known(value: object) -> bool:
+def has_value(value: object) -> bool:
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     if isinstance(value, tuple | list):
-        return all(map(is_known, value))
+        return all(map(has_value, value))
     return value is not UNKNOWN and value is not FLAG
 
 
 def merged(a: Any, b: Any) -> Any:
     """What is known of a value that is one of these two."""
-    if a is b or type(a) is not type(b):
-        return a if a is b else UNKNOWN
+    if a is b:
+        return a
+    if type(a) is not type(b):
+        return UNKNOWN
     if isinstance(a, Tensor) and len(a.shape) == len(b.shape):
         return zeros(tuple(opaque() if n is UNKNOWN else n for n in merged(a.shape, b.shape)))
     if isinstance(a, tuple | list) and len(a) == len(b):
         return type(a)(map(merged, a, b))
     if isinstance(a, Symbol):
         return a if a.polynomial == b.polynomial else UNKNOWN
-    return math.nan if type(a) is float else a if type(a) in (int, str) and a == b else UNKNOWN
+    if type(a) is float:
+        return math.nan
+    return a if type(a) in (int, str) and a == b else UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -142,9 +146,8 @@ class Interpreter:
             raise Undecided  # recursion
         state = self._variables, self._blamed, self.is_sure, self.is_optional
         own: dict[object, Any] = {a.variable: values[a.variable.name] for a in node.arguments}
-        self._variables = ChainMap(
-            own, *([] if function.variables is None else function.variables.maps)
-        )
+        around = [] if function.variables is None else function.variables.maps
+        self._variables = ChainMap(own, *around)
         self._returned[node], self._blamed = [], self._blamed or blamed
         try:
             self._block(node.body.body)
@@ -186,11 +189,8 @@ class Interpreter:
                 ways = (functools.partial(self._block, block) for block in blocks)
                 return self._either(self._truth(node.expr[0]), *ways) is not False
             case nodes.ForStmt() if not node.else_body:
-                return self._loop(
-                    node.index,
-                    self._items(self.value(node.expr)),
-                    lambda: self._block(node.body.body),
-                )
+                items = self._items(self.value(node.expr))
+                return self._loop(node.index, items, lambda: self._block(node.body.body))
             case nodes.WithStmt() if not any(node.target):
                 return self._block(node.body.body)
             case nodes.PassStmt() | nodes.Import() | nodes.ImportFrom():
@@ -214,7 +214,8 @@ class Interpreter:
             variables.clear()
             variables.update(before)
         self.is_sure, self.is_optional = stays_sure, was_optional or len(ends) < 2
-        (a, first), (b, second) = (ends or [(False, before)])[0], (ends or [(False, before)])[-1]
+        ends = ends or [(False, before)]
+        (a, first), (b, second) = ends[0], ends[-1]
         variables.update({v: merged(first.get(v, x), x) for v, x in (first | second).items()})
         return merged(a, b)
 
@@ -234,7 +235,7 @@ class Interpreter:
     def _items(self, value: Any) -> list[Any] | None:
         if isinstance(value, Tensor) and value.shape and type(count := value.shape[0]) is int:
             value = [value[0]] * min(count, _MOST_ITEMS + 1)
-        if isinstance(value, list) and not is_known(value):
+        if isinstance(value, list) and not has_value(value):
             return None  # it may have been changed
         is_short = isinstance(value, tuple | list | range | str) and len(value) <= _MOST_ITEMS
         return list(value) if is_short else None
@@ -258,7 +259,7 @@ class Interpreter:
         return bool(value) if is_plain else FLAG if value is FLAG else UNKNOWN
 
     def _operation(self, where: nodes.Context, name: str, a: Any, b: Any) -> Any:
-        if name not in _OPERATORS or not is_known((a, b)):
+        if name not in _OPERATORS or not has_value((a, b)):
             return UNKNOWN
         if Tensor in (type(a), type(b)):
             return self.attempt(where, lambda: _OPERATORS[name](operand(a), operand(b)))
@@ -268,15 +269,13 @@ class Interpreter:
                 return math.nan  # only sizes matter
         elif kinds & {Symbol, float, NumpyArray} and name not in ("+", "*"):
             return UNKNOWN
-        is_huge = (
-            type(b) is int
-            and b > _MOST_ITEMS
-            and (name in ("**", "<<") or type(a) in (list, tuple))
-        )
+        grows = name in ("**", "<<") or type(a) in (list, tuple)
+        is_huge = grows and type(b) is int and b > _MOST_ITEMS
         found = UNKNOWN if is_huge else self.attempt(where, lambda: _OPERATORS[name](a, b))
         return found if isinstance(found, int | Symbol | str | tuple | list | Sketch) else UNKNOWN
 
     def _all(self, exprs: Sequence[Expression]) -> list[Any] | None:
+        """The values of `exprs`, or `None` if a starred one has an unknown length."""
         groups = [
             self._items(self.value(e.expr)) if isinstance(e, nodes.StarExpr) else [self.value(e)]
             for e in exprs
@@ -303,16 +302,15 @@ class Interpreter:
                 return self.outer(expr)
             case nodes.MemberExpr():
                 return self.member(self.value(expr.expr), expr.name)
-            case nodes.TupleExpr() | nodes.ListExpr() if (
-                items := self._all(expr.items)
-            ) is not None:
-                return items if isinstance(expr, nodes.ListExpr) else tuple(items)
+            case nodes.TupleExpr() | nodes.ListExpr():
+                if (items := self._all(expr.items)) is not None:
+                    return items if isinstance(expr, nodes.ListExpr) else tuple(items)
             case nodes.SliceExpr():
                 ends = expr.begin_index, expr.end_index, expr.stride
                 return slice(*(None if end is None else self.value(end) for end in ends))
             case nodes.IndexExpr():
                 base, key = self.value(expr.base), self.value(expr.index)
-                is_usable = is_known(key) and (isinstance(base, tuple) or is_known(base))
+                is_usable = has_value(key) and (isinstance(base, tuple) or has_value(base))
                 return self.attempt(expr, lambda: base[key]) if is_usable else UNKNOWN
             case nodes.UnaryExpr(op="not"):
                 return not truth if isinstance(truth := self._truth(expr.expr), bool) else truth

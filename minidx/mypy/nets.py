@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 from mypy import nodes
 from mypy.checker import TypeChecker
@@ -27,10 +26,10 @@ from minidx.layers import base
 from minidx.layers.branching import Parallel
 from minidx.layers.mismatch import MismatchError
 from minidx.mypy import writing
-from minidx.mypy.calls import SHAPE, receiver
+from minidx.mypy.calls import SHAPE, checker, receiver
+from minidx.mypy.constants import fold
 from minidx.mypy.places import offender, offending_argument
 from minidx.mypy.reading import (
-    ANY,
     ANY_LAYER,
     INPUT,
     LAYER,
@@ -46,23 +45,23 @@ from minidx.mypy.reading import (
 )
 from minidx.mypy.sketches import Sketch, agreed, followed_by, sketch
 from minidx.mypy.stand_ins import possible
-from minidx.mypy.syntax import fold
-from minidx.mypy.writing import any_tuple, erased, grads_type, instance, shape_type
+from minidx.mypy.symbols import ANY
+from minidx.mypy.writing import any_tuple, erased, grads_type, instance, int_type, shape_type
 
 
 def constructor_signature(ctx: FunctionSigContext) -> CallableType:
     """Accept any size and any layer here. `constructor_hook` checks them, with better messages."""
-    api, signature = cast(TypeChecker, ctx.api), ctx.default_signature
+    api, signature = checker(ctx), ctx.default_signature
     made = instance_of(signature.ret_type)
     if made is None or not is_ours(made.type):
         return signature
     # mypy joins layers of different shapes to `object`, as in a comprehension that mixes them.
-    has_star = nodes.ARG_STAR in getattr(ctx.context, "arg_kinds", ())
+    is_unpacking = nodes.ARG_STAR in getattr(ctx.context, "arg_kinds", ())
 
     def loosened(formal: Type) -> Type:
         if isinstance(get_proper_type(formal), TypeVarType):
-            return instance("builtins.int", [], api)
-        if has_star and made.type.has_type_var_tuple_type:
+            return int_type(api)
+        if is_unpacking and made.type.has_type_var_tuple_type:
             return ANY
         return instance(ANY_LAYER, [], api) if is_layer(formal) else formal
 
@@ -71,7 +70,7 @@ def constructor_signature(ctx: FunctionSigContext) -> CallableType:
 
 
 @dataclass
-class _Call:
+class _Arguments:
     """The arguments of a constructor: constants, `...` for the unknown, and sketches."""
 
     args: list[object] = field(default_factory=list)
@@ -81,8 +80,8 @@ class _Call:
     is_complete: bool = True
 
     @classmethod
-    def read(cls, ctx: FunctionContext, made: Instance) -> _Call:
-        api, call = cast(TypeChecker, ctx.api), cls()
+    def read(cls, ctx: FunctionContext, made: Instance) -> _Arguments:
+        api, call = checker(ctx), cls()
         seen: set[nodes.Expression] = set()
         inner = roles(made.type).layers
         takes_only_layers = is_ours(made.type) and made.type.has_type_var_tuple_type
@@ -114,11 +113,11 @@ class _Call:
 
 def constructor_hook(ctx: FunctionContext) -> Type:
     """Check a call of a layer's class or of `Input`, and infer its exact type."""
-    api, made = cast(TypeChecker, ctx.api), instance_of(ctx.default_return_type)
+    api, made = checker(ctx), instance_of(ctx.default_return_type)
     if made is None or not isinstance(ctx.context, nodes.CallExpr):
         return ctx.default_return_type
     info = made.type
-    call = _Call.read(ctx, made)
+    call = _Arguments.read(ctx, made)
     if not is_ours(info):
         made = _with_sizes(made, call, None, api)
         given = {name: value for name, (value, _) in call.by_formal.items()}
@@ -156,7 +155,9 @@ def _position(error: MinidxError) -> tuple[int | str, ...]:
     return error.mismatch.layer.position if isinstance(error, MismatchError) else ()
 
 
-def _with_sizes(made: Instance, call: _Call, sketched: Sketch | None, api: TypeChecker) -> Instance:
+def _with_sizes(
+    made: Instance, call: _Arguments, sketched: Sketch | None, api: TypeChecker
+) -> Instance:
     """`made` with a literal for each size that is constant."""
     if made.type.has_type_var_tuple_type:
         return made
@@ -175,7 +176,7 @@ def _with_sizes(made: Instance, call: _Call, sketched: Sketch | None, api: TypeC
         if not is_ours(made.type):
             return inferred
         is_named = isinstance(get_proper_type(typ), TypeVarType | AnyType)
-        return typ if is_named else instance("builtins.int", [], api)
+        return typ if is_named else int_type(api)
 
     def is_size(variable: TypeVarLikeType) -> bool:
         bound = instance_of(variable.upper_bound)
@@ -220,7 +221,7 @@ def _container_type(
 
 def rshift_hook(ctx: MethodContext) -> Type:
     """Check `left >> right`, and infer its exact type."""
-    api, made = cast(TypeChecker, ctx.api), instance_of(ctx.default_return_type)
+    api, made = checker(ctx), instance_of(ctx.default_return_type)
     right_expr = ctx.args[0][0]
     left = Member.of(ctx.type, receiver(ctx.context), api)
     right = Member.of(ctx.arg_types[0][0], right_expr, api)

@@ -37,9 +37,8 @@ def note_on(typ: Type, expr: nodes.Expression | None, api: TypeChecker) -> str |
     if not isinstance(text, LiteralType):
         return None
     subject, _, note = str(text.value).partition(" ")
-    if "Size(" in note and any(
-        isinstance(e, nodes.MemberExpr) for e in bindings(api).origins(expr)
-    ):
+    origins = bindings(api).origins(expr)
+    if "Size(" in note and any(isinstance(e, nodes.MemberExpr) for e in origins):
         return None  # each object has its own values for the symbols
-    is_about = any(subject in (name_of(e), _place(e)) for e in bindings(api).origins(expr))
+    is_about = any(subject in (name_of(e), _place(e)) for e in origins)
     return note if is_about else None

@@ -12,12 +12,10 @@ from mypy.expandtype import expand_type_by_instance
 from mypy.join import join_type_list
 from mypy.maptype import map_instance_to_supertype
 from mypy.types import (
-    AnyType,
     Instance,
     ProperType,
     TupleType,
     Type,
-    TypeOfAny,
     TypeVarType,
     UnionType,
     UnpackType,
@@ -28,10 +26,11 @@ from mypy.typevars import fill_typevars
 
 from minidx.config import REGISTRY
 from minidx.layers import base, sequential
+from minidx.mypy.constants import literal
 from minidx.mypy.notes import note_on
 from minidx.mypy.sketches import Sketch, call_text, from_text, sketch
-from minidx.mypy.symbols import polynomial_of
-from minidx.mypy.syntax import literal, name_of
+from minidx.mypy.symbols import ANY, polynomial_of
+from minidx.mypy.syntax import name_of
 from minidx.shapes import NestedShape, tuple_of
 from minidx.shapes.polynomials import Polynomial
 from minidx.shapes.symbols import Symbol, symbolic
@@ -41,7 +40,6 @@ def full_name(thing: Callable[..., object]) -> str:
     return f"{thing.__module__}.{thing.__name__}"
 
 
-ANY = AnyType(TypeOfAny.special_form)
 ANY_LAYER, LAYER, SEQUENTIAL, INPUT = map(
     full_name, (base.AnyLayer, base.Layer, sequential.Sequential, sequential.Input)
 )
@@ -193,14 +191,13 @@ def sketch_of_type(
         takes, gives = (shape_of(shape, size_of) for shape in declared[:2])
         return sketch("Declared", text, takes, gives, (), own_rule)
     # As at run time: a variable has its field's name, and one without a field comes from the input.
-    held = roles(info).sizes
-    names = {v.name: held.get(v.name, f"~{v.name}") for v in info.defn.type_vars}
-    arguments = zip(info.defn.type_vars, typ.args, strict=False)
-    symbols = {name: v for name, v in (given or {}).items() if isinstance(v, Symbol | int)}
+    field_of = roles(info).sizes
+    names = {v.name: field_of.get(v.name, f"~{v.name}") for v in info.defn.type_vars}
+    given_sizes = {name: v for name, v in (given or {}).items() if isinstance(v, Symbol | int)}
     sizes = tuple(
-        (held[v.name], size_of(arg) or symbols.get(held[v.name]))
-        for v, arg in arguments
-        if v.name in held
+        (field, size_of(argument) or given_sizes.get(field))
+        for variable, argument in zip(info.defn.type_vars, typ.args, strict=False)
+        if (field := field_of.get(variable.name))
     )
 
     def pattern(size: Type) -> Polynomial | None:

@@ -11,11 +11,12 @@ from minidx import gradients
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ShapeError
 from minidx.layers.gradient_types import WRONG_TYPE
-from minidx.mypy.interpreter import FLAG, UNKNOWN, Interpreter, is_known
-from minidx.mypy.reading import ANY, arguments_as, axes, full_name, instance_of, shape_of, size_of
-from minidx.mypy.signatures import known_shape, tensors
+from minidx.mypy.interpreter import FLAG, UNKNOWN, Interpreter, has_value
+from minidx.mypy.reading import arguments_as, axes, full_name, instance_of, shape_of, size_of
+from minidx.mypy.signatures import blank_tensors, known_shape
 from minidx.mypy.sketches import Sketch, agreed
 from minidx.mypy.stand_ins import possible
+from minidx.mypy.symbols import ANY
 from minidx.shapes import NestedShape, show
 from minidx.shapes.unknowns import explore
 
@@ -57,15 +58,12 @@ class ScopeStandIn:
 
     def close(self, forward: nodes.FuncItem) -> None:
         is_one_layer = len(self._declared) == 1 and any(self._declared.values())
-        if (
-            len(self._members or ()) > len(self._declared)
-            and not is_one_layer
-            and not self._body.errors
-        ):
+        has_spare = len(self._members or ()) > len(self._declared)
+        if has_spare and not is_one_layer and not self._body.errors:
             self._body.fail(forward, f"{self._wrong}; it has more members")
 
     def parameter(self, name: Any, shape: Any, *_: object, **__: object) -> Any:
-        wanted = tensors(_array_in(self._declare(name, None)))
+        wanted = blank_tensors(_array_in(self._declare(name, None)))
         if not isinstance(found := self.uniform(shape), Tensor) or not isinstance(wanted, Tensor):
             return found
         if True not in explore(lambda: found.shape == wanted.shape):
@@ -76,7 +74,7 @@ class ScopeStandIn:
     def uniform(self, shape: Any) -> Any:
         if not isinstance(shape, tuple):
             return UNKNOWN
-        return tensors(tuple(n if is_known(n) else None for n in shape))
+        return blank_tensors(tuple(n if has_value(n) else None for n in shape))
 
     normal = uniform
 
@@ -84,11 +82,8 @@ class ScopeStandIn:
         return self.uniform(shape)
 
     def update(self, statistic: Any, value: Any) -> None:
-        if (
-            isinstance(statistic, Tensor)
-            and isinstance(value, Tensor)
-            and statistic.shape != value.shape
-        ):
+        are_known = isinstance(statistic, Tensor) and isinstance(value, Tensor)
+        if are_known and statistic.shape != value.shape:
             raise ShapeError(
                 f"a statistic of shape {statistic.shape} can't be updated with shape {value.shape}"
             )
@@ -100,4 +95,4 @@ class ScopeStandIn:
         self._declare(name if isinstance(layer, Sketch) else None, layer)
         if not isinstance(layer, Sketch) or (shape := known_shape(x)) is None:
             return UNKNOWN
-        return tensors(agreed(possible(lambda: layer.layer._shape_after(shape))))
+        return blank_tensors(agreed(possible(lambda: layer.layer._shape_after(shape))))

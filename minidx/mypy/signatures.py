@@ -10,10 +10,11 @@ from mypy.types import Instance, Type, TypeVarLikeType, TypeVarType, get_proper_
 
 from minidx.compiler.graph.tensor import Tensor, zeros
 from minidx.layers.sizes import filled
-from minidx.mypy.interpreter import UNKNOWN, is_known, operand
+from minidx.mypy.interpreter import UNKNOWN, has_value, operand
 from minidx.mypy.reading import axes, full_name, shape_of
 from minidx.mypy.symbols import polynomial_of, variables_in_scope
 from minidx.shapes import NestedShape, is_tuple, show, tuple_of
+from minidx.shapes.nested import map_sizes
 from minidx.shapes.polynomials import Polynomial
 from minidx.shapes.symbols import Symbol, with_symbols
 from minidx.shapes.unknowns import explore
@@ -21,9 +22,10 @@ from minidx.shapes.unknowns import explore
 TENSOR = full_name(Tensor)
 
 
-def tensors(shape: NestedShape | None) -> Any:
+def blank_tensors(shape: NestedShape | None) -> Any:
+    """A tensor or a tuple of them, with a new symbol for each size that is not known."""
     if is_tuple(shape):
-        return tuple(map(tensors, shape))
+        return tuple(map(blank_tensors, shape))
     return UNKNOWN if shape is None else zeros(with_symbols(shape))
 
 
@@ -47,7 +49,7 @@ def pattern_of(typ: Type) -> Any:
 class Sizes:
     """The values of type variables. Those in scope stand for themselves, unless they are `free`."""
 
-    def __init__(self, api: TypeChecker, free: Iterable[TypeVarLikeType]) -> None:
+    def __init__(self, api: TypeChecker, free: Iterable[TypeVarLikeType] = ()) -> None:
         own = variables_in_scope(api).items()
         self._values: dict[str, Any] = {n: Symbol(p) for n, v in own if (p := polynomial_of(v))}
         for variable in free:
@@ -79,9 +81,10 @@ class Sizes:
         def shown(size: Any) -> Any:
             if isinstance(size, Polynomial):
                 return size.at(self._values) or Symbol(size)
-            return tuple(map(shown, size)) if isinstance(size, tuple) else self.filled(size)
+            return self.filled(size)
 
-        return f"shape {show(shown(pattern))}, not {show(known_shape(value))}"
+        wanted = map_sizes(shown, pattern) if isinstance(pattern, tuple) else shown(pattern)
+        return f"shape {show(wanted)}, not {show(known_shape(value))}"
 
     def bind(self, types: Mapping[str, Type], values: Mapping[str, Any]) -> str | None:
         """Take the variables from a call's arguments, and describe the first that doesn't fit."""
@@ -89,7 +92,8 @@ class Sizes:
             (name, get_proper_type(types[name]), x) for name, x in values.items() if name in types
         ]
         for _, typ, x in given:
-            if isinstance(typ, TypeVarType) and isinstance(x, int | Symbol | tuple) and is_known(x):
+            is_sizes = isinstance(x, int | Symbol | tuple) and has_value(x)
+            if isinstance(typ, TypeVarType) and is_sizes:
                 self._values.setdefault(typ.name, x)
         # A size such as `N + M` is checked only after the others have given its variables.
         for name, typ, x in given * 2:

@@ -17,6 +17,7 @@ from minidx.layers.mismatch import MismatchError
 from minidx.layers.sequential import Input, Sequential
 from minidx.mypy.stand_ins import ANY_TUPLE, Declared, Keeping, Uncertain, possible
 from minidx.shapes import NestedShape, is_tuple, tuple_of
+from minidx.shapes.nested import map_leaves, map_sizes
 from minidx.shapes.polynomials import Polynomial
 from minidx.shapes.symbols import Symbol
 from minidx.shapes.unknowns import Undecided, Unknown, choose, explore
@@ -73,22 +74,10 @@ def _unchecked(cls: type[C], *args: object, **keywords: object) -> C:
 
 
 def _value(argument: object) -> object:
-    if isinstance(argument, tuple):
-        return tuple(map(_value, argument))
+    """What a layer's constructor gets for a constant, a sketch or `...`."""
     if isinstance(argument, Sketch):
         return argument.layer
     return Unknown() if argument is ... else argument
-
-
-def _unknown_as(value: int | None, dims: NestedShape) -> NestedShape:
-    """Replace unknown sizes with `value`. Symbols are replaced only if `value` is a number."""
-
-    def size(n: Any) -> object:
-        if isinstance(n, tuple):
-            return _unknown_as(value, n)
-        return value if n is ... or (value and isinstance(n, Symbol)) else n
-
-    return tuple(map(size, dims))
 
 
 def has_unknown(argument: object) -> bool:
@@ -135,11 +124,12 @@ def _sketch(
     if name == "Input":
         if ... in args and is_tuple(args):
             raise Undecided  # a whole member is unknown
-        Input(*_unknown_as(1, args))
-        dims = _unknown_as(None, args)
+        Input(*map_sizes(lambda n: 1 if has_unknown(n) else n, args))  # checks the other sizes
+        dims = map_sizes(lambda n: None if n is ... else n, args)
         return Sketch(f"Sequential({text})", _unchecked(Sequential, Input._of(dims)), (dims,))
     cls: Any = _STAND_INS.get(name) or REGISTRY[name]
-    values, named = map(_value, args), {key: _value(value) for key, value in keywords}
+    values = [map_leaves(_value, value) for value in args]
+    named = {key: map_leaves(_value, value) for key, value in keywords}
     try:
         layer: AnyLayer = _unchecked(cls, *values, **named)
     except TypeError as error:  # mypy reports the call itself
@@ -186,12 +176,10 @@ def from_text(text: str) -> Sketch:
     """The sketch that has this `text`."""
 
     def read(node: ast.expr) -> Any:
+        if isinstance(node, ast.Tuple):
+            return tuple(map(read, node.elts))
         if not isinstance(node, ast.Call):
-            return (
-                tuple(map(read, node.elts))
-                if isinstance(node, ast.Tuple)
-                else ast.literal_eval(node)
-            )
+            return ast.literal_eval(node)
         if (name := ast.unparse(node.func)) in ("Size", "Pattern"):
             polynomial = Polynomial(read(node.args[0]))
             return Symbol(polynomial) if name == "Size" else polynomial

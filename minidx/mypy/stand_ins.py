@@ -1,11 +1,10 @@
-"""Layers and losses that stand in for those which can't be built while type checking."""
+"""Layers that stand in for those which can't be built while type checking."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from minidx.layers.base import AnyLayer, Layer, with_leading
 from minidx.layers.sizes import filled, matched, names_in
-from minidx.losses import Loss
 from minidx.shapes import AnyShape, NestedShape, PartialShape, is_tuple
 from minidx.shapes.symbols import without_unknowns
 from minidx.shapes.unknowns import Undecided, choose, explore
@@ -111,19 +110,6 @@ class Keeping(_StandIn, abstract=True):
 
     def __repr__(self) -> str:
         return self.text
-
-
-class StatedLoss(Loss, abstract=True):
-    """A user's loss, known only by its name and the shape of its target."""
-
-    name: str
-    shape: NestedShape
-
-    def target_shape(self, output_shape: NestedShape) -> NestedShape:
-        return self.shape
-
-    def __repr__(self) -> str:
-        return f"`{self.name}`"
 
 
 def _has_unknown_member(shape: NestedShape | None) -> bool:

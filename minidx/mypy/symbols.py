@@ -11,11 +11,13 @@ from mypy.checker import TypeChecker
 from mypy.join import join_type_list
 from mypy.type_visitor import TypeTranslator
 from mypy.types import (
+    AnyType,
     CallableType,
     Instance,
     LiteralType,
     Type,
     TypeAliasType,
+    TypeOfAny,
     TypeVarType,
     UnionType,
     get_proper_type,
@@ -25,12 +27,13 @@ from mypy.types import (
 from minidx.layers import sizes
 from minidx.shapes.polynomials import Polynomial
 
+ANY = AnyType(TypeOfAny.special_form)
 PLUS, TIMES = (f"{sizes.__name__}.{name}" for name in ("Plus", "Times"))
 Named: TypeAlias = Callable[[str, list[Type]], Instance]
 """Makes an instance from the full name of its class, and its arguments."""
 
 
-def is_size_variable(typ: Type) -> bool:
+def _is_size_variable(typ: Type) -> bool:
     if not isinstance(typ := get_proper_type(typ), TypeVarType):
         return False
     bound = get_proper_type(typ.upper_bound)
@@ -44,10 +47,12 @@ def polynomial_of(typ: Type, seen: dict[str, Type] | None = None) -> Polynomial 
     if isinstance(typ, Instance) and typ.type.fullname in (PLUS, TIMES):
         a, b = (polynomial_of(argument, seen) for argument in typ.args)
         return a and b and (a + b if typ.type.fullname == PLUS else a * b)
-    if isinstance(typ, TypeVarType) and is_size_variable(typ):
-        ({} if seen is None else seen)[typ.name] = typ
+    if isinstance(typ, TypeVarType) and _is_size_variable(typ):
+        if seen is not None:
+            seen[typ.name] = typ
         return Polynomial.of(typ.name)
-    typ = typ.last_known_value or typ if isinstance(typ, Instance) else typ
+    if isinstance(typ, Instance) and typ.last_known_value:
+        typ = typ.last_known_value
     value = typ.value if isinstance(typ, LiteralType) else None
     return Polynomial.of(value) if type(value) is int else None
 
@@ -61,14 +66,21 @@ def type_of(polynomial: Polynomial, variables: Mapping[str, Type], named: Named)
         return functools.reduce(lambda a, b: named(name, [a, b]), operands)
 
     def product(names: tuple[str, ...], factor: int) -> Type:
-        number: list[Type] = [LiteralType(factor, named("builtins.int", []))]
-        return nested(TIMES, number * (factor != 1 or not names) + [variables[n] for n in names])
+        operands = [variables[name] for name in names]
+        if factor != 1 or not names:
+            operands.insert(0, LiteralType(factor, named("builtins.int", [])))
+        return nested(TIMES, operands)
 
     return nested(PLUS, [product(*term) for term in polynomial.terms])
 
 
-class SizeTranslator(TypeTranslator):
-    """A type translator that looks through aliases and leaves literals unchanged."""
+class _Replacer(TypeTranslator):
+    def __init__(self, replacement: Callable[[Instance], Type | None]) -> None:
+        super().__init__()
+        self._replacement = replacement
+
+    def visit_instance(self, t: Instance) -> Type:
+        return self._replacement(t) or super().visit_instance(t)
 
     def visit_literal_type(self, t: LiteralType) -> Type:
         return t
@@ -77,18 +89,26 @@ class SizeTranslator(TypeTranslator):
         return t if t.is_recursive else get_proper_type(t).accept(self)
 
 
-class Simplifier(SizeTranslator):
-    """Evaluates each `Plus` and `Times`. One with an unknown operand is passed to `open_size`."""
+def replaced(typ: Type, replacement: Callable[[Instance], Type | None]) -> Type:
+    """`typ` with each instance in it replaced, where `replacement` gives a type for it."""
+    return typ.accept(_Replacer(replacement))
 
-    def __init__(self, named: Named, open_size: Callable[[Instance], Type]) -> None:
-        super().__init__()
-        self._named, self._open_size = named, open_size
 
-    def visit_instance(self, t: Instance) -> Type:
+def with_any_for(typ: Type, *classes: str) -> Type:
+    return replaced(typ, lambda t: ANY if t.type.fullname in classes else None)
+
+
+def evaluated(typ: Type, named: Named, unknown: Type | None = None) -> Type:
+    """Evaluate each `Plus` and `Times`. One with an unknown operand becomes `unknown`, or stays."""
+
+    def canonical(t: Instance) -> Type | None:
         if t.type.fullname not in (PLUS, TIMES):
-            return super().visit_instance(t)
-        found = polynomial_of(t, seen := dict[str, Type]())
-        return (found and type_of(found, seen, self._named)) or self._open_size(t)
+            return None
+        variables: dict[str, Type] = {}
+        found = polynomial_of(t, variables)
+        return (found and type_of(found, variables, named)) or unknown or t
+
+    return replaced(typ, canonical)
 
 
 def has_arithmetic(typ: Type | None) -> bool:

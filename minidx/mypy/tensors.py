@@ -12,19 +12,19 @@ from mypy import nodes
 from mypy.checker import TypeChecker
 from mypy.plugin import AttributeContext, FunctionSigContext, MethodSigContext
 from mypy.server.subexpr import get_subexpressions
-from mypy.types import CallableType, Instance, TupleType, Type
+from mypy.types import CallableType, Instance, Type
 
 from minidx.compiler.graph.tensor import Tensor
 from minidx.losses import Loss
 from minidx.mypy import writing
 from minidx.mypy.arrays import shapes_of_array
 from minidx.mypy.bodies import Body, Object, compiled_function
-from minidx.mypy.calls import SHAPE, Argument, Call, receiver
-from minidx.mypy.interpreter import UNKNOWN, Function, is_known
-from minidx.mypy.reading import ANY, definer, full_name
-from minidx.mypy.signatures import TENSOR, known_shape, pattern_of, tensors
-from minidx.mypy.symbols import SizeTranslator
-from minidx.mypy.syntax import fold
+from minidx.mypy.calls import SHAPE, Argument, Call, checker, default_type, has_star, receiver
+from minidx.mypy.constants import fold
+from minidx.mypy.interpreter import UNKNOWN, Function, has_value
+from minidx.mypy.reading import definer, full_name
+from minidx.mypy.signatures import TENSOR, blank_tensors, known_shape, pattern_of
+from minidx.mypy.symbols import ANY, replaced
 from minidx.shapes import NestedShape, is_tuple
 from minidx.shapes.unknowns import only_sizes
 
@@ -46,11 +46,11 @@ def _report(body: Body, api: TypeChecker) -> None:
 
 def _type_of(value: Any, api: TypeChecker) -> Type | None:
     if isinstance(value, tuple) and is_tuple(known_shape(value)):
-        return TupleType([_type_of(x, api) or ANY for x in value], writing.any_tuple(api))
+        return writing.tuple_type([_type_of(x, api) or ANY for x in value], api)
     if not isinstance(value, Tensor):
         return None
     sizes = [writing.exact_size_type(n, api) or ANY for n in value.shape]
-    return writing.instance(TENSOR, [TupleType(sizes, writing.any_tuple(api))], api)
+    return writing.instance(TENSOR, [writing.tuple_type(sizes, api)], api)
 
 
 def _revealed(node: nodes.FuncItem, body: Body, api: TypeChecker) -> dict[nodes.Context, Type]:
@@ -66,34 +66,32 @@ def _revealed(node: nodes.FuncItem, body: Body, api: TypeChecker) -> dict[nodes.
     return types
 
 
-def _is_on_tensors(node: object) -> bool:
-    if not isinstance(node, nodes.FuncItem):
-        return False
-    return (node.name == "forward" and bool(node.info)) or TENSOR in str(node.type)
+def _function_around(api: TypeChecker) -> nodes.FuncItem | None:
+    """The outermost function on tensors that mypy is inside."""
+    for node in api.scope.stack:
+        if isinstance(node, nodes.FuncItem):
+            is_forward = node.name == "forward" and bool(node.info)
+            if is_forward or TENSOR in str(node.type):
+                return node
+    return None
 
 
-def check_body(ctx: Call | AttributeContext, default: Type) -> Type:
+def body_hook(ctx: Call | AttributeContext) -> Type:
     """Check the function around an expression, and give the expression's type."""
-    api = cast(TypeChecker, ctx.api)
-    if _last and _last[0][0] in api.scope.stack and _last[0][1] is not ctx.context:
-        return _last[0][2].get(ctx.context, default)
-    node = cast(nodes.FuncItem | None, next(filter(_is_on_tensors, api.scope.stack), None))
-    if node is None:
+    api, default = checker(ctx), default_type(ctx)
+    for node, trigger, revealed in _last:
+        if node in api.scope.stack and trigger is not ctx.context:
+            return revealed.get(ctx.context, default)
+    if (function := _function_around(api)) is None:
         return default
-    _last[:] = [(node, ctx.context, types := dict[nodes.Context, Type]())]
+    revealed = {}
+    _last[:] = [(function, ctx.context, revealed)]
+    body = Body(api)
     with only_sizes():
-        (body := Body(api)).check(node)
+        body.check(function)
     _report(body, api)
-    types |= _revealed(node, body, api)
-    return types.get(ctx.context, default)
-
-
-def body_hook(ctx: Call) -> Type:
-    return check_body(ctx, ctx.default_return_type)
-
-
-def attribute_hook(ctx: AttributeContext) -> Type:
-    return check_body(ctx, ctx.default_attr_type)
+    revealed |= _revealed(function, body, api)
+    return revealed.get(ctx.context, default)
 
 
 def states_shapes(typ: Type | None) -> bool:
@@ -102,24 +100,17 @@ def states_shapes(typ: Type | None) -> bool:
     return any(pattern_of(t) is not None for t in (*typ.arg_types, typ.ret_type))
 
 
-class _WithoutShapes(SizeTranslator):
-    def visit_instance(self, t: Instance) -> Type:
-        is_tensor = t.type.fullname == TENSOR
-        return (
-            t.copy_modified(args=[t.type.defn.type_vars[0].default])
-            if is_tensor
-            else super().visit_instance(t)
-        )
+def _without_shape(t: Instance) -> Type | None:
+    if t.type.fullname != TENSOR:
+        return None
+    return t.copy_modified(args=[t.type.defn.type_vars[0].default])
 
 
 def signature_hook(ctx: FunctionSigContext | MethodSigContext) -> CallableType:
     """Hide a helper's shapes from mypy, since they are checked with the body around the call."""
-    signature = ctx.default_signature
-    return (
-        cast(CallableType, signature.accept(_WithoutShapes()))
-        if states_shapes(signature)
-        else signature
-    )
+    if not states_shapes(ctx.default_signature):
+        return ctx.default_signature
+    return cast(CallableType, replaced(ctx.default_signature, _without_shape))
 
 
 def _ran(where: nodes.Context, api: TypeChecker, call: Callable[[Body], Any]) -> Any:
@@ -138,33 +129,24 @@ def _row(given: Argument, api: TypeChecker) -> Any:
     if isinstance(constant := fold(expr, api), bool | str | None):
         return constant
     shapes = shapes_of_array(*given, api)
-    return (
-        tensors(shapes[0][1:])
-        if len(shapes) == 1
-        else tensors(())
-        if isinstance(constant, int | float)
-        else UNKNOWN
-    )
+    if len(shapes) == 1:
+        return blank_tensors(shapes[0][1:])
+    return blank_tensors(()) if isinstance(constant, int | float) else UNKNOWN
 
 
 def compiled_call_hook(ctx: Call) -> Type:
     """Check a compiled function on the shapes of the arrays that it is called with."""
-    api, call = cast(TypeChecker, ctx.api), ctx.context
-    if not isinstance(call, nodes.CallExpr) or any(kind.is_star() for kind in call.arg_kinds):
+    api, call = checker(ctx), ctx.context
+    if not isinstance(call, nodes.CallExpr) or has_star(call):
         return ctx.default_return_type
     is_fit = "epochs" in ctx.callee_arg_names
     node = compiled_function(receiver(call) if is_fit else call.callee, api)
-    if node and not any(map(_is_on_tensors, api.scope.stack)):
-        rows = [
-            (name, _row((x, api.lookup_type(x)), api))
-            for name, x in zip(call.arg_names, call.args, strict=True)
-        ]
-        keywords = {name: x for name, x in rows if name and not is_fit}
-        _ran(
-            call,
-            api,
-            lambda body: Function(body, node)(*(x for name, x in rows if not name), **keywords),
-        )
+    if node and not _function_around(api):
+        rows = [_row((x, api.lookup_type(x)), api) for x in call.args]
+        named = list(zip(call.arg_names, rows, strict=True))
+        args = [x for name, x in named if not name]
+        keywords = {name: x for name, x in named if name and not is_fit}
+        _ran(call, api, lambda body: Function(body, node)(*args, **keywords))
     return body_hook(ctx)
 
 
@@ -176,9 +158,10 @@ def check_loss(
     def target_shape(body: Body) -> Any:
         own = Object(loss)
         is_stated = definer(loss, "target_shape") != LOSS
-        if is_known(shape := body.member(own, "target_shape")(gives) if is_stated else gives):
+        shape = body.member(own, "target_shape")(gives) if is_stated else gives
+        if has_value(shape):
             body.call = where
-            body.member(own, "forward")(tensors(gives), tensors(shape))
+            body.member(own, "forward")(blank_tensors(gives), blank_tensors(shape))
         return shape
 
-    return found if is_known(found := _ran(where, api, target_shape)) else None
+    return found if has_value(found := _ran(where, api, target_shape)) else None

@@ -29,7 +29,6 @@ from minidx.layers.gradient_types import marker_of
 from minidx.layers.scope import Scope, Structure
 from minidx.mypy.notes import with_note
 from minidx.mypy.reading import (
-    ANY,
     LAYER,
     SEQUENTIAL,
     Member,
@@ -41,12 +40,13 @@ from minidx.mypy.reading import (
 )
 from minidx.mypy.sketches import Sketch
 from minidx.mypy.symbols import (
-    Simplifier,
-    SizeTranslator,
+    ANY,
+    evaluated,
     has_arithmetic,
     signatures_around,
     type_of,
     variables_in_scope,
+    with_any_for,
 )
 from minidx.mypy.syntax import bindings
 from minidx.shapes import NestedShape, is_tuple
@@ -65,6 +65,18 @@ def any_tuple(api: TypeChecker) -> Instance:
     return instance("builtins.tuple", [ANY], api)
 
 
+def tuple_type(items: list[Type], api: TypeChecker) -> TupleType:
+    return TupleType(items, any_tuple(api))
+
+
+def int_type(api: TypeChecker) -> Instance:
+    return instance("builtins.int", [], api)
+
+
+def tuple_grads(members: list[Type], api: TypeChecker) -> TupleType:
+    return TupleType(members, instance(full_name(gradients.TupleGrads), members, api))
+
+
 def erased(info: nodes.TypeInfo) -> Instance:
     """The class with `Any` for each of its arguments."""
     typ = get_proper_type(erase_typevars(fill_typevars(info)))
@@ -74,7 +86,7 @@ def erased(info: nodes.TypeInfo) -> Instance:
 
 def exact_size_type(size: object, api: TypeChecker) -> Type | None:
     if not isinstance(size, Symbol):
-        return LiteralType(size, instance("builtins.int", [], api)) if type(size) is int else None
+        return LiteralType(size, int_type(api)) if type(size) is int else None
     return type_of(size.polynomial, variables_in_scope(api), functools.partial(instance, api=api))
 
 
@@ -87,7 +99,7 @@ def size_type(size: object, api: TypeChecker) -> Type | None:
 
 
 def simplified(typ: Type, api: TypeChecker) -> Type:
-    return typ.accept(Simplifier(functools.partial(instance, api=api), lambda _: ANY))
+    return evaluated(typ, functools.partial(instance, api=api), ANY)
 
 
 def shape_type(shape: NestedShape | None, api: TypeChecker, like: Type = ANY) -> Type:
@@ -100,11 +112,11 @@ def shape_type(shape: NestedShape | None, api: TypeChecker, like: Type = ANY) ->
         members = [
             shape_type(member, api, named) for member, named in zip(shape, likes, strict=True)
         ]
-        return TupleType(members, any_tuple(api))
+        return tuple_type(members, api)
     like = ANY if is_tuple(shape_of(like)) else like
     named = ([ANY] * len(shape) + (axes(like) or []))[-len(shape) :]
     sizes = [size_type(n, api) or name for n, name in zip(shape, named, strict=False)]
-    return TupleType(sizes, any_tuple(api))
+    return tuple_type(sizes, api)
 
 
 def grads_type(member: Member, api: TypeChecker) -> Type:
@@ -141,19 +153,13 @@ def _structure(leaf: Sketch) -> Structure | None:
 
 def _structure_type(structure: Structure, api: TypeChecker) -> Type:
     if isinstance(structure, tuple):
-        members = [_structure_type(member, api) for member in structure]
-        return TupleType(members, instance(full_name(gradients.TupleGrads), members, api))
+        return tuple_grads([_structure_type(member, api) for member in structure], api)
     shape = shape_type(structure.tensor.shape, api)
     array = instance(full_name(gradients.ArrayGrads), [shape], api)
     if marker := marker_of(structure):
         args: list[Type] = [array, instance(full_name(marker), [], api)]
         return instance(full_name(gradients.ClassWrapper), args, api)
     return array
-
-
-class _AnyForInt(SizeTranslator):
-    def visit_instance(self, t: Instance) -> Type:
-        return ANY if t.type.fullname == "builtins.int" else super().visit_instance(t)
 
 
 def is_shared(expr: nodes.Context, api: TypeChecker) -> bool:
@@ -186,6 +192,6 @@ def result(typ: Instance, note: str | None, expr: nodes.Context, api: TypeChecke
         # An annotation may say `int` for a size that is known, or spell a size in another way.
         is_base = typ.type.has_base(wanted.type.fullname)
         seen = map_instance_to_supertype(typ, wanted.type) if is_base else typ
-        if is_subtype(simplified(seen, api), simplified(wanted, api).accept(_AnyForInt())):
+        if is_subtype(simplified(seen, api), with_any_for(simplified(wanted, api), "builtins.int")):
             return wanted
     return with_note(typ, note, expr, api) if note else typ

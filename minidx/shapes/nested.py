@@ -1,7 +1,7 @@
 """Nested tuples, such as the arrays of a net with several inputs."""
 
 from collections.abc import Callable, Iterable
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from minidx.shapes import NestedShape, Shape, is_tuple
 
@@ -46,3 +46,8 @@ def map_leaves(function: Callable[[T], U], nested: Nested[T]) -> Nested[U]:
     if isinstance(nested, tuple):
         return tuple([map_leaves(function, member) for member in nested])
     return function(nested)
+
+
+def map_sizes(function: Callable[[Any], object], shape: NestedShape) -> NestedShape:
+    """`shape` with `function` applied to each size, and to each member whose shape is `None`."""
+    return tuple(map_leaves(function, member) for member in shape)

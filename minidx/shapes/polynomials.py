@@ -35,8 +35,10 @@ class Polynomial:
 
     def divided(self, divisor: Polynomial) -> Polynomial | None:
         """The exact quotient, if `divisor` is one term that divides every term, or is `self`."""
-        if self == divisor or len(divisor.terms) != 1:
-            return Polynomial.of(1) if self == divisor else None
+        if self == divisor:
+            return Polynomial.of(1)
+        if len(divisor.terms) != 1:
+            return None
         ((own, number),) = divisor.terms
         if any(factor % number or Counter(own) - Counter(names) for names, factor in self.terms):
             return None

@@ -29,8 +29,7 @@ class Symbol(Unknown):
 
     def _with(self, other: object, combine: Callable[[Polynomial, Polynomial], Polynomial]) -> Any:
         if isinstance(other, Symbol | int):
-            given = other.polynomial if isinstance(other, Symbol) else Polynomial.of(other)
-            return symbolic(combine(self.polynomial, given))
+            return symbolic(combine(self.polynomial, _polynomial(other)))
         return Unknown()
 
     def __add__(self, other: object = None) -> Any:
@@ -57,9 +56,10 @@ class Symbol(Unknown):
     def __floordiv__(self, other: object = None) -> Any:
         if not isinstance(other, Symbol | int):
             return Unknown()
-        divisor = other.polynomial if isinstance(other, Symbol) else Polynomial.of(other)
+        # A number need not divide the constant term: (2n + 1) // 2 is n.
         number = dict(self.polynomial.terms).get((), 0) if isinstance(other, int) else 0
-        if (found := (self.polynomial + Polynomial.of(-number)).divided(divisor)) is None:
+        rest = self.polynomial + Polynomial.of(-number)
+        if (found := rest.divided(_polynomial(other))) is None:
             a, b = (f"({n})" if " " in str(n) else n for n in (self, other))
             name = f"({a} // {b})@{hash((self, other))}".replace("`", "")
             return Symbol(Polynomial.of(name))
@@ -101,9 +101,9 @@ class Symbol(Unknown):
         terms = difference.polynomial.terms
         has_one_sign = len({factor > 0 for _, factor in terms}) == 1
         is_apart = any(all(_is_size(n) or n in factors for n in names) for names, _ in terms)
-        return not (has_one_sign and is_apart) and decide(
-            frozenset((terms, (-difference).polynomial.terms))
-        )
+        if has_one_sign and is_apart:
+            return False
+        return decide(frozenset((terms, (-difference).polynomial.terms)))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -129,6 +129,10 @@ class Symbol(Unknown):
 numbers.Integral.register(Symbol)
 
 
+def _polynomial(size: Symbol | int) -> Polynomial:
+    return size.polynomial if isinstance(size, Symbol) else Polynomial.of(size)
+
+
 def _is_size(name: str) -> bool:
     return name.endswith("!") or "@" not in name
 
@@ -140,9 +144,13 @@ def opaque() -> Any:
 
 def with_symbols(shape: NestedShape) -> NestedShape:
     """`shape` with a new symbol for each size that is not known."""
-    return tuple(
-        with_symbols(n) if type(n) is tuple else opaque() if n is None else n for n in shape
-    )
+
+    def filled(size: Any) -> Any:
+        if type(size) is tuple:
+            return with_symbols(size)
+        return opaque() if size is None else size
+
+    return tuple(map(filled, shape))
 
 
 def without_unknowns(shape: NestedShape) -> NestedShape:
