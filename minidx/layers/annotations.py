@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from minidx.config import Config, cached_by_class, field_types, is_built_in
 from minidx.errors import ShapeError
 from minidx.layers import sizes
-from minidx.layers.sizes import filled, matched
+from minidx.layers.sizes import bind_variables, filled
 from minidx.shapes import NestedShape, is_tuple, show, tuple_of
 from minidx.shapes.polynomials import Polynomial
 
@@ -79,15 +79,21 @@ def ends_in(shape: NestedShape | None, declared: NestedShape | None) -> bool:
 
 def check_output(layer: Config, rule: Declared, given: NestedShape, traced: NestedShape) -> None:
     """Raise if the traced shape differs from the declared one."""
-    matched(rule.takes, given, values := dict(vars(layer)))
+    values = dict(vars(layer))
+    bind_variables(rule.takes, given, values)
     if not ends_in(traced, declared := filled(rule.gives, values)):
         advice = "; correct its base class, using mx.Plus and mx.Times for sizes"
-        raise wrong_output(layer, declared, given, traced, advice=advice)
+        raise wrong_output(layer, declared, given, traced, advice)
 
 
-def wrong_output(layer: object, *shapes: NestedShape | None, advice: str = "") -> ShapeError:
-    declared, given, found = map(show, shapes)
+def wrong_output(
+    layer: object,
+    declared: NestedShape | None,
+    given: NestedShape | None,
+    found: NestedShape | None,
+    advice: str = "",
+) -> ShapeError:
     return ShapeError(
-        f"{layer!r} is declared to give shape {declared} for {given}, but its forward "
-        f"gives {found}{advice}"
+        f"{layer!r} is declared to give shape {show(declared)} for {show(given)}, but its forward "
+        f"gives {show(found)}{advice}"
     )

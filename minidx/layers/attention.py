@@ -15,12 +15,9 @@ from minidx.layers import initial
 from minidx.layers.base import AnyLayer, Layer, N, Output
 from minidx.layers.dense import Linear, LinearGrads
 from minidx.layers.initial import BiasGrads
-from minidx.layers.mismatch import given_member
 from minidx.layers.normalization import Dropout
-from minidx.layers.padding import Padded, has_length
-from minidx.layers.recurrent import sequence_shape
 from minidx.layers.scope import Scope
-from minidx.layers.tuples import members_of
+from minidx.layers.sequences import Padded, has_length, query_shape, sequence_shape
 from minidx.ops import Tensor
 from minidx.shapes import AnyShape, NestedShape, PartialShape, is_tuple
 from minidx.shapes.nested import shape_of
@@ -31,15 +28,6 @@ AttentionGrads: TypeAlias = TupleGrads[ArrayGrads[tuple[int, N]], BiasGrads[int]
 def check_heads(layer: AnyLayer, features: int, heads: int) -> None:
     if features % heads:
         raise ConfigError(f"{layer!r}: {features} features are not divisible by {heads} heads")
-
-
-def query_shape(layer: AnyLayer, shape: NestedShape, field: str) -> NestedShape:
-    """The first member of `(query, memory)`, after checking both."""
-    found = []
-    for k, member in enumerate(members_of(layer, shape, 2)):
-        with given_member(k):
-            found.append(sequence_shape(layer, member, field, getattr(layer, field)))
-    return found[0]
 
 
 class MultiheadAttention(Layer[AnyShape, AnyShape, AttentionGrads[N]]):

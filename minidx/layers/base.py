@@ -146,18 +146,15 @@ class AnyLayer(Config, Link, abstract=True):
         Raises:
             ShapeError: If the layer can't take this shape.
         """
-        takes, gives, *_ = rule = self._declared()
-        own, result = filled(takes, vars(self)), filled(gives, vars(self))
+        rule = self._declared()
+        own, result = filled(rule.takes, vars(self)), filled(rule.gives, vars(self))
         shape = own if shape is None else shape
         if shape is None:
             return result
-        if takes is not None and own is not None:
-            leading = self._leading_axes(shape, own, names_in(takes))
-            if (
-                leading is not None
-                and result is not None
-                and (is_known(result) or not is_known(shape))
-            ):
+        if rule.takes is not None and own is not None:
+            leading = self._leading_axes(shape, own, names_in(rule.takes))
+            needs_trace = is_known(shape) and not is_known(result)
+            if leading is not None and result is not None and not needs_trace:
                 return with_leading(leading, result)
         if not is_known(shape):
             return result

@@ -21,7 +21,6 @@ from minidx.shapes.nested import leaves, nested_as, shape_of
 class _Branching(Layer[In, Out, TupleGrads[*Gs]], abstract=True):
     """Layers side by side. Each gets the whole input, and `_reduced` combines their outputs."""
 
-    _takes_tuples: ClassVar[bool] = True
     _always_tuple: ClassVar[bool] = True
     _least: ClassVar[int] = 1
 
@@ -134,9 +133,8 @@ class Parallel(_Branching[In, Out, *Gs]):
 
     def output_shape(self, shape: NestedShape | None) -> NestedShape | None:
         count, outputs = len(self._layers), []
-        for k, member in enumerate(
-            [None] * count if shape is None else members_of(self, shape, count)
-        ):
+        members = [None] * count if shape is None else members_of(self, shape, count)
+        for k, member in enumerate(members):
             with inside(k), given_member(k):
                 outputs.append(self._layers[k]._shape_after(member))
         return tuple_of(outputs)
@@ -173,7 +171,8 @@ class Ensemble(_Branching[In, Out, *Gs]):
         return None if found is None else with_leading((len(shapes),), found)
 
     def _reduced(self, outputs: tuple[Any, ...]) -> Output:
-        return nested_as(shape_of(outputs[0]), map(stack, zip(*map(leaves, outputs), strict=True)))
+        by_array = zip(*map(leaves, outputs), strict=True)
+        return nested_as(shape_of(outputs[0]), map(stack, by_array))
 
     def forward(self, x: Any, scope: Scope) -> Output:
         # Each member may have its own Unstandardize, whose statistics come from its own training.
@@ -201,7 +200,8 @@ class Average(Layer[AnyShape, AnyShape, NoGrads]):
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         if not self.logits:
             return ops.mean(x, 0)
-        largest = ops.stop_gradient(ops.max(x := ops.log_softmax(x), 0))
+        x = ops.log_softmax(x)
+        largest = ops.stop_gradient(ops.max(x, 0))
         return largest + ops.log(ops.mean(ops.exp(x - largest), 0))
 
 

@@ -176,7 +176,8 @@ class _ConvTranspose(_Conv[I, O, TransposedGrads[I, O]], abstract=True):
         window = self._window()
         if self.padding_mode != "zeros":
             raise ConfigError('a transposed convolution takes only padding_mode="zeros"')
-        if any(map(int.__ge__, self._extra(), map(max, window.stride, window.dilation))):
+        axes = zip(self._extra(), window.stride, window.dilation, strict=True)
+        if any(extra >= max(stride, dilation) for extra, stride, dilation in axes):
             raise ConfigError("output_padding must be less than the stride or the dilation")
 
     def _space_after(self, shape: PartialShape) -> PartialShape:

@@ -29,23 +29,31 @@ def marker_of(structure: Structure) -> type[ClassMarker] | None:
 
 
 def _fits(hint: object, structure: Structure, layer: Config, rule: Declared) -> bool:
+    """Whether the type `hint` may be that of `structure`. One that can't be read fits anything."""
     kind, inside = typing.get_origin(hint) or hint, typing.get_args(hint)
-    marker, is_bare = marker_of(structure), typing.get_origin(hint) is None
-    if kind is ClassWrapper and marker and not is_bare and not isinstance(structure, tuple):
-        is_same = inside[1] is marker or inside[1] not in ClassMarker.__subclasses__()
-        bare = dataclasses.replace(structure, grad_class=class_by_rank(len(structure.tensor.shape)))
-        return is_same and _fits(inside[0], bare, layer, rule)
-    if kind is ArrayGrads and not isinstance(structure, tuple) and not marker:
-        shape = None if is_bare else filled(pattern_of(inside[0], rule.fields), vars(layer))
-        is_open = shape is None or any(map(_is_unpacked, typing.get_args(inside[0])))
-        found = structure.tensor.shape
-        return is_open or (len(shape or ()) == len(found) and ends_in(found, shape))
-    if kind is TupleGrads and isinstance(structure, tuple):
+    is_bare = typing.get_origin(hint) is None
+    if kind not in (TupleGrads, ClassWrapper, ArrayGrads):
+        return True
+    if isinstance(structure, tuple):
+        if kind is not TupleGrads:
+            return False
         if is_bare or any(map(_is_unpacked, inside)):
             return True
         members = (_fits(*pair, layer, rule) for pair in zip(inside, structure, strict=True))
         return len(inside) == len(structure) and all(members)
-    return kind not in (ArrayGrads, TupleGrads) and (kind is not ClassWrapper or bool(marker))
+    marker, found = marker_of(structure), structure.tensor.shape
+    if kind is not (ClassWrapper if marker else ArrayGrads):
+        return False
+    if is_bare:
+        return True
+    if marker:
+        is_same = inside[1] is marker or inside[1] not in ClassMarker.__subclasses__()
+        unmarked = dataclasses.replace(structure, grad_class=class_by_rank(len(found)))
+        return is_same and _fits(inside[0], unmarked, layer, rule)
+    shape = filled(pattern_of(inside[0], rule.fields), vars(layer))
+    if shape is None or any(map(_is_unpacked, typing.get_args(inside[0]))):
+        return True
+    return len(shape) == len(found) and ends_in(found, shape)
 
 
 def _is_unpacked(hint: object) -> bool:

@@ -20,6 +20,7 @@ from minidx.layers.normalization import Dropout
 from minidx.layers.scope import Scope
 from minidx.layers.tuples import members_of
 from minidx.ops import Tensor
+from minidx.ops.elementwise import leaky_relu
 from minidx.ops.indexing import rows_at, summed_at
 from minidx.ops.products import in_range
 from minidx.shapes import AnyShape, NestedShape, is_tuple
@@ -60,7 +61,8 @@ class _GraphConv(Layer[AnyShape, AnyShape, G], Generic[I, O, G], abstract=True):
         return (None, self.in_channels), (2, None)
 
     def output_shape(self, shape: NestedShape | None) -> NestedShape:
-        shape, wanted = self.input_shape() if shape is None else shape, self.input_shape()
+        wanted = self.input_shape()
+        shape = wanted if shape is None else shape
         pairs = zip(members_of(self, shape, 2), wanted, strict=True)
         nodes, edges = (own if found is None else found for found, own in pairs)
         are_matrices = all(len(member) == 2 and not is_tuple(member) for member in (nodes, edges))
@@ -161,14 +163,13 @@ class GATConv(_GraphConv[I, O, GATGrads[I, O]], Generic[I, O]):
             for name in ("att_src", "att_dst")
         )
 
-        def leaky(scores: Tensor) -> Tensor:
-            return ops.where(scores > 0, scores, self.negative_slope * scores)
-
         def along_edges(by_target: Tensor) -> Tensor:
             return rows_at(by_target, edges.targets)
 
-        own = leaky(sent + received)
-        scores = leaky(rows_at(sent, edges.sources) + along_edges(received))
+        own = leaky_relu(sent + received, self.negative_slope)
+        scores = leaky_relu(
+            rows_at(sent, edges.sources) + along_edges(received), self.negative_slope
+        )
         scores = ops.where(edges.targets[:, None] < 0, -math.inf, scores)
         rough = edges.summed(ops.exp((scores - along_edges(own)) / _TEMPERATURE))
         top = ops.stop_gradient(own + _TEMPERATURE * ops.log1p(rough))

@@ -9,10 +9,10 @@ import numpy as np
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads, ClassBias, ClassWrapper, GradClass
+from minidx.layers.base import N
 from minidx.layers.scope import Initial, Scope
-from minidx.shapes import Array, Shape, Size
+from minidx.shapes import Array, Shape
 
-N = TypeVar("N", bound=Size)
 S = TypeVar("S", bound=Shape)
 
 BiasGrads: TypeAlias = ClassWrapper[ArrayGrads[tuple[N]], ClassBias]

@@ -79,7 +79,9 @@ def batch_normalized(
     learner: Scope | None,
 ) -> Tensor:
     """With a `learner`, it uses the batch's mean and variance, and updates the `running` ones."""
-    (gain, bias), (running_mean, variance), space = affine, running, range(1, len(x.shape))
+    gain, bias = affine
+    running_mean, variance = running
+    space = range(1, len(x.shape))
 
     def spread(values: Tensor) -> Tensor:
         return ops.reshape(values, x.shape[:1] + (1,) * len(space))
@@ -93,7 +95,8 @@ def batch_normalized(
 
         # A second pass corrects the mean's rounding error, which could exceed the variance.
         rough = ops.stop_gradient(average(x, running_mean))
-        rest = average(centred := x - spread(rough), 0)
+        centred = x - spread(rough)
+        rest = average(centred, 0)
         mean, centred = rough + rest, centred - spread(rest)
         variance = average(centred**2, variance)
         unbiased = variance * (count / ops.maximum(count - 1, 1))

@@ -30,18 +30,21 @@ class _Pool(Windowed, Layer[AnyShape, AnyShape, NoGrads], abstract=True):
         return Window.of(self._rank, self.kernel_size, stride, self.padding)
 
     def _check_sizes(self) -> None:
-        if any(2 * width > size for size, _, width, *_ in zip(*self._window(), strict=True)):
+        window = self._window()
+        if any(2 * width > size for size, width in zip(window.kernel, window.before, strict=True)):
             raise ConfigError("padding must be at most half the kernel")
 
 
 class _MaxPool(_Pool, abstract=True):
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return ops.max_pool(x, *self._window()[:3])
+        window = self._window()
+        return ops.max_pool(x, window.kernel, window.stride, window.before)
 
 
 class _AvgPool(_Pool, abstract=True):
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        return ops.avg_pool(x, *self._window()[:3])
+        window = self._window()
+        return ops.avg_pool(x, window.kernel, window.stride, window.before)
 
 
 class MaxPool1d(_MaxPool):
@@ -189,9 +192,8 @@ class LiftPool2d(Layer[AnyShape, AnyShape, TupleGrads[_Square, _Square, _Square,
         shape = (None,) * 3 if shape is None else shape
         if len(shape) != 3:
             raise mismatch(self, shape, f"takes shape (channels, {self.height}, {self.width})")
-        (channels,) = (
-            self._leading_axes(shape, (self.height, self.width), ("height", "width")) or ()
-        )
+        self._leading_axes(shape, (self.height, self.width), ("height", "width"))
+        channels = shape[0]
         return (channels and 4 * channels, self.height // 2, self.width // 2)
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:

@@ -10,39 +10,16 @@ from minidx.config.rules import Count
 from minidx.errors import ShapeError
 from minidx.gradients import ArrayGrads, GradClass, NoGrads, TupleGrads
 from minidx.layers import initial
-from minidx.layers.base import AnyLayer, I, Layer, O, Output
+from minidx.layers.base import I, Layer, O, Output
 from minidx.layers.initial import BiasGrads
 from minidx.layers.mismatch import given_member, mismatch
-from minidx.layers.padding import Padded, has_length
 from minidx.layers.scope import Scope
+from minidx.layers.sequences import Padded, has_length, sequence_shape, steps_of
 from minidx.layers.tuples import members_of
 from minidx.ops import Tensor
 from minidx.ops.recurrent import CELLS, Cell, CellWeights
 from minidx.shapes import AnyShape, NestedShape, PartialShape, common_shape, is_tuple, show
 from minidx.shapes.nested import leaves, map_leaves, nested_as, shape_of
-
-
-def steps_of(layer: AnyLayer, shape: PartialShape | None, field: str) -> int | None:
-    """Return a sequence's length, after checking its features against the layer's `field`."""
-    features = getattr(layer, field)
-    if shape is None:
-        return None
-    if len(shape) != 2 or is_tuple(shape) or shape[1] not in (None, features):
-        fix = f"{field}={shape[1]}" if len(shape) == 2 and not is_tuple(shape) else None
-        fix = "Transpose() before it" if fix and shape[0] == features else fix
-        raise mismatch(layer, shape, f"takes shape (time, {features})", fix)
-    return shape[0]
-
-
-def sequence_shape(
-    layer: AnyLayer, shape: NestedShape | None, field: str, width: int
-) -> NestedShape:
-    """The output's shape, with `width` features, for a sequence that may come with its length."""
-    if shape is None or not has_length(shape):
-        return (steps_of(layer, shape, field), width)
-    with given_member(0):
-        return (steps_of(layer, shape[0], field), width), ()
-
 
 _Matrix: TypeAlias = ArrayGrads[tuple[int, int]]
 _Bias: TypeAlias = BiasGrads[int]
@@ -79,7 +56,8 @@ class _Recurrent(Layer[AnyShape, AnyShape, RecurrentGrads[I, O]], Generic[I, O],
             return sequence_shape(self, shape, "input_size", width)
         steps, state = members_of(self, shape, 2)
         count = self.num_layers * (1 + self.bidirectional)
-        one = (count, self.hidden_size)[count == 1 and not _has_matrices(state) :]
+        is_vector = count == 1 and not _has_matrices(state)
+        one = (self.hidden_size,) if is_vector else (count, self.hidden_size)
         wanted = one if self._cell.states == 1 else (one,) * self._cell.states
         try:
             state = state and common_shape(state, wanted)
@@ -116,9 +94,8 @@ class _Recurrent(Layer[AnyShape, AnyShape, RecurrentGrads[I, O]], Generic[I, O],
         if given is None:
             return padded.around(x)
         shape, size = shape_of(given), leaves(given)[0].shape
-        return x, nested_as(
-            shape, (ops.reshape(ops.stack(p), size) for p in zip(*ends, strict=True))
-        )
+        states = (ops.reshape(ops.stack(parts), size) for parts in zip(*ends, strict=True))
+        return x, nested_as(shape, states)
 
     def _part(self, state: Value, k: int) -> Value:
         return map_leaves(lambda own: ops.reshape(own, (-1, self.hidden_size))[k], state)
@@ -175,9 +152,8 @@ class _OverSteps(Layer[AnyShape, AnyShape, NoGrads], abstract=True):
         if shape is None:
             return None
         steps, *length = shape if is_tuple(shape) else (shape, ())
-        if length not in ([()], [None]) or (
-            steps is not None and (is_tuple(steps) or len(steps) < 2)
-        ):
+        is_sequence = steps is None or (not is_tuple(steps) and len(steps) >= 2)
+        if length not in ([()], [None]) or not is_sequence:
             raise mismatch(
                 self, shape, "takes shape (time, features), or a tuple of that and a scalar length"
             )

@@ -176,14 +176,9 @@ class Scope:
         return self._read(self._parameter(name, shape, initial, grad_class))
 
     def _parameter(
-        self,
-        name: str,
-        shape: Shape,
-        initial: Initial,
-        grad_class: GradClass | None = None,
-        **traits: Any,
+        self, name: str, shape: Shape, initial: Initial, grad_class: GradClass | None = None
     ) -> Variable:
-        variable = self._declare(PARAMS, name, shape, initial, grad_class, **traits)
+        variable = self._declare(PARAMS, name, shape, initial, grad_class)
         self._members.append(variable)
         if not self._is_repeat:
             self._own.append(variable)
@@ -343,7 +338,6 @@ class Scope:
         shape: Shape,
         initial: Initial,
         grad_class: GradClass | None = None,
-        **traits: Any,
     ) -> Variable:
         if name == "__metadata__":
             raise ConfigError("a safetensors file keeps the name '__metadata__' for itself")
@@ -365,7 +359,7 @@ class Scope:
             )
         place = Stored(arena, name, Slot.dense(shape) if slots is None else slots[name])
         tensor = first.tensor if first else stored(place)
-        variable = Variable(place, tensor, initial, grad_class, **traits)
+        variable = Variable(place, tensor, initial, grad_class)
         for change in self._maps:
             variable = change(variable)
         self._trace.variables.setdefault(name, variable)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from typing_extensions import TypeAliasType
 
 from minidx.shapes import NestedShape, Size, is_tuple
+from minidx.shapes.nested import map_sizes
 from minidx.shapes.polynomials import Polynomial
 
 A = TypeVar("A", bound=Size)
@@ -29,13 +30,15 @@ else:
     Times = TypeAliasType("Times", Any, type_params=(A, B))
 
 
-def matched(pattern: NestedShape | None, shape: NestedShape | None, values: dict[str, Any]) -> None:
+def bind_variables(
+    pattern: NestedShape | None, shape: NestedShape | None, values: dict[str, Any]
+) -> None:
     """Add to `values` the variables of `pattern` that the last axes of `shape` determine."""
     if pattern is None or shape is None or is_tuple(pattern) != is_tuple(shape):
         return
     for wanted, given in zip(reversed(pattern), reversed(shape), strict=False):
         if isinstance(wanted, tuple):
-            matched(wanted, given, values)
+            bind_variables(wanted, given, values)
         elif isinstance(wanted, Polynomial):
             values |= wanted.solved(given, values)
 
@@ -44,22 +47,9 @@ def filled(pattern: NestedShape | None, values: Mapping[str, Any]) -> NestedShap
     """`pattern` with each polynomial replaced by its value, or by `None` if that is unknown."""
     if pattern is None:
         return None
-    return tuple(
-        filled(n, values)
-        if isinstance(n, tuple)
-        else n.at(values)
-        if isinstance(n, Polynomial)
-        else n
-        for n in pattern
-    )
+    return map_sizes(lambda n: n.at(values) if isinstance(n, Polynomial) else n, pattern)
 
 
 def names_in(pattern: NestedShape) -> NestedShape:
     """`pattern` with the name of each size that is one variable, and `None` for any other."""
-
-    def name(size: object) -> object:
-        if isinstance(size, Polynomial):
-            return size.name
-        return names_in(size) if isinstance(size, tuple) else None
-
-    return tuple(map(name, pattern))
+    return map_sizes(lambda n: n.name if isinstance(n, Polynomial) else None, pattern)

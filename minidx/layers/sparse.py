@@ -1,6 +1,6 @@
 """Layers that take indices, and the layers that NNUE nets use with them."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from functools import partial
 from typing import Annotated, Generic, TypeVar
 
@@ -81,25 +81,23 @@ class Embedding(Layer[AnyShape, AnyShape, ArrayGrads[tuple[I, O]]], Generic[I, O
 
     def _initial(self, rng: np.random.Generator, shape: Shape) -> Array:
         table = rng.normal(size=shape)
-        table[[] if self.padding_idx is None else self.padding_idx] = 0
+        if self.padding_idx is not None:
+            table[self.padding_idx] = 0
         return table
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         count = self.num_embeddings
         padding = None if self.padding_idx is None else self.padding_idx % count
-        shape = (count, self.embedding_dim)
-        table = scope._parameter(
-            "weight", shape, self._initial, is_sparse=self.sparse, padding=padding
-        )
+        scope = scope._mapping(lambda v: replace(v, is_sparse=self.sparse, padding=padding))
+        table = scope._parameter("weight", (count, self.embedding_dim), self._initial)
         if self.sparse and scope.training:  # so that a step never reads the whole table
             rows = scope._read(table, looked_up(x, count, 0, partial(table_rows, table.tensor)))
         else:
             rows = looked_up(x, count, 0, partial(table_rows, scope._read(table)))
         if padding is None:
             return rows
-        return ops.where(
-            ops.equal(ops.reshape(x, (*x.shape, 1)), padding), ops.stop_gradient(rows), rows
-        )
+        is_padding = ops.equal(ops.reshape(x, (*x.shape, 1)), padding)
+        return ops.where(is_padding, ops.stop_gradient(rows), rows)
 
 
 class PairwiseMul(Layer[AnyShape, AnyShape, NoGrads]):

@@ -8,14 +8,13 @@ from minidx.config.rules import Count, Fraction
 from minidx.errors import ShapeError
 from minidx.gradients import TupleGrads
 from minidx.layers.activations import ReLU
-from minidx.layers.attention import AttentionGrads, MultiheadAttention, check_heads, query_shape
+from minidx.layers.attention import AttentionGrads, MultiheadAttention, check_heads
 from minidx.layers.base import AnyLayer, G, Layer, N, O, Output
 from minidx.layers.dense import Linear, LinearGrads
 from minidx.layers.mismatch import clash, inside
 from minidx.layers.normalization import AffineGrads, Dropout, LayerNorm
-from minidx.layers.padding import Padded
-from minidx.layers.recurrent import sequence_shape
 from minidx.layers.scope import Scope
+from minidx.layers.sequences import Padded, query_shape, sequence_shape
 from minidx.ops import Tensor
 from minidx.shapes import AnyShape, NestedShape, PartialShape, common_shape, is_tuple, show
 from minidx.shapes.nested import leaves

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from minidx.layers.base import AnyLayer, Layer, with_leading
-from minidx.layers.sizes import filled, matched, names_in
+from minidx.layers.sizes import bind_variables, filled, names_in
 from minidx.shapes import AnyShape, NestedShape, PartialShape, is_tuple
 from minidx.shapes.symbols import without_unknowns
 from minidx.shapes.unknowns import Undecided, choose, explore
@@ -84,7 +84,7 @@ class Declared(_StandIn, abstract=True):
             leading = self._leading_axes(
                 shape, filled(self.takes, values) or (), names_in(self.takes)
             )
-            matched(self.takes, shape, values)
+            bind_variables(self.takes, shape, values)
         elif shape and self.gives:
             leading = choose(((), (None,) if is_tuple(shape) else shape[:-1]))
         if leading is None or not self.gives or _has_unknown_member(self.gives):
