@@ -160,15 +160,16 @@ class Loss(Config, abstract=True):
                 if not isinstance(y, tuple) or len(y) != len(forms):
                     raise ShapeError(f"{self!r} needs a tuple of {len(forms)} targets, not {y!r}")
                 return tuple(map(checked, forms, y))
-            if not isinstance(y, Tensor) and not (y := ops.constant(y)).shape:
-                y = ops.broadcast_to(y, forms[-1].shape)
+            if not isinstance(y, Tensor):
+                y = ops.constant(y)
+                y = y if y.shape else ops.broadcast_to(y, forms[-1].shape)
             form = self._form("the target", (_ROWS, *y.shape), forms, output_shape)
+            y = ops.reshape(y, form.shape)
             if not form.classes:
-                y = as_float(ops.reshape(y, form.shape))
-                if form.kind != "numbers":
+                if form.kind != "numbers":  # from 0 to 1, up to rounding
                     faults.append(ops.sum(ops.where(abs(y - 0.5) <= 0.5001, 0, math.nan)))
-                return y
-            (low, high), y = form.span, ops.reshape(y, form.shape)
+                return as_float(y)
+            low, high = form.span
             if high - low >= form.classes:
                 is_valid = ((y >= 0) & (y < form.classes)) | ops.equal(y, form.ignored or 0)
                 faults.append(ops.sum(ops.where(is_valid, 0, math.nan)))

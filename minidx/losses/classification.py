@@ -99,9 +99,8 @@ class BCEWithLogits(_Binary, _Weighted):
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         weight = self._weights("weight", output)
         positive = weight * target * self._weights("pos_weight", output)
-        return _weighed(positive, ops.softplus(-output)) + _weighed(
-            weight * (1 - target), ops.softplus(output)
-        )
+        negative = weight * (1 - target)
+        return _weighed(positive, ops.softplus(-output)) + _weighed(negative, ops.softplus(output))
 
 
 class Hinge(_Binary):
@@ -128,18 +127,22 @@ class _OfLogits(_Weighted, abstract=True):
         return [Target("distribution", shape), *labels]
 
     def _mistakes(self, output: Tensor, endings: Callable[[Value], list[str]]) -> list[str]:
-        mistakes = {
-            "of one output is always 0; give each class an output, or use BCEWithLogits": (
-                output.shape[:1] == (1,)
-            ),
-            "takes logits and applies softmax itself, so after a final Softmax the net learns "
-            "slowly; remove the Softmax, or use BCE": "softmax" in endings(output),
-            f"takes the classes on the first axis of shape {output.shape}, but the last layer puts "
-            "its scores on the last; end the net in Transpose()": (
-                len(output.shape) > 1 and "scores" in endings(output)
-            ),
-        }
-        return [f"{type(self).__name__} {text}" for text, is_made in mistakes.items() if is_made]
+        name, kinds, found = type(self).__name__, endings(output), []
+        if output.shape[:1] == (1,):
+            found.append(
+                f"{name} of one output is always 0; give each class an output, or use BCEWithLogits"
+            )
+        if "softmax" in kinds:
+            found.append(
+                f"{name} takes logits and applies softmax itself, so after a final Softmax the net "
+                "learns slowly; remove the Softmax, or use BCE"
+            )
+        if len(output.shape) > 1 and "scores" in kinds:
+            found.append(
+                f"{name} takes the classes on the first axis of shape {output.shape}, but the last "
+                "layer puts its scores on the last; end the net in Transpose()"
+            )
+        return found
 
     def _distribution(self, output: Tensor, target: Tensor) -> Tensor:
         """The targets, with the classes last."""

@@ -71,11 +71,13 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
         for k, (x, term) in enumerate(zip(tensors, terms, strict=True))
     ]
     sizes = {letter: n for x, term in left for letter, n in zip(term, x.shape, strict=True)}
+
+    def cost(pair: tuple[int, int]) -> int:
+        letters = {letter for k in pair for letter in left[k][1]}
+        return math.prod(sizes[letter] for letter in letters)
+
     while len(left) > 1:
-        pairs = itertools.combinations(range(len(left)), 2)
-        i, j = min(
-            pairs, key=lambda p: math.prod(sizes[c] for c in {*left[p[0]][1], *left[p[1]][1]})
-        )
+        i, j = min(itertools.combinations(range(len(left)), 2), key=cost)
         (b, second), (a, first) = left.pop(j), left.pop(i)
         wanted = result + "".join(term for _, term in left)
         kept = "".join(c for c in dict.fromkeys(wanted) if c in first + second)

@@ -106,9 +106,8 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
     x, indices = graph.as_float(x), graph.as_float(indices)
     (axis,) = checked_axes(x, axis)
     pairs = enumerate(zip(x.shape, indices.shape, strict=False))
-    if len(x.shape) != len(indices.shape) or any(
-        a != axis and n != m and 1 not in (n, m) for a, (n, m) in pairs
-    ):
+    clashes = (a != axis and n != m and 1 not in (n, m) for a, (n, m) in pairs)
+    if len(x.shape) != len(indices.shape) or any(clashes):
         raise ShapeError(
             f"take_along_axis needs shapes that differ only on axis {axis}, not {x.shape} and "
             f"{indices.shape}"

@@ -61,9 +61,8 @@ def _eliminated(matrix: Tensor) -> _Tensors:
         best = as_float(argmax(where(is_free, abs(column), -1), -1, keepdims=True))
         is_pivot = equal(rows, best)
         pivot = sum(where(is_pivot, column, 0), -1, keepdims=True)
-        row = (sum(where(is_pivot[..., None], matrix, 0), -2) / where(pivot, pivot, 1))[
-            ..., None, :
-        ]
+        row = sum(where(is_pivot[..., None], matrix, 0), -2) / where(pivot, pivot, 1)
+        row = row[..., None, :]
         matrix = where(is_pivot[..., None], row, matrix - column[..., None] * row)
         swaps = sum(is_free * (rows < best), -1)
         return (matrix, is_free - is_pivot), (is_pivot, pivot[..., 0], swaps)

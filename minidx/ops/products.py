@@ -140,9 +140,6 @@ def sparse_linear(indices: Operand, weight: Operand) -> Tensor:
 
 def table_rows(table: Tensor, indices: Tensor) -> Tensor:
     """For each of the checked `indices`, that row of a matrix, on a new last axis."""
-    listed = replace(
-        indices,
-        inputs=(graph.reshape(indices.inputs[0], (*indices.shape, 1)),),
-        shape=(*indices.shape, 1),
-    )
+    shape = (*indices.shape, 1)
+    listed = replace(indices, inputs=(graph.reshape(indices.inputs[0], shape),), shape=shape)
     return gather(table.T, listed)

@@ -37,7 +37,9 @@ def _checked(what: str, value: object) -> Value:
 
 def _length(name: str, xs: Value | None, length: int | None = None) -> int:
     lengths = [x.shape[:1] for x in leaves(() if xs is None else xs)]
-    if differ(lengths := lengths if length is None else [*lengths, (length,)]) or () in lengths:
+    if length is not None:
+        lengths.append((length,))
+    if differ(lengths) or () in lengths:
         raise ShapeError(
             f"{name}: each array of xs needs a first axis of the same length"
             f"{'' if length is None else f', {length}'}, but xs has shape "
@@ -115,7 +117,8 @@ def scan(
     first = _checked("scan: the state", state)
     steps = None if xs is None else _checked("scan: xs", xs)
     loop = ScanBuilder(_length("scan", steps, length), reverse)
-    old, x = map_leaves(loop.state, first), None if steps is None else map_leaves(loop.slice, steps)
+    old = map_leaves(loop.state, first)
+    x = None if steps is None else map_leaves(loop.slice, steps)
     with _tracing(loop):
         found = step(old, x)
     if not isinstance(found, tuple) or len(found) != 2:
@@ -145,8 +148,9 @@ def vmap(f: Callable[..., Outputs]) -> Callable[..., Outputs]:
             y = _checked("vmap: the result", f(*map_leaves(loop.slice, arguments)))
         loop.check_derivatives([])
         if only_shapes.get():
-            return cast(Outputs, nested_as(shape_of(y), loop.close([], leaves(y))))
-        found = substituted(leaves(y), loop.slices, loop.length)
+            found = loop.close([], leaves(y))
+        else:
+            found = substituted(leaves(y), loop.slices, loop.length)
         return cast(Outputs, nested_as(shape_of(y), found))
 
     return mapped
@@ -188,7 +192,8 @@ def odeint(
         new = []
         with tame():
             for start, total, rate in zip(*map(leaves, (*state[:2], rates)), strict=True):
-                start = where(goes_on, start, total := total + share * rate)
+                total = total + share * rate
+                start = where(goes_on, start, total)
                 new.append((start, total, start + reach * rate))
         state = tuple(nested_as(shape, members) for members in zip(*new, strict=True))
         return state, state[1]

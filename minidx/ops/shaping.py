@@ -19,7 +19,9 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 def checked_axes(x: Tensor, axis: Axes) -> list[int]:
     rank = len(x.shape)
-    axes = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    if axis is None:
+        return list(range(rank))
+    axes = axis if isinstance(axis, Sequence) else [axis]
     if any(not -rank <= a < rank for a in axes) or len({a % rank for a in axes}) < len(axes):
         raise ShapeError(f"axis {axis} doesn't fit shape {x.shape}; the batch axis doesn't count")
     return [a % rank for a in axes]

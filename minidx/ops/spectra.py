@@ -10,6 +10,7 @@ from minidx.ops.elementwise import constant
 from minidx.ops.products import linear_along
 from minidx.ops.shaping import checked_axes, moved_axis, reshape
 from minidx.shapes import Array, only_shapes
+from minidx.shapes.strides import ceil_div
 
 # A transform up to this long is one product with a matrix. Longer ones split into such products.
 _MOST_DIRECT, _RADIX = 64, 16
@@ -61,7 +62,7 @@ def _fft(real: Tensor, imag: Tensor | None, count: int) -> _Complex:
     )
     turns = _roots(radix, n // radix, n)
     a, b = constant(turns.real), constant(turns.imag)
-    parts = _fft(real * a - imag * b, real * b + imag * a, -(-count // radix))
+    parts = _fft(real * a - imag * b, real * b + imag * a, ceil_div(count, radix))
     real, imag = (reshape(moved_axis(x, -2, -1), (*leading, -1)) for x in parts)
     return graph.slab(real, len(leading), 0, count), graph.slab(imag, len(leading), 0, count)
 

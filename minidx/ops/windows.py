@@ -1,18 +1,17 @@
 """Convolution and pooling, and the geometry of their windows."""
 
-import builtins
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast, get_args
 
 from minidx.compiler.graph import opset, tensor as graph
 from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
 from minidx.config.rules import COUNT, one_of
 from minidx.errors import ConfigError, ShapeError
+from minidx.ops import reductions
 from minidx.ops.indexing import pad
-from minidx.ops.reductions import max, mean
-from minidx.ops.shaping import reshape
+from minidx.ops.shaping import Axes, reshape
 from minidx.shapes import PartialShape, Shape, ShapeRuleError
 
 Sizes: TypeAlias = int | Shape
@@ -70,7 +69,7 @@ class Window(NamedTuple):
     def trimmed(self, space: Shape) -> Self:
         """Padding "same" without what a stride never reads, split as Keras splits it."""
         axes = zip(space, self.reach, self.stride, strict=True)
-        totals = [builtins.max(0, reach - 1 - (n - 1) % stride) for n, reach, stride in axes]
+        totals = [max(0, reach - 1 - (n - 1) % stride) for n, reach, stride in axes]
         return self._replace(
             before=tuple(n // 2 for n in totals), after=tuple(n - n // 2 for n in totals)
         )
@@ -83,9 +82,10 @@ class Window(NamedTuple):
     def counts(self, shape: PartialShape) -> PartialShape:
         """How many windows fit along each axis of `(channels, *space)`."""
         counts = []
-        for size, reach, _, stride, before, after, gap in zip(
-            shape[1:], self.reach, *self, strict=True
-        ):
+        axes = zip(
+            shape[1:], self.reach, self.stride, self.before, self.after, self.dilation, strict=True
+        )
+        for size, reach, stride, before, after, gap in axes:
             if size is not None and (padded := before + size + after) < reach:
                 needs = f"needs at least {reach - before - after} along each axis of its kernel"
                 subject = f"the kernel {self.kernel} is larger than its input: it"
@@ -179,16 +179,19 @@ def conv_transpose(x: Tensor, weight: Tensor, window: Window, shape: Shape, grou
     return y[:, *(slice(at, at + n) for at, n in zip(window.before, shape[1:], strict=True))]
 
 
+def _pooled(
+    reduce: Callable[[Tensor, Axes], Tensor], x: Tensor, *sizes: Sizes, fill: float
+) -> Tensor:
+    rank = len(x.shape) - 1
+    return reduce(Window.of(rank, *sizes).view(x, fill), range(-rank, 0))
+
+
 def max_pool(x: Operand, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Tensor:
     """Max pooling of `x`, of shape `(channels, *space)`. Padding counts as minus infinity.
 
     `kernel`, `stride` and `padding` are each one number, or one for each spatial axis.
     """
-    x = as_tensor(x)
-    return max(
-        Window.of(len(x.shape) - 1, kernel, stride, padding).view(x, -math.inf),
-        range(1 - len(x.shape), 0),
-    )
+    return _pooled(reductions.max, as_tensor(x), kernel, stride, padding, fill=-math.inf)
 
 
 def avg_pool(x: Operand, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Tensor:
@@ -196,8 +199,4 @@ def avg_pool(x: Operand, kernel: Sizes, stride: Sizes, padding: Sizes = 0) -> Te
 
     `kernel`, `stride` and `padding` are each one number, or one for each spatial axis.
     """
-    x = as_tensor(x)
-    return mean(
-        Window.of(len(x.shape) - 1, kernel, stride, padding).view(x, 0.0),
-        range(1 - len(x.shape), 0),
-    )
+    return _pooled(reductions.mean, as_tensor(x), kernel, stride, padding, fill=0.0)
