@@ -76,7 +76,8 @@ def _build_loss(described: Any) -> Any:
     if not isinstance(described, list):
         return described
     name, args, keywords = described
-    return (REGISTRY[name] if name else _StatedLoss)(*map(_build_loss, args), **keywords)
+    cls = REGISTRY[name] if name else _StatedLoss
+    return cls(*map(_build_loss, args), **{key: _build_loss(v) for key, v in keywords.items()})
 
 
 def trainer_hook(ctx: FunctionContext) -> Type:

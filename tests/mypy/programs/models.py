@@ -112,6 +112,11 @@ def targets_of_each_member() -> None:
     trainer.step(np.zeros((4, 3)), (np.zeros(4, int), np.zeros((4, 2))))  # shape
 
 
+def a_loss_given_to_another_by_keyword() -> None:
+    loss = mx.InUnits(loss=mx.MSE(), units="original")
+    mx.Linear(3, 2).build().loss_and_grads(np.zeros((4, 3)), np.zeros((4, 5)), loss)  # shape
+
+
 def too_many_targets() -> None:
     y = np.zeros(4)
     HEADS.loss_and_grads(np.zeros((4, 3)), (y, y, y), mx.MultiLoss(mx.MSE(), mx.MSE()))  # shape
