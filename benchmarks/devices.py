@@ -8,7 +8,7 @@ import minidx as mx
 from benchmarks import cortex_m, tiny_nets
 from benchmarks.timing import print_table
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import terms
+from minidx.compiler.graph.traversal import terms
 from minidx.export.freezing import freeze
 from minidx.export.graph import exportable
 

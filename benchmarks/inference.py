@@ -15,7 +15,7 @@ from benchmarks.twins import twin
 from benchmarks.workloads import WORKLOADS
 from minidx.compiler.graph.opset import Contract
 from minidx.compiler.graph.program import Program
-from minidx.compiler.graph.tensor import terms
+from minidx.compiler.graph.traversal import terms
 from minidx.models.model import engine_of
 
 TINY_NETS = {

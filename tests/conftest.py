@@ -5,14 +5,15 @@ import sys
 
 import pytest
 
+# Before NumPy loads. The workers of `-n` fill the cores already, and idle BLAS threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import minidx as mx
 from tests.compiler.backends.cuda import emulator
 
 
 def pytest_configure(config):
     os.environ["MINIDX_PLUGIN_RAISES"] = "1"
-    # For the workers of `-n`, which fill the cores already. Idle BLAS threads spin.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     config.addinivalue_line(
         "markers", "device: runs on the CUDA device, and is skipped without one"
     )

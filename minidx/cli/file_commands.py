@@ -18,6 +18,7 @@ from minidx.files import write_atomically
 from minidx.importing.layer import OnnxGraph
 from minidx.models.aliases import AnyModel
 from minidx.models.file import is_model_file, is_onnx_file
+from minidx.models.model import engine_of
 from minidx.models.summary import Summary
 from minidx.models.traced import TracedNet
 from minidx.serialization.class_names import classes_in
@@ -139,7 +140,8 @@ def export(
         Option(help="Quantize the C header to integers. Needs --data."),
     ] = None,
     data: Annotated[
-        Path | None, Option(metavar="TABLE", help="Typical rows, for calibrating --integers.")
+        Path | None,
+        Option(metavar="FILE", help="Typical rows for --integers: a table or a .npy file."),
     ] = None,
     stream: Annotated[
         bool, Option("--stream", help="Export one time step of a signal, with its state.")
@@ -171,6 +173,13 @@ def export(
 
 
 def _rows_for(model: AnyModel, table: Path, form: TableFormat) -> FloatArray:
+    if table.suffix.lower() == ".npy":
+        try:
+            return np.asarray(np.load(table))
+        except (OSError, ValueError, EOFError) as error:
+            raise mx.DataError(f"can't read {table} as an array of numbers: {error}") from error
+    if "table" not in engine_of(model).attachments:
+        raise ConfigError("this model takes arrays, not tables; give --data a .npy file of inputs")
     if not (pieces := [x for _, x in inputs(model, table, form, to_stderr)]):
         raise mx.DataError(f"{table} has a header but no rows")
     return np.concatenate(pieces)

@@ -17,7 +17,8 @@ from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.passes import CLOCK
 from minidx.compiler.graph.program import Program, scalar_place, stored
 from minidx.compiler.graph.scans import open_scans
-from minidx.compiler.graph.tensor import KEPT_TENSOR, Tensor, as_float, topological, with_inputs
+from minidx.compiler.graph.tensor import KEPT_TENSOR, Tensor, as_float
+from minidx.compiler.graph.traversal import topological, with_inputs
 from minidx.compiler.storage import Slot
 from minidx.errors import ConfigError
 from minidx.shapes import Array

@@ -12,7 +12,8 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.folding import Folder, compacted
 from minidx.compiler.graph.simplify import Simplifier
 from minidx.compiler.graph.streaming import StreamGraph
-from minidx.compiler.graph.tensor import Tensor, constant, mixes_rows, reshape
+from minidx.compiler.graph.tensor import Tensor, constant, reshape
+from minidx.compiler.graph.traversal import mixes_rows
 from minidx.compiler.precision import arithmetic, numpy_dtype
 from minidx.config.rules import one_of
 from minidx.errors import ConfigError, DataError

@@ -10,7 +10,8 @@ import numpy as np
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import Program, stored
-from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import topological
 from minidx.compiler.precision import DType, FixedPoint, numpy_dtype
 from minidx.compiler.storage import Slot
 from minidx.errors import DataError

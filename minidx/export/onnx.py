@@ -12,7 +12,8 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.scans import readers
 from minidx.compiler.graph.substitution import substituted
-from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import topological
 from minidx.compiler.precision import numpy_dtype
 from minidx.config.rules import FLAG
 from minidx.errors import ConfigError, needs_extra

@@ -7,7 +7,8 @@ import numpy as np
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.scans import Body
-from minidx.compiler.graph.tensor import Tensor, rewritten
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import rewritten
 from minidx.export.graph import FLOAT, ExportGraph
 from minidx.export.onnx_values import Call, Initializer, Output, Subgraph, Value, int64s
 from minidx.ops.recurrent import CELLS, CellWeights

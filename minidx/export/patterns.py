@@ -8,7 +8,8 @@ from typing import NamedTuple
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.simplify import Simplifier
-from minidx.compiler.graph.tensor import Tensor, padding_of, rewritten
+from minidx.compiler.graph.tensor import Tensor, padding_of
+from minidx.compiler.graph.traversal import rewritten
 from minidx.ops.windows import Window, conv_terms
 from minidx.shapes import Shape
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from minidx.compiler.backends.numpy import NO_MEMORY, evaluate
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import topological
 from minidx.errors import DataError, ShapeError
-from minidx.ops.products import selected_from
+from minidx.ops.lookups import selected_from
 from minidx.shapes import Array, Shape, refuse_masked
 from minidx.shapes.nested import Nested
 

@@ -14,7 +14,8 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.origins import NOWHERE
 from minidx.compiler.graph.program import ORDER, REPORTED, Program
 from minidx.compiler.graph.scans import Body
-from minidx.compiler.graph.tensor import Tensor, name_of, topological
+from minidx.compiler.graph.tensor import Tensor, name_of
+from minidx.compiler.graph.traversal import topological
 from minidx.errors import ConfigError
 from minidx.shapes import Array
 

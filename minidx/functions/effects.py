@@ -13,7 +13,8 @@ from minidx.compiler.arenas import Arena, Place
 from minidx.compiler.backends.base import Backend, Placement
 from minidx.compiler.graph import noise, opset
 from minidx.compiler.graph.program import ORDER
-from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import topological
 from minidx.compiler.storage import LINE
 from minidx.compiler.tracer import Clock, Counters, Tracer, Watch
 from minidx.errors import DivergenceError

@@ -11,7 +11,8 @@ from minidx.compiler.graph.outer_products import factored
 from minidx.compiler.graph.passes import hoist_scalars, round_factors
 from minidx.compiler.graph.program import PER_STEP, REPORTED, Program
 from minidx.compiler.graph.simplify import Simplifier
-from minidx.compiler.graph.tensor import Tensor, work
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import work
 from minidx.compiler.precision import numpy_dtype
 from minidx.config import cached_property
 from minidx.functions.diagnosis import located

@@ -13,7 +13,8 @@ import numpy as np
 
 from minidx.compiler.backends.numpy import NO_MEMORY, evaluate
 from minidx.compiler.graph.origins import within
-from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import topological
 from minidx.errors import ConfigError, MinidxError
 from minidx.importing.graph import Graph, Node
 from minidx.importing.operators import OPERATORS

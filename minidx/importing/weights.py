@@ -11,7 +11,8 @@ import numpy as np
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.program import stored
-from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import topological
 from minidx.compiler.storage import Slot
 from minidx.importing.file import NEWEST_OPSET
 from minidx.importing.graph import Fixed, Graph, Node, Weight

@@ -22,7 +22,7 @@ from minidx.layers.tuples import members_of
 from minidx.ops import Tensor
 from minidx.ops.elementwise import leaky_relu
 from minidx.ops.indexing import rows_at, summed_at
-from minidx.ops.products import in_range
+from minidx.ops.lookups import in_range
 from minidx.shapes import AnyShape, NestedShape, is_tuple
 
 # A soft maximum at this temperature is finite for scores up to 700 apart, even in float32, and is

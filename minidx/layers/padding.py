@@ -6,7 +6,8 @@ Layers are recognized by their attributes, since importing their classes would m
 import warnings
 from collections.abc import Container
 
-from minidx.compiler.graph.tensor import Tensor, Value, topological
+from minidx.compiler.graph.tensor import Tensor, Value
+from minidx.compiler.graph.traversal import topological
 from minidx.layers.scope import Trace, Visit, describe
 
 

@@ -7,7 +7,7 @@ from minidx.compiler.graph.tensor import Tensor, Value, position
 from minidx.layers.base import AnyLayer
 from minidx.layers.mismatch import given_member, mismatch
 from minidx.layers.tuples import members_of
-from minidx.ops.products import in_range
+from minidx.ops.lookups import in_range
 from minidx.shapes import NestedShape, PartialShape, is_tuple
 
 

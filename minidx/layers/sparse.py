@@ -17,7 +17,8 @@ from minidx.layers.initial import Init
 from minidx.layers.mismatch import mismatch, rule_of
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
-from minidx.ops.products import looked_up, pairwise_mul_shape, table_rows
+from minidx.ops.lookups import looked_up, table_rows
+from minidx.ops.products import pairwise_mul_shape
 from minidx.shapes import AnyShape, Array, PartialShape, Shape, Size
 
 K = TypeVar("K", bound=Size)

@@ -14,7 +14,7 @@ from minidx.layers.base import AnyLayer, Layer, Output, SameShape, with_leading
 from minidx.layers.mismatch import mismatch
 from minidx.layers.scope import Scope
 from minidx.ops import Tensor
-from minidx.ops.products import looked_up
+from minidx.ops.lookups import looked_up
 from minidx.shapes import AnyShape, NestedShape, common_shape, is_tuple
 
 _Shapes: TypeAlias = Sequence[NestedShape | None]

@@ -16,7 +16,7 @@ from minidx.config import Config, is_built_in
 from minidx.config.rules import COUNT, VALUE_SHAPE, optional, plain
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops import Tensor
-from minidx.ops.products import bounded, checked_indices
+from minidx.ops.lookups import bounded, checked_indices
 from minidx.shapes import NestedShape, Shape, is_tuple
 from minidx.shapes.nested import Nested, leaves, shape_of
 

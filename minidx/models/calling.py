@@ -10,21 +10,14 @@ from minidx.compiler.graph.noise import Noise
 from minidx.compiler.graph.opset import Feed, RowCount
 from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.substitution import substituted
-from minidx.compiler.graph.tensor import (
-    Tensor,
-    Value,
-    as_float,
-    mixes_rows,
-    rewritten,
-    sums_rows,
-    topological,
-)
+from minidx.compiler.graph.tensor import Tensor, Value, as_float
+from minidx.compiler.graph.traversal import mixes_rows, rewritten, sums_rows, topological
 from minidx.errors import ConfigError, ShapeError
 from minidx.functions.arrays import as_numbers, user_arrays
 from minidx.gradients import Gradients, tensors_of
 from minidx.models.engine import Engine
 from minidx.models.traced import INPUT, Pass
-from minidx.ops.products import bounded, selected_from
+from minidx.ops.lookups import bounded, selected_from
 from minidx.shapes import NestedShape, differ
 from minidx.shapes.nested import array_shapes, leaves, nested_as, shape_of
 

@@ -12,7 +12,8 @@ from minidx import ops
 from minidx.compiler import tracer
 from minidx.compiler.graph import noise
 from minidx.compiler.graph.derivatives import gradients
-from minidx.compiler.graph.tensor import Tensor, Value, as_float, copied, topological
+from minidx.compiler.graph.tensor import Tensor, Value, as_float, copied
+from minidx.compiler.graph.traversal import topological
 from minidx.config.rules import WHOLE
 from minidx.errors import ConfigError, ShapeError
 from minidx.functions.arguments import Arguments

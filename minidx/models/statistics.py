@@ -9,7 +9,8 @@ import numpy as np
 from minidx.compiler import tracer
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.graph.opset import Stored
-from minidx.compiler.graph.tensor import Tensor, Value, as_float, topological
+from minidx.compiler.graph.tensor import Tensor, Value, as_float
+from minidx.compiler.graph.traversal import topological
 from minidx.errors import ConfigError, DataError
 from minidx.functions.arguments import Arguments
 from minidx.functions.arrays import ArraySpec

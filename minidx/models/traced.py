@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feeds
-from minidx.compiler.graph.tensor import Tensor, Value, as_float, topological
+from minidx.compiler.graph.tensor import Tensor, Value, as_float
+from minidx.compiler.graph.traversal import topological
 from minidx.compiler.loops.layouts import contiguous_axes
 from minidx.compiler.precision import Precision, arithmetic
 from minidx.compiler.storage import Slot, lay_out

@@ -10,7 +10,8 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.program import feed
 from minidx.compiler.graph.rules import total
-from minidx.compiler.graph.tensor import Tensor, Value, rewritten, topological
+from minidx.compiler.graph.tensor import Tensor, Value
+from minidx.compiler.graph.traversal import rewritten, topological
 from minidx.compiler.tracer import Units
 from minidx.layers.scope import Moments, Trace
 from minidx.shapes import Array

@@ -38,8 +38,9 @@ from minidx.ops.elementwise import (
 )
 from minidx.ops.indexing import interp, pad, segment_sum, take, take_along_axis
 from minidx.ops.linear_algebra import cholesky, cross, slogdet, solve, trace
+from minidx.ops.lookups import one_hot, sparse_linear, sparse_to_dense
 from minidx.ops.ordering import argmax, argmin, argsort, sort
-from minidx.ops.products import linear, one_hot, pairwise_mul, sparse_linear, sparse_to_dense
+from minidx.ops.products import linear, pairwise_mul
 from minidx.ops.random import categorical, normal, uniform
 from minidx.ops.reductions import (
     batch_mean,

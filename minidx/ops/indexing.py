@@ -13,7 +13,7 @@ from minidx.compiler.graph.tensor import Operand, Tensor, as_tensor
 from minidx.config.rules import COUNT, WHOLE, one_of, plain
 from minidx.errors import ConfigError, ShapeError
 from minidx.ops.elementwise import clamp, constant, equal, round, where
-from minidx.ops.products import in_range
+from minidx.ops.lookups import in_range
 from minidx.ops.reductions import sum
 from minidx.ops.shaping import checked_axes, flat_or_along, moved_axis, reshape
 from minidx.shapes import Shape, only_shapes

@@ -5,7 +5,7 @@ import math
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import feeds
-from minidx.compiler.graph.tensor import topological
+from minidx.compiler.graph.traversal import topological
 from minidx.errors import ConfigError, MinidxError
 from minidx.layers.base import AnyLayer
 from minidx.layers.scope import Scope, Trace

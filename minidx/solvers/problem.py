@@ -11,7 +11,8 @@ import numpy as np
 from minidx import ops
 from minidx.compiler import tracer
 from minidx.compiler.arenas import Place
-from minidx.compiler.graph.tensor import Tensor, Value, mixes_rows, topological
+from minidx.compiler.graph.tensor import Tensor, Value
+from minidx.compiler.graph.traversal import mixes_rows, topological
 from minidx.config import cached_property
 from minidx.errors import ConfigError
 from minidx.functions.traced import Call, Traced

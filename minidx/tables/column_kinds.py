@@ -143,9 +143,15 @@ class _Decider:
             return Decision(None, f"it looks like {what}, since its values seldom repeat")
         if not self._is_target and profile.has_few_rows_each and self._is_identifier(common):
             return Decision(None, "it is an identifier, with few rows for each value")
+        if not self._is_target and profile.names_people:
+            return Decision(None, "it identifies people")
         if profile.first_word and distinct > _FEW and profile.words < len(self._numbers):
             return self.as_number()
-        return self.as_category()
+        found = self.as_category()
+        if profile.has_identifier_name and found.column and not self._is_target:
+            advice = f"; for scores on new values of it, use {option('group')}"
+            return replace(found, reason=found.reason + advice)
+        return found
 
     def _reject_numbers_with_units(self, common: list[str]) -> None:
         """Raise on numbers in another notation or with a unit, which would pass for text."""

@@ -82,6 +82,7 @@ class Encoding(Attachment):
     date_order: DateOrder | None = field(default=None, repr=False)
     positive: int = field(default=1, repr=False)
     weight: str | None = field(default=None, repr=False)
+    group: str | None = field(default=None, repr=False)
 
     @property
     def labels(self) -> tuple[str, ...] | None:

@@ -9,10 +9,11 @@ import numpy as np
 from minidx import metrics
 from minidx.models.model import Model
 from minidx.shapes import Array, FloatArray
-from minidx.tables.cells import in_order
+from minidx.tables.cells import in_order, loose_key
 from minidx.tables.columns import read_rows
 from minidx.tables.encoder import Encoder, indices_of
 from minidx.tables.encoding import CategoryCode, Encoding
+from minidx.tables.folds import numbered_groups
 from minidx.tables.prediction import Predictor, opened_for
 from minidx.tables.reader import DEFAULT_FORMAT, Source, TableFormat
 from minidx.tables.scores import log_loss, scored
@@ -82,8 +83,16 @@ def evaluate(
     encoding, target = predictor.encoding, predictor.encoding.target
     kinds = encoding.kinds | {target.name: target.kind}
     source = opened_for(encoding, table, list(kinds), format, report)
-    weight = encoding.weight if encoding.weight in source.header else None
-    rows = read_rows(source, kinds, target.name, report, weight)
+    present = {*map(loose_key, source.header)}
+    weight, group = (
+        name if name and loose_key(name) in present else None
+        for name in (encoding.weight, encoding.group)
+    )
+    if encoding.weight and not weight:
+        report(f"{source.path} has no column {encoding.weight!r}, so all rows count equally")
+    rows = read_rows(
+        source, kinds, target.name, report, weight, (group, "category") if group else None
+    )
     encoder, labels = Encoder(encoding), encoding.labels
     x, truth = encoder.encode(rows.values), rows.values[target.name]
     encoder.report(report)
@@ -102,11 +111,12 @@ def evaluate(
     found, coverage, ranked = predicted(x), None, None
     if bounds := predictor.bounds(found):
         low, high = bounds
-        coverage = float(np.mean((low <= truth) & (truth <= high)))
+        coverage = float(np.average((low <= truth) & (truth <= high), weights=rows.weights))
     confusion = None if labels is None else metrics.confusion_matrix(found, y)
     if importance:
         ranked = dict(sorted(_importance(predicted, encoding, x, y), key=lambda pair: -pair[1]))
-    scores = scored(found, y, rows.weights, encoding.positive)
+    groups = np.arange(len(y)) if rows.key is None else numbered_groups(rows.key)
+    scores = scored(found, y, rows.weights, encoding.positive, groups)
     return Evaluation(*scores, len(y), labels, confusion, ranked, coverage)
 
 

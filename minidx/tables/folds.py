@@ -15,11 +15,15 @@ _BLOCKS, _FORECASTS = 25, 3
 
 @dataclass(frozen=True)
 class Folds:
-    """`held` has a mask for each member. A forecast has two: its past and its future."""
+    """`held` has a mask for each member. A forecast has two: its past and its future.
+
+    Rows with one number in `groups` are held out together.
+    """
 
     held: list[Array]
     forecasts: list[tuple[Array, Array]]
     scores_of: str
+    groups: Array
 
 
 def _numbered(columns: list[Array]) -> Array:
@@ -30,6 +34,11 @@ def _numbered(columns: list[Array]) -> Array:
             own = _ranks(column)
             numbers = _ranks(numbers * (own.max() + 1) + own)
     return numbers
+
+
+def numbered_groups(names: Array) -> Array:
+    """A row without a group is one of its own."""
+    return _numbered([names, np.arange(len(names)) * (names == "")])
 
 
 def _ranks(column: Array) -> Array:
@@ -77,11 +86,12 @@ def folds(
     """`columns` are the inputs and the target, and `key` is the column that the split is by."""
     rows, forecasts, scores_of = len(columns[0]), list[tuple[Array, Array]](), "new rows"
     if not config.validation:
-        return Folds([np.zeros(rows, bool)] * config.members, [], "the training rows")
+        return Folds(
+            [np.zeros(rows, bool)] * config.members, [], "the training rows", np.arange(rows)
+        )
     groups = _copies(columns) if config.split == "rows" else None
     if key is not None and config.split == "group":
-        # A row without a group is one of its own.
-        groups = _numbered([key, np.arange(rows) * (key == "")])
+        groups = numbered_groups(key)
         scores_of = f"new groups of {config.split_by!r}"
     elif key is not None:
         times = np.nan_to_num(key, nan=np.nanmin(key, initial=np.inf))
@@ -100,4 +110,4 @@ def folds(
         for mask in held:
             needed = firsts[~np.isin(labels, classes[~mask])]
             mask[np.isin(groups, groups[needed])] = False
-    return Folds(held, forecasts, scores_of)
+    return Folds(held, forecasts, scores_of, groups)

@@ -20,11 +20,13 @@ _ENOUGH_TO_SPLIT = 20
 _ENOUGH_VALUES = 200
 _MOST_COUNTED = 4 * limits.CATEGORIES
 
+_PERSON = re.compile(
+    r"(?i:^(?:patient|subject|participant|person|customer|client|user)[\W_]?(?:id|no\.?|number|#)?$)"
+)
 _IDENTIFIER = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uuid|key)$|^id[\W_]|"
-    r"^(?:index|row[\W_]?(?:names?|number|num|no\.?)?|no\.?|#|unnamed: \d+)$|"
-    r"^(?:patient|subject|participant|person|customer|client|user)[\W_]?(?:no\.?|number|#)?$)"
-    r"|[a-z]I[Dd]$"
+    r"^(?:index|row[\W_]?(?:names?|number|num|no\.?)?|no\.?|#|unnamed: \d+)$)"
+    rf"|[a-z]I[Dd]$|{_PERSON.pattern}"
 )
 _DATE_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:date|datetime|datum|timestamp)(?:$|[\W_])|_at$)|[a-z]Date"
@@ -125,6 +127,11 @@ class Profile:
         if self.days or not _ENOUGH_TO_SPLIT <= len(self.counts) <= 0.95 * self.filled:
             return False
         return self.has_identifier_name or (bool(self.words) and self.has_few_rows_each)
+
+    @property
+    def names_people(self) -> bool:
+        """Unlike stores or products, people in new rows are seldom those of training."""
+        return bool(_PERSON.search(self.name)) and len(self.counts) >= _ENOUGH_TO_SPLIT
 
     @property
     def has_few_rows_each(self) -> bool:

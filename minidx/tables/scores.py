@@ -10,7 +10,7 @@ import numpy as np
 from minidx.shapes import Array, FloatArray
 
 _LEAST_PROBABILITY = 1e-15
-_RESAMPLES, _MOST_ROWS = 100, 20_000
+_RESAMPLES, _MOST_ROWS, _LEAST_GROUPS = 100, 20_000, 10
 
 
 def probabilities(logits: FloatArray) -> FloatArray:
@@ -69,7 +69,10 @@ class Scored(NamedTuple):
     standard_errors: Mapping[str, float]
 
 
-def scored(predictions: FloatArray, y: Array, weights: Array | None, positive: int) -> Scored:
+def scored(
+    predictions: FloatArray, y: Array, weights: Array | None, positive: int, groups: Array
+) -> Scored:
+    """Rows with one number in `groups` are resampled together, since their errors are alike."""
     predictions = predictions.astype(float)
     weights = np.ones(len(y)) if weights is None else weights
     if y.ndim > 1:
@@ -79,18 +82,25 @@ def scored(predictions: FloatArray, y: Array, weights: Array | None, positive: i
     return Scored(
         _scores(predictions, y, weights, positive),
         _scores(np.broadcast_to(guess, predictions.shape), y, weights, positive),
-        _standard_errors(predictions, y, weights, positive),
+        _standard_errors(predictions, y, weights, positive, groups),
     )
 
 
 def _standard_errors(
-    predictions: FloatArray, y: Array, weights: Array, positive: int
+    predictions: FloatArray, y: Array, weights: Array, positive: int, groups: Array
 ) -> dict[str, float]:
-    rng, size = np.random.default_rng(0), min(len(y), _MOST_ROWS)
-    draws = (rng.integers(len(y), size=size) for _ in range(_RESAMPLES))
-    again = [_scores(predictions[rows], y[rows], weights[rows], positive) for rows in draws]
+    distinct, groups = np.unique(groups, return_inverse=True)
+    rng, count = np.random.default_rng(0), len(distinct)
+    size = min(count, max(_LEAST_GROUPS, count * _MOST_ROWS // len(y)))
+
+    def resampled() -> dict[str, float]:
+        copies = np.bincount(rng.integers(count, size=size), minlength=count)[groups]
+        rows = np.flatnonzero(copies)
+        return _scores(predictions[rows], y[rows], weights[rows] * copies[rows], positive)
+
+    again = [resampled() for _ in range(_RESAMPLES)]
     deviations = {name: np.ma.masked_invalid([s[name] for s in again]).std() for name in again[0]}
-    to_all_rows = math.sqrt(size / len(y))
+    to_all_rows = math.sqrt(size / count)
     return {name: float(np.ma.filled(s, math.nan)) * to_all_rows for name, s in deviations.items()}
 
 

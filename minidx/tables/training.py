@@ -189,6 +189,7 @@ def _result(
         # Which way the last forecasts were off says little of the next.
         leans = not examples.folds.forecasts
         Intervals.of(predictions[:, 0], truth[:, 0], config.target, leans=leans).attach_to(model)
-    scores, baseline, errors = scored(predictions, truth, weights, encoding.positive)
+    groups = examples.folds.groups[rows]
+    scores, baseline, errors = scored(predictions, truth, weights, encoding.positive, groups)
     count, scores_of = len(np.unique(rows)), examples.folds.scores_of
     return Result(model, history, scores, count, is_held, baseline, errors, scores_of)

@@ -79,7 +79,8 @@ def read_examples(config: RunConfig, table: Source, report: Report) -> Examples:
     elif code.offset:
         y = truth - code.offset
     missing, positive = config.table.missing, _positive(code, y)
-    encoding = Encoding(tuple(inputs), code, missing, source.style.known, positive, config.weight)
+    roles = config.weight, config.split_by if config.split == "group" else None
+    encoding = Encoding(tuple(inputs), code, missing, source.style.known, positive, *roles)
     encoder = Encoder(encoding)
     x = encoder.encode(values)
     truncated = [

@@ -40,6 +40,7 @@ _OPTIONS = {
     "regression": ("--number", "numbers=", "TableRegressor"),
     "sheet": ("--sheet", "TableFormat(sheet=...)"),
     "random_split": ("--random-split", "random_split=True", "shuffling the rows"),
+    "group": ("--group", "group=", "fit(groups=...)"),
     "init": ("init", "suggest"),
     "train": ("`minidx train`", "minidx.tables.train"),
 }

@@ -19,7 +19,8 @@ from minidx.compiler.graph import noise
 from minidx.compiler.graph.derivatives import gradients
 from minidx.compiler.graph.origins import within
 from minidx.compiler.graph.rules import total
-from minidx.compiler.graph.tensor import Tensor, as_float, is_zeros, topological
+from minidx.compiler.graph.tensor import Tensor, as_float, is_zeros
+from minidx.compiler.graph.traversal import topological
 from minidx.errors import ConfigError, DivergenceError, ShapeError
 from minidx.functions.arguments import Arguments
 from minidx.functions.arrays import extremes

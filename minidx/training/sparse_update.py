@@ -12,16 +12,10 @@ from minidx import ops
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.program import Program, stored
-from minidx.compiler.graph.tensor import (
-    Tensor,
-    constant,
-    elementwise,
-    reshape,
-    topological,
-    transposition,
-)
+from minidx.compiler.graph.tensor import Tensor, constant, elementwise, reshape, transposition
+from minidx.compiler.graph.traversal import topological
 from minidx.errors import ConfigError
-from minidx.ops.products import checked_indices, selected_from
+from minidx.ops.lookups import checked_indices, selected_from
 
 GRADS = "grads"
 """The arena of the gradients, in the graph of a rule."""

@@ -9,7 +9,8 @@ from minidx.compiler.backends.numpy import tabulate
 from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.program import Program, scalar_place, stored
 from minidx.compiler.graph.substitution import substituted
-from minidx.compiler.graph.tensor import Tensor, topological
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import topological
 from minidx.compiler.tracer import Tracer
 from minidx.errors import ConfigError
 from minidx.layers.scope import Variable

@@ -322,5 +322,13 @@ def test_groups_weights_coverage_and_explanations(run):
     assert {row[0] for row in run(f"{PREDICT} --threshold 1e-9").rows[1:]} in ({"fine"}, {"poor"})
 
 
+def test_any_model_is_calibrated_on_an_array(run):
+    mx.Linear(3, 2).build(backend="numpy").save("plain")
+    np.save("rows.npy", np.random.default_rng(0).normal(size=(50, 3)))
+    assert ".npy" in run("export plain -o net.h --integers int8 --data fruit.csv").err
+    assert run("export plain -o net.h --integers int8 --data rows.npy").status == 0
+    assert "net_int8_forward" in Path("net.h").read_text()
+
+
 def test_version(run):
     assert run("--version") == (0, f"minidx {importlib.metadata.version('minidx')}\n", "")

@@ -6,7 +6,8 @@ import pytest
 
 from minidx.compiler.backends.numpy import evaluate
 from minidx.compiler.c.expressions import CExpressions, grouped, index_literal
-from minidx.compiler.graph.tensor import constant, elementwise, topological
+from minidx.compiler.graph.tensor import constant, elementwise
+from minidx.compiler.graph.traversal import topological
 
 VALUES = [1e30, 1e-30, -0.0, 0.0, 0.1, -3.0, 1e-42, 16777216.0, np.inf, -np.inf, np.nan]
 UNARY = ["copy", "detach", "neg", "abs", "relu", "sqrt", "round"]

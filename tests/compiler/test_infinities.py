@@ -9,7 +9,7 @@ import pytest
 import minidx as mx
 from minidx import ops
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import topological
+from minidx.compiler.graph.traversal import topological
 from tests.finite_differences import numerical_gradient, numerical_parameter_gradient
 
 DENSE = np.array([[0.5, -0.3, 0.2], [0.1, 0.4, -0.6], [-0.2, 0.3, 0.7]])

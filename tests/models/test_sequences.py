@@ -10,7 +10,7 @@ import pytest
 import minidx as mx
 from minidx import ops
 from minidx.compiler.graph.program import feed
-from minidx.compiler.graph.tensor import topological
+from minidx.compiler.graph.traversal import topological
 from minidx.functions.arguments import Fed
 from minidx.shapes.nested import leaves, map_leaves
 from tests.export.cases import SCANS, Formula

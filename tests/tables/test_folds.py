@@ -101,3 +101,20 @@ def test_an_estimator_takes_groups_and_weights():
     y[::5], weights[::5] = 1000, 0
     fitted = TableRegressor(small=True, epochs=40).fit(x, y, weights, groups=table["code"])
     assert fitted.config_.split == "group" and abs(fitted.predict(x)).max() < 10
+
+
+@pytest.mark.parametrize(("name", "is_group"), [("Patient ID", True), ("store_id", False)])
+def test_people_are_groups_however_many_rows_they_have(name, is_group):
+    table, said = visits(25, 0, name, each=30), []
+    assert (tables.suggest(table, "y", report=said.append).split_by == name) == is_group
+    assert is_group or "for scores on new values of it, use group=" in said[-1]
+
+
+def test_standard_errors_count_groups_and_not_rows():
+    result = trained(visits(40, 0, "patient", each=16), epochs=2, small=True)
+    new = visits(100, 1, "Patient", each=16)
+    grouped, by_row = (tables.evaluate(result.model, x) for x in (new, new.drop(columns="Patient")))
+    # The RMSE of n normal errors has a relative standard error of 1 / sqrt(2 n).
+    for found, count in ((result, 8), (grouped, 100), (by_row, 1600)):
+        share = found.standard_errors["RMSE"] / found.scores["RMSE"]
+        assert share == pytest.approx((2 * count) ** -0.5, rel=0.4)

@@ -83,7 +83,8 @@ def test_weights_count_in_training_and_in_the_scores():
     table["w"] = np.resize([3, 1], 600)
     model = trained(table, weight="w")
     assert tables.predict(model, table.drop(columns="w")).values.mean() == pytest.approx(-0.5, 0.3)
-    assert tables.evaluate(model, table).baseline["RMSE"] == pytest.approx(3**0.5, rel=0.02)
+    found = tables.evaluate(model, table.rename(columns={"w": "W"}))
+    assert found.baseline["RMSE"] == pytest.approx(3**0.5, rel=0.02)
     with pytest.raises(mx.DataError, match="row 1, column 'w'"):
         trained(table.assign(w=-table["w"]), weight="w")
 

@@ -15,7 +15,8 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import FunctionName, IndexMap, Stored
 from minidx.compiler.graph.program import ORDER, PER_STEP, REPORTED, Program
 from minidx.compiler.graph.scans import Body, readers
-from minidx.compiler.graph.tensor import Tensor, padding_of, sums_rows, topological
+from minidx.compiler.graph.tensor import Tensor, padding_of
+from minidx.compiler.graph.traversal import sums_rows, topological
 from minidx.compiler.precision import bfloat16, is_fixed_point, numpy_dtype
 from minidx.errors import memory_for
 from minidx.shapes import Array, Shape

@@ -19,13 +19,11 @@ from minidx.compiler.graph.tensor import (
     concat,
     copied,
     differentiating,
-    rewritten,
     slab,
     sum_axes,
-    sums_rows,
-    topological,
     zeros,
 )
+from minidx.compiler.graph.traversal import rewritten, sums_rows, topological
 from minidx.errors import ConfigError
 from minidx.shapes.nested import leaves
 

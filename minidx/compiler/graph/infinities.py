@@ -7,7 +7,8 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import Tensor, apply, differentiating, from_data
+from minidx.compiler.graph.tensor import Tensor, apply, differentiating
+from minidx.compiler.graph.traversal import from_data
 
 _UNBOUNDED = {"exp", "expm1", "log", "log1p", "sqrt", "pow", "div"}
 _STEEP = {"sqrt", "pow"}  # the slope can be infinite where the value is finite

@@ -7,7 +7,8 @@ and summing the results never holds a matrix for each row.
 from dataclasses import replace
 
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import Tensor, elementwise, sum_axes, sums_rows
+from minidx.compiler.graph.tensor import Tensor, elementwise, sum_axes
+from minidx.compiler.graph.traversal import sums_rows
 
 
 def _is_outer(node: Tensor) -> bool:

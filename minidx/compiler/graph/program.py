@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import Stored
-from minidx.compiler.graph.tensor import Tensor, Value, as_data, mixes_rows, rewritten, topological
+from minidx.compiler.graph.tensor import Tensor, Value
+from minidx.compiler.graph.traversal import as_data, mixes_rows, rewritten, topological
 from minidx.compiler.precision import DType
 from minidx.compiler.storage import Slot
 from minidx.shapes import NestedShape, Shape

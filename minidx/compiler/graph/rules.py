@@ -25,12 +25,12 @@ from minidx.compiler.graph.tensor import (
     reshape,
     slab,
     sum_axes,
-    sums_rows,
     transpose,
     transposition,
     view,
     zeros,
 )
+from minidx.compiler.graph.traversal import sums_rows
 from minidx.errors import ConfigError
 
 

@@ -8,18 +8,8 @@ from dataclasses import dataclass, field, replace
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.lookups import dense, is_lookup
 from minidx.compiler.graph.simplify import Simplifier
-from minidx.compiler.graph.tensor import (
-    Tensor,
-    as_data,
-    as_float,
-    broadcast,
-    from_data,
-    rewritten,
-    stored_type,
-    sums_rows,
-    topological,
-    zeros,
-)
+from minidx.compiler.graph.tensor import Tensor, as_float, broadcast, stored_type, zeros
+from minidx.compiler.graph.traversal import as_data, from_data, rewritten, sums_rows, topological
 from minidx.errors import ConfigError
 from minidx.shapes import Shape, only_shapes
 

@@ -18,14 +18,12 @@ from minidx.compiler.graph.tensor import (
     pad,
     padding_of,
     reshape,
-    rewritten,
     slab,
-    sums_rows,
     to_index,
-    topological,
     transpose,
     view,
 )
+from minidx.compiler.graph.traversal import rewritten, sums_rows, topological
 from minidx.compiler.precision import is_fixed_point
 from minidx.compiler.storage import LINE, Slot
 from minidx.shapes import Shape

@@ -16,11 +16,9 @@ from minidx.compiler.graph.tensor import (
     constant,
     position,
     sum_axes,
-    sums_rows,
-    topological,
     transpose,
-    with_inputs,
 )
+from minidx.compiler.graph.traversal import sums_rows, topological, with_inputs
 
 
 def substituted(

@@ -3,7 +3,8 @@
 import math
 
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import Tensor, contract, pad, sums_rows, view
+from minidx.compiler.graph.tensor import Tensor, contract, pad, view
+from minidx.compiler.graph.traversal import sums_rows
 
 # The rewrite also multiplies the zero padding, so it is used only if that adds little work.
 _MAX_WORK = 1.35

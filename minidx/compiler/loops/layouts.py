@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from minidx.compiler.graph import opset
-from minidx.compiler.graph.tensor import Tensor, topological, transposition
+from minidx.compiler.graph.tensor import Tensor, transposition
+from minidx.compiler.graph.traversal import topological
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.inlining import regroups
 from minidx.shapes import Shape

@@ -10,7 +10,8 @@ from minidx.compiler.graph import opset
 from minidx.compiler.graph.opset import IndexMap, Stored
 from minidx.compiler.graph.program import Program
 from minidx.compiler.graph.scans import Body, readers
-from minidx.compiler.graph.tensor import Tensor, sums_rows
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import sums_rows
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.fusion import Job, fuse
 from minidx.compiler.loops.indexing import Counters

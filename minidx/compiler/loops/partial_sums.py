@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.program import Program
-from minidx.compiler.graph.tensor import Tensor, sum_axes, sums_rows, terms
+from minidx.compiler.graph.tensor import Tensor, sum_axes
+from minidx.compiler.graph.traversal import sums_rows, terms
 from minidx.compiler.loops.axes import moved
 from minidx.compiler.loops.ir import (
     Access,

@@ -8,7 +8,8 @@ import numpy as np
 from minidx.compiler.backends.numpy import NO_MEMORY, evaluate
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.folding import compacted
-from minidx.compiler.graph.tensor import Tensor, terms
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import terms
 from minidx.export.integers.fixed_point import Sum, Term, converted, holding
 from minidx.shapes import Array
 

@@ -9,7 +9,8 @@ import numpy as np
 from minidx import ops
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.scans import Body, readers
-from minidx.compiler.graph.tensor import Tensor, rewritten
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import rewritten
 from minidx.export import patterns
 from minidx.export.graph import ExportGraph, size
 from minidx.export.integers.functions import Function

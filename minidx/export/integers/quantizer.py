@@ -9,7 +9,8 @@ import numpy as np
 from minidx.compiler.graph import opset
 from minidx.compiler.graph.folding import compacted
 from minidx.compiler.graph.scans import ScanBuilder
-from minidx.compiler.graph.tensor import Tensor, with_inputs
+from minidx.compiler.graph.tensor import Tensor
+from minidx.compiler.graph.traversal import with_inputs
 from minidx.compiler.precision import FixedPoint
 from minidx.errors import ConfigError
 from minidx.export import patterns

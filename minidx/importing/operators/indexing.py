@@ -12,7 +12,7 @@ from minidx.importing.operators.elementwise import truncated
 from minidx.importing.table import Context, Value, as_tensor, check_size, operator
 from minidx.importing.unit_axes import reshaped
 from minidx.ops.indexing import summed_at
-from minidx.ops.products import in_range
+from minidx.ops.lookups import in_range
 from minidx.ops.shaping import moved_axis
 from minidx.shapes import Shape
 from minidx.shapes.strides import dense_strides

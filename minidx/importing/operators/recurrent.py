@@ -12,7 +12,7 @@ from minidx.importing.operators.elementwise import ACTIVATIONS, WITH_ALPHA
 from minidx.importing.table import Value, as_tensor, operator
 from minidx.importing.unit_axes import reshaped
 from minidx.ops.elementwise import between
-from minidx.ops.products import in_range
+from minidx.ops.lookups import in_range
 from minidx.ops.shaping import moved_axis
 from minidx.shapes.nested import leaves
 
