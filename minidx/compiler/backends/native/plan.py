@@ -235,14 +235,14 @@ def plan_for(
     fitting = machine.target.fits_l2 // max(1, private.length + persistent.length)
     touched = {b for step in steps if step.batched for b in _touched(step)}
     weights, values = (sum(b.size for b in touched if b.batched == k) for k in (False, True))
-    if weights * machine.itemsize > machine.target.fits_l2 and weights > 2 * values * (
-        machine.tile == 1
-    ):
+    # Within a row, a convolution reuses its weights already.
+    reuses_weights = machine.tile > 1 or weights > 2 * values
+    if reuses_weights and weights * machine.itemsize > machine.target.fits_l2:
         fitting = _MAX_GROUP_ROWS  # reading the weights again would cost more
     group = 1 if machine.one_row else max(1, min(fitting, _MAX_GROUP_ROWS // machine.tile))
     if sums.buffers:
         group = max(1, min(2 * fitting, _MAX_GROUP_ROWS // machine.tile))
-    if machine.tile == 1 and group > 1:
+    if machine.tile == 1 and group > 1 and (reuses_weights or group > machine.tiles_per_block):
         group = round_up(group, machine.tiles_per_block)
     if group * private.length > _MAX_GROUP_BYTES:
         group = 1

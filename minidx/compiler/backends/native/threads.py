@@ -15,6 +15,7 @@ _MIN_CYCLES_PER_CALL = 600_000
 _COST_OF_TRIALS = 0.01
 _MIN_CALLS_BETWEEN_TRIALS = 4
 _MAX_CALLS_BETWEEN_TRIALS = 100
+_CALLS_AFTER_A_STALL = 20
 
 
 def worth_starting(batch_cycles: float, tiles: int, cap: int | None) -> int:
@@ -49,6 +50,8 @@ class ThreadTuner:
             self._calls_until_trial = min(
                 max(round(calls), _MIN_CALLS_BETWEEN_TRIALS), _MAX_CALLS_BETWEEN_TRIALS
             )
+        elif is_threaded and pace > 2 * self._alone:  # a thread was waiting for its core
+            self._calls_until_trial = min(self._calls_until_trial, _CALLS_AFTER_A_STALL)
         else:
             # One slow call is more likely noise than a lasting change.
             pace = min(pace, 1.2 * best)

@@ -112,7 +112,7 @@ def test_the_tuner_leaves_threads_soon_when_the_machine_gets_busy_and_returns(mo
         used.append([])
         for _ in range(calls):
             tuner.run(functools.partial(call, threaded), 2, 1)
-    assert used[1].count(2) <= 3
+    assert used[1].count(2) <= 2
     assert used[2][-90:].count(2) > 85
 
 
