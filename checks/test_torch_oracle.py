@@ -225,6 +225,8 @@ def torch_layer(layer):
     name = type(layer).__name__
     functions = {
         "Sine": torch.sin,
+        "Exp": torch.exp,
+        "Clamp": lambda x: x.clamp(layer.low, layer.high),
         "SoftClip": lambda x: x * torch.cos(torch.atan(x / layer.limit)),
         "Average": lambda x: x.softmax(-1).mean(1).log(),
         "Cosine": torch.cos,
