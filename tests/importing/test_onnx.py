@@ -191,6 +191,19 @@ def test_a_loop_of_no_steps_keeps_the_types_of_its_states(saved):
     assert_agrees(saved(text), normal(4, 3))
 
 
+def test_a_loop_of_no_steps_has_nothing_to_stack(saved):
+    text = """(float[N, 3] x) => (float[0, N, 3] y) {
+        none = Constant <value_int = 0> ()
+        yes = Constant <value = bool {1}> ()
+        y = Loop (none, yes) <body = step (int64 i, bool go) => (bool again, float[A, 3] h) {
+            again = Identity(go)
+            h = Sin(x)
+        }>
+    }"""
+    with pytest.raises(mx.MinidxError, match=r"Loop.*runs no step"):
+        mx.from_onnx(saved(text))
+
+
 def test_a_loop_whose_shapes_grow_and_a_branch_on_the_data(saved):
     text = """(float[N, 2] x) => (float[N, K] y) {
         six = Constant <value_int = 6> ()

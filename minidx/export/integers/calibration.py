@@ -89,7 +89,7 @@ def _outlying(x: Array, factor: float) -> Array:
     distances = abs(x - np.median(x, 0)).reshape(len(x), -1)
     counts, ranked = np.count_nonzero(distances, 0), np.sort(distances, 0)
     usual = ranked[np.maximum(len(x) - 2 - counts // 50, 0), np.arange(len(counts))]
-    return np.asarray(((distances > factor * usual) & (counts >= 20)).any(1))
+    return np.asarray(((distances / factor > usual) & (counts >= 20)).any(1))
 
 
 def without_outliers(

@@ -130,6 +130,9 @@ def _loop(
         goes_on = _TRUE if condition is None else (condition, at.takes[1])
         count = _trip_count(most if most is None else max(most, 0), goes_on, first, body, at)
 
+    if count <= 0 and len(body.outputs) > 1 + len(first):
+        raise ShapeError("it runs no step, so the outputs that it stacks would be empty")
+
     def step(state: list[Typed], numbers: Sequence[Value]) -> list[Typed]:
         return at.run(body, [(numbers[0], _COUNT), _TRUE, *state])[1:]
 
