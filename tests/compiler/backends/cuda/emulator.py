@@ -8,6 +8,7 @@ import bisect
 import collections
 import ctypes
 import functools
+import os
 import re
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ _KERNEL = re.compile(
 _SANITIZERS = [
     "-fsanitize=address,bounds,shift,signed-integer-overflow",
     "-fno-sanitize-recover=all",
+    "--param=asan-instrumentation-with-call-threshold=0",  # calls compile faster than inline checks
 ]
 
 
@@ -173,7 +175,9 @@ def _compile(source):
         target, header = Path(folder, f"{len(_kernels)}.so"), Path(__file__).with_suffix(".h")
         command = ["g++", "-std=c++20", "-shared", "-fPIC", "-fno-exceptions", "-o", target]
         command += [*_SANITIZERS * machine.sanitize, "-include", header, "-xc++", "-"]
-        subprocess.run(command, input=_KERNEL.sub(_for_the_cpu, source), text=True, check=True)
+        # Python may run under the sanitizer, which would slow the compiler severalfold.
+        environment, text = os.environ | {"LD_PRELOAD": ""}, _KERNEL.sub(_for_the_cpu, source)
+        subprocess.run(command, input=text, env=environment, text=True, check=True)
         return ctypes.CDLL(target)
 
 
