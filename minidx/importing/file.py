@@ -47,10 +47,10 @@ def read(path: PathLike) -> tuple["onnx.GraphProto", int]:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     with failing_to(f"read {path}"), open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > _LARGEST_FILE:
+        if (size := os.fstat(file.fileno()).st_size) > _LARGEST_FILE:
             raise CheckpointError(f"{path} is over 2 GiB, which no ONNX file is")
         try:
-            model = onnx.load_model_from_string(file.read(_LARGEST_FILE))
+            model = onnx.load_model_from_string(file.read(size))
         except DecodeError as error:
             raise CheckpointError(f"{path} is truncated, or is not an ONNX file") from error
     versions = [each.version for each in model.opset_import]

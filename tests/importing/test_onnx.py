@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -329,13 +330,22 @@ def test_a_file_at_fault(conv_net, tmp_path):
 
 def test_damaged_bytes_give_a_model_or_an_error_of_ours(conv_net):
     whole, refused = conv_net.read_bytes(), 0
-    for place in np.random.default_rng(1).integers(len(whole), size=300):
-        conv_net.write_bytes(whole[:place] + bytes([rng.integers(256)]) + whole[place + 1 :])
+    for place, byte in np.random.default_rng(1).integers([len(whole), 256], size=(300, 2)):
+        conv_net.write_bytes(whole[:place] + bytes([byte]) + whole[place + 1 :])
         try:
             mx.from_onnx(conv_net, backend="numpy")
         except mx.MinidxError:
             refused += 1
     assert 30 < refused < 270
+
+
+def test_a_small_file_takes_little_memory(conv_net):
+    tracemalloc.start()
+    try:
+        mx.from_onnx(conv_net, backend="numpy")
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_weights_in_another_file_must_be_there_and_in_the_folder(conv_net, tmp_path):
