@@ -13,7 +13,7 @@ def held_open(path):
 
     def refusing(action):
         def attempt(*paths, **options):
-            if not file.closed and os.path.realpath(paths[-1]) == os.path.realpath(path):
+            if not file.closed and os.path.realpath(path) in map(os.path.realpath, paths):
                 raise PermissionError(errno.EACCES, "Access is denied", paths[0], None, *paths[1:])
             return action(*paths, **options)
 
@@ -21,6 +21,6 @@ def held_open(path):
 
     with open(path, "rb") as file, pytest.MonkeyPatch.context() as patch:
         if os.name != "nt":
-            patch.setattr(os, "unlink", refusing(os.unlink))
-            patch.setattr(os, "replace", refusing(os.replace))
+            for name in ("unlink", "replace", "rename"):
+                patch.setattr(os, name, refusing(getattr(os, name)))
         yield file

@@ -1,5 +1,6 @@
 """A table run's checkpoints: a file for each member, stamped with its config and its rows."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -36,10 +37,12 @@ def set_aside(files: list[Path], report: Report) -> None:
         return
     names = (checkpoint_files(f"{files[0]}.old{k or ''}", len(files)) for k in itertools.count())
     kept = next(paths for paths in names if not any(map(Path.exists, paths)))
-    for old, new in zip(files, kept, strict=True):
-        with failing_to(f"rename {old}"):
-            if old.is_file():
-                old.rename(new)
+    with contextlib.ExitStack() as undoing:
+        for old, new in zip(files, kept, strict=True):
+            with failing_to(f"rename {old}"):
+                if old.is_file():
+                    undoing.callback(old.rename(new).rename, old)
+        undoing.pop_all()
     report(f"starting afresh; kept the earlier checkpoint as {kept[0]}")
 
 

@@ -13,6 +13,7 @@ from minidx.tables.cells import as_cell
 from minidx.tables.dates import Zone
 
 ONE_ROW = "for one row, pass [dict(row)]"
+_UTC = ("UTC", "Etc/UTC", "GMT", "+00:00")
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,8 @@ def _typed(column: Any) -> Sequence[str]:
     zone: Zone = "none"
     if isinstance(column, nw.Series):
         if isinstance(column.dtype, nw.Datetime) and column.dtype.time_zone:
-            local, column = column, column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-            is_shifted = (local.dt.replace_time_zone(None) != column) & ~column.is_null()
-            zone = "offset" if is_shifted.any() else "utc"
+            # `to_numpy` gives UTC. Local times would need a database that Windows may lack.
+            zone = "utc" if column.dtype.time_zone in _UTC else "offset"
         is_plain = column.dtype in (nw.Datetime, nw.Duration) or (
             column.dtype.is_numeric() and column.dtype != nw.Decimal
         )

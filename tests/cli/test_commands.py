@@ -82,10 +82,19 @@ def test_a_checkpoint_that_is_open_does_not_cost_the_model(run):
     with held_open("new.checkpoint"):
         done = run(f"{TRAIN} --resume")
     assert (done.status, Path("new.checkpoint").exists()) == (0, True)
-    with held_open("new.checkpoint"):
-        done = run(TRAIN)
-    assert (done.status, "earlier checkpoint there is kept" in done.err) == (0, True)
+    assert "earlier checkpoint there is kept" in done.err
     assert mx.load("new", backend="numpy").params == mx.load("model", backend="numpy").params
+
+
+def test_checkpoints_are_set_aside_together_or_not_at_all(run):
+    config_for("fruit.csv", "grade", members=2).save("run.json")
+    for name in ("new.checkpoint", "new.checkpoint.2"):
+        Path(name).write_text(name)
+    before = sorted(Path().iterdir())
+    with held_open("new.checkpoint.2"):
+        done = run(TRAIN)
+    assert (done.status, "rename new.checkpoint.2" in done.err) == (1, True)
+    assert sorted(Path().iterdir()) == before
 
 
 def test_a_run_repeats_exactly(run):
