@@ -88,6 +88,11 @@ def _row_numbers(rows: int, rank: int) -> Array:
     return np.arange(rows).reshape(-1, *[1] * (rank - 1))
 
 
+def _aligned(a: Array, rank: int) -> Array:
+    """With axes of size 1 after the rows, so that a sample has `rank` axes."""
+    return a if a.ndim > rank else a[(slice(None), *[None] * (rank + 1 - a.ndim))]
+
+
 def _compute(node: Tensor, operands: Sequence[Array], rows: int) -> Any:
     """The value of any node that reads no memory, up to broadcasting and dtype."""
     rows, rank = rows if node.batched else 1, len(node.shape)
@@ -96,17 +101,16 @@ def _compute(node: Tensor, operands: Sequence[Array], rows: int) -> Any:
         wide = float if isinstance(node.op, opset.Contract) else np.int64
         operands = [a.astype(wide) for a in operands]
     match node.op:
+        case opset.Elementwise(function, table):
+            if function == "look_up":
+                return np.array(table)[operands[0]]
+            return _FUNCTIONS[function](*[_aligned(a, rank) for a in operands])
         case opset.Constant(value):
-            return value
-        case opset.Elementwise("look_up", table):
-            return np.array(table)[operands[0]]
+            return np.array([value])
         case opset.ConstantArray(numbers):
             return np.reshape(numbers, node.shape)
         case opset.Position():
             return np.arange(rows * math.prod(node.shape)).reshape(rows, *node.shape)
-        case opset.Elementwise(function):
-            aligned = (np.expand_dims(a, tuple(range(1, rank + 2 - a.ndim))) for a in operands)
-            return _FUNCTIONS[function](*aligned)
         case opset.Reduce(kind, axes):
             reduce = np.sum if kind == "sum" else np.max
             return reduce(
@@ -163,7 +167,7 @@ def evaluate(
                 values |= _scan(node, histories[node], values, rows, dtype)
             if node in values or node in histories:
                 continue
-            if isinstance(node.op, opset.Feed | Stored):
+            if isinstance(node.op, (opset.Feed, Stored)):
                 value = read(node.op)
             elif isinstance(node.op, opset.RowCount):
                 value = np.asarray(rows)

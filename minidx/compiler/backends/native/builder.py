@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
-
-import numpy as np
 
 from minidx.shapes.nested import T
 
@@ -197,8 +196,7 @@ def _literal(element: str, number: float) -> str:
     if element not in ("float", "double"):
         half = 1 << (int(element[1:]) - 1)
         return str((int(number) + half) % (2 * half) - half)
-    with np.errstate(over="ignore"):
-        rounded = float(np.float32(number)) if element == "float" else number
+    rounded = ctypes.c_float(number).value if element == "float" else number
     return "0x" + struct.pack(">d", rounded).hex()
 
 

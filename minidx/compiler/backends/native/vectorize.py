@@ -16,7 +16,7 @@ from minidx.compiler.backends.native.vectorized_kernel import (
 )
 from minidx.compiler.loops import ir
 from minidx.compiler.loops.axes import rewritten, simplified, strided
-from minidx.compiler.loops.ir import Access, Counter, Kernel
+from minidx.compiler.loops.ir import Access, Buffer, Counter, Kernel
 from minidx.compiler.loops.partial_sums import in_chunks, split_epilogue
 from minidx.shapes import Shape
 from minidx.shapes.strides import ceil_div
@@ -173,12 +173,16 @@ def _choose_lanes(kernel: Kernel, existing: Layouts) -> int:
 
     # An existing row-major copy is free, but a narrow sum over it would be latency-bound.
     is_wide = math.prod(kernel.shape) > 2 * machine.width
-    free = {buffer for buffer, copies in existing.copies.items() if is_wide and True in copies}
+
+    def is_free(buffer: Buffer) -> bool:
+        return is_wide and True in existing.copies.get(buffer, ())
 
     def cycles(lanes: int) -> float:
         layouts = Layouts(machine)
         nest = _with_lanes(kernel, lanes, layouts)
-        copied = sum(c[True].size for b, c in layouts.copies.items() if True in c and b not in free)
+        copied = sum(
+            c[True].size for b, c in layouts.copies.items() if True in c and not is_free(b)
+        )
         vectors = copied / machine.width if over_rows and machine.tile > 1 else 0
         return nest.typical_cycles + vectors * TYPICAL_ROWS * _TRANSPOSE_CYCLES_PER_VECTOR
 
