@@ -52,10 +52,10 @@ def with_asan():
     return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
-def machine_code(path):
+def machine_code(path, *options):
     program = nvrtc.createProgram(path.read_text(), path.name, [], [])
     try:
-        nvrtc.compileProgram(program, OPTIONS)
+        nvrtc.compileProgram(program, [*OPTIONS, *options])
         return nvrtc.getCUBIN(program)
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
@@ -66,18 +66,8 @@ def machine_code(path):
 @pytest.mark.parametrize("share", SHARES)
 def test_device_tests_pass_on_the_cpu_and_their_kernels_compile(share, tmp_path):
     result = python(
-        *(
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            "--capture=sys",
-            "-p",
-            "no:cacheprovider",
-            "-m",
-            "device",
-        ),
-        *SHARES[share],
+        *("-m", "pytest", "-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"),
+        *("-m", "device", *SHARES[share]),
         MINIDX_TEST_CUDA="sanitized",
         MINIDX_TEST_CUDA_SOURCES=str(tmp_path),
         **with_asan(),
@@ -85,8 +75,10 @@ def test_device_tests_pass_on_the_cpu_and_their_kernels_compile(share, tmp_path)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[:5000]
     sources = sorted(tmp_path.glob("*.cu"))
     assert sources and "skipped" not in result.stdout
+    # Optimizing takes most of NVRTC's time, so it is left to the share with every kind of kernel.
+    options = [] if share == "kernels" else ["--Ofast-compile=max"]
     for path in sources:
-        assert machine_code(path).startswith(b"\x7fELF")
+        assert machine_code(path, *options).startswith(b"\x7fELF")
 
 
 def test_the_sanitizer_sees_a_kernel_pass_the_end_of_a_value():

@@ -1,5 +1,6 @@
 """The package as users get it: with no extras, in a new environment, away from the checkout."""
 
+import functools
 import json
 import os
 import subprocess
@@ -35,14 +36,15 @@ def wheel(folder):
 
 @pytest.mark.parametrize("source", [wheel, lambda _: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
 def test_an_install_trains_saves_and_exports(source, tmp_path):
-    venv.create(tmp_path / "venv", with_pip=True)
+    venv.create(tmp_path / "venv")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
     def run(program, *arguments):
         command = [tmp_path / "venv" / "bin" / program, *arguments]
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
-    run("pip", "install", "-q", source(tmp_path))
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "venv"]
+    subprocess.run([*pip, "install", "-q", "--no-compile", source(tmp_path)], check=True)
     assert "'onnx' extra" in run("python", "-c", JOB)
     run("minidx", "export", "xor.safetensors", "-o", "xor.h")
     assert "_forward(" in (tmp_path / "xor.h").read_text()
@@ -68,10 +70,11 @@ SYSTEMS = {
 COMMONEST = [f"manylinux_2_{k}_x86_64" for k in range(17, 29)]
 
 
-def wheels_for(requirements, tags, python, folder):
+@functools.cache
+def wheels_for(requirements, python, *tags):
     """The version of each package that pip would install."""
     command = [sys.executable, "-m", "pip", "install", "-q", "--dry-run", "--report", "-"]
-    command += ["--ignore-installed", "--only-binary=:all:", "--target", folder]
+    command += ["--ignore-installed", "--only-binary=:all:", "--target", "nowhere"]
     command += ["--python-version", python, *(f"--platform={tag}" for tag in tags)]
     report = json.loads(subprocess.check_output([*command, *requirements]))
     return {item["metadata"]["name"]: item["metadata"]["version"] for item in report["install"]}
@@ -79,17 +82,17 @@ def wheels_for(requirements, tags, python, folder):
 
 @pytest.mark.parametrize("python", ["3.11", "3.14"])
 @pytest.mark.parametrize("system", SYSTEMS)
-def test_other_systems_install_from_wheels(system, python, tmp_path):
+def test_other_systems_install_from_wheels(system, python):
     platform, machine, tags = SYSTEMS[system]
     there = {"sys_platform": platform, "platform_machine": machine, "python_version": python}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     # Whatever `--platform` says, pip would evaluate the markers for this machine.
-    requirements = [
+    requirements = tuple(
         f"{each.name}{each.specifier}"
         for each in map(Requirement, project["dependencies"])
         if not each.marker or each.marker.evaluate(there)
-    ]
-    found = wheels_for(requirements, tags, python, tmp_path)
+    )
+    found = wheels_for(requirements, python, *tags)
     assert ("llvmlite" in found) == ((system, python) != ("Intel Mac", "3.14"))
     # A user's pip prefers a newer release without a wheel, and then needs a compiler.
-    assert found == wheels_for(requirements, COMMONEST, python, tmp_path)
+    assert found == wheels_for(requirements, python, *COMMONEST)

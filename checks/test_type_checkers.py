@@ -22,10 +22,10 @@ ACCEPTANCE = sorted((ROOT.parent / "shared" / "acceptance" / "typing").glob("*.p
 
 
 def python_with(folder, *packages):
-    venv.create(folder, with_pip=True)
-    python = folder / "bin" / "python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-    return python
+    venv.create(folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder]
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", *packages], check=True)
+    return folder / "bin" / "python"
 
 
 @pytest.fixture(scope="module")

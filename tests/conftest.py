@@ -63,7 +63,10 @@ def backend(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache."""
+    """Tests neither read nor fill the user's cache. The workers of `-n` share one."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MINIDX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MINIDX_CACHE_DIR", str(folder / "cache"))
         yield
