@@ -3,6 +3,7 @@ import importlib.metadata
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -37,14 +38,19 @@ class Ran(NamedTuple):
         return list(csv.reader(io.StringIO(self.out)))
 
 
+@pytest.fixture(scope="module")
+def starting_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    config = config_for(table := write(folder / "fruit.csv", fruit()), "grade")
+    config.save(folder / "run.json")
+    tables.train(config, table, backend="numpy").model.save(folder / "model")
+    return folder
+
+
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(starting_files, tmp_path, monkeypatch, capsys):
     """Runs a command in a folder with fruit.csv, run.json and a model."""
-    monkeypatch.chdir(tmp_path)
-    config = config_for(write("fruit.csv", fruit()), "grade")
-    config.save("run.json")
-    tables.train(config, "fruit.csv", backend="numpy").model.save("model")
-    capsys.readouterr()
+    monkeypatch.chdir(shutil.copytree(starting_files, tmp_path, dirs_exist_ok=True))
 
     def run(command):
         with pytest.raises(SystemExit) as exit:
