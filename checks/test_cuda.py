@@ -49,7 +49,10 @@ def with_asan():
     """Python doesn't load libstdc++ at its start, and ASan must find it then to see exceptions."""
     commands = (["g++", f"-print-file-name={name}.so"] for name in ("libasan", "libstdc++"))
     libraries = (subprocess.check_output(command, text=True).strip() for command in commands)
-    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    return {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+    }
 
 
 def machine_code(path, *options):

@@ -14,7 +14,7 @@ from minidx.errors import ConfigError, DataError, ShapeError, needs_extra
 from minidx.functions.arrays import as_numbers
 from minidx.gradients import Gradients
 from minidx.layers.base import G, In, Out
-from minidx.layers.scope import PARAMS
+from minidx.layers.trace import PARAMS
 from minidx.models.model import Model, engine_of
 from minidx.shapes import Array
 from minidx.shapes.strides import ceil_div

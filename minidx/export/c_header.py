@@ -21,7 +21,7 @@ from minidx.export.c_text import block, comment, counting, wrapped
 from minidx.export.graph import CONSTANTS, FLOAT, ExportGraph, size
 from minidx.export.legend import Legend
 from minidx.export.report import ExportReport
-from minidx.layers.scope import describe
+from minidx.layers.trace import describe
 from minidx.shapes import Array
 
 # C99 compilers need not take a string of more than 4,095 bytes, and a character has up to four.

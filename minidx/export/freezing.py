@@ -26,7 +26,7 @@ from minidx.export.graph import (
     numbered,
     size,
 )
-from minidx.layers.scope import PARAMS, Visit, describe, origins_of
+from minidx.layers.trace import PARAMS, Visit, describe, origins_of
 from minidx.models.statistics import lost_in_float32
 from minidx.models.stream import stream_graph_for
 from minidx.shapes import Array

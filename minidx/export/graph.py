@@ -15,7 +15,7 @@ from minidx.compiler.graph.traversal import topological
 from minidx.compiler.precision import DType, FixedPoint, numpy_dtype
 from minidx.compiler.storage import Slot
 from minidx.errors import DataError
-from minidx.layers.scope import Visit, describe
+from minidx.layers.trace import Visit, describe
 from minidx.models.aliases import AnyModel
 from minidx.models.model import engine_of
 from minidx.models.traced import Signature, TracedNet

@@ -29,8 +29,9 @@ from minidx.layers.annotations import Declared, check_output, declared_by, wrong
 from minidx.layers.gradient_types import check_gradient_type
 from minidx.layers.mismatch import clash, given_member, mismatch
 from minidx.layers.padding import warn_of_sequence_mistakes
-from minidx.layers.scope import Scope, Structure
+from minidx.layers.scope import Scope
 from minidx.layers.sizes import filled, names_in
+from minidx.layers.trace import Structure
 from minidx.shapes import AnyShape, NestedShape, Size, is_known, is_tuple, show
 from minidx.shapes.nested import leaves, shape_of
 

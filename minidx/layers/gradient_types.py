@@ -16,8 +16,8 @@ from minidx.gradients import (
     class_by_rank,
 )
 from minidx.layers.annotations import Declared, ends_in, pattern_of
-from minidx.layers.scope import Structure
 from minidx.layers.sizes import filled
+from minidx.layers.trace import Structure
 
 WRONG_TYPE = (
     "the gradient type in the base of {} is not that of the parameters which its forward declares"

@@ -10,7 +10,8 @@ from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError
 from minidx.gradients import ArrayGrads, ClassBias, ClassWrapper, GradClass
 from minidx.layers.base import N
-from minidx.layers.scope import Initial, Scope
+from minidx.layers.scope import Scope
+from minidx.layers.trace import Initial
 from minidx.shapes import Array, Shape
 
 S = TypeVar("S", bound=Shape)

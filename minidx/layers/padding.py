@@ -8,7 +8,7 @@ from collections.abc import Container
 
 from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.compiler.graph.traversal import topological
-from minidx.layers.scope import Trace, Visit, describe
+from minidx.layers.trace import Trace, Visit, describe
 
 
 def lengths_by_sequence(trace: Trace) -> dict[Tensor, Tensor]:
@@ -31,7 +31,7 @@ def _mistake(visit: Visit, padded: Container[Tensor], trace: Trace) -> str | Non
     remedy = getattr(visit.layer, "_against_padding", None)
     if remedy and visit.output in padded and isinstance(visit.input, Tensor):
         return f"the padding reaches the real steps through {describe(visit)}; {remedy}"
-    if type(visit.layer).__name__ == "Last" and not getattr(visit.layer, "bidirectional", True):
+    if getattr(visit.layer, "_reads_only_the_end", False):
         for earlier in trace.visits:
             is_bidirectional = getattr(earlier.layer, "bidirectional", False)
             if is_bidirectional and _steps_in(earlier.output) is _steps_in(visit.input):

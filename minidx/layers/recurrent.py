@@ -175,6 +175,10 @@ class Last(_OverSteps):
 
     _takes_tuples: ClassVar[bool] = True
 
+    @property
+    def _reads_only_the_end(self) -> bool:
+        return not self.bidirectional
+
     def output_shape(self, shape: NestedShape | None) -> NestedShape | None:
         found = super().output_shape(shape)
         if self.bidirectional and shape and found and (found[-1] or 0) % 2:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias, cast, overload
+from typing import Any, cast, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from minidx import ops
 from minidx.compiler.graph import noise
@@ -22,119 +21,20 @@ from minidx.config.rules import SHAPE, plain
 from minidx.errors import ConfigError, ShapeError
 from minidx.gradients import GradClass, class_by_rank
 from minidx.layers.mismatch import MismatchError
-from minidx.shapes import NestedShape, Shape
-from minidx.shapes.nested import leaves, map_leaves, shape_of
-
-PARAMS = "params"
-STATISTICS = "statistics"
-
-Estimate: TypeAlias = Literal["plain", "robust", "bins"]
-Initial: TypeAlias = float | Callable[[np.random.Generator, Shape], ArrayLike]
-
-
-@dataclass(frozen=True)
-class Variable:
-    """A parameter or a statistic, as its layer declared it and the wrappers around that changed it.
-
-    A step updates only the rows of a sparse table that it looks up, and never the row `padding`.
-    """
-
-    place: Stored
-    tensor: Tensor
-    initial: Initial
-    grad_class: GradClass = GradClass.OTHER
-    frozen: bool = False
-    lr_scale: float = 1.0
-    quantization_scale: float | None = None
-    is_sparse: bool = False
-    padding: int | None = None
-
-
-Structure: TypeAlias = "Variable | tuple[Structure, ...]"
-"""Parameters, nested as the net's gradients are."""
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Statistics of each column of `source`, or of the targets if that is `None`. NaN until set.
-
-    By `estimate`, `mean` and `std` hold: "plain", the mean and the standard deviation; "robust",
-    the median and the interquartile range; "bins", the center and the width of each quantile bin.
-    """
-
-    mean: Variable
-    std: Variable
-    source: Tensor | None
-    estimate: Estimate = "plain"
-
-
-class Traceable(Protocol):
-    """What models need of a layer. They can't import `AnyLayer`, whose `build` imports them."""
-
-    _output_kind: ClassVar[str]
-
-    def input_shape(self) -> NestedShape | None: ...
-    def _shape_after(self, shape: NestedShape | None) -> NestedShape | None: ...
-    def _parts(self) -> Sequence[tuple[str, Traceable]]: ...
-    def _trace(self, x: Value, scope: Scope) -> tuple[Value, Structure]: ...
-
-
-@dataclass(frozen=True)
-class Visit:
-    """One use of a layer in a trace.
-
-    `name` is its prefix in the state dict. `parameters` are those that it declared itself. A leaf
-    runs no inner layer. `Unstandardize` has `target_moments`, if its output is the net's.
-    """
-
-    name: str
-    layer: Traceable
-    input: Value
-    output: Value
-    parameters: tuple[Variable, ...]
-    is_leaf: bool
-    target_moments: Moments | None
-
-
-def describe(visit: Visit) -> str:
-    return f"layer {visit.name}, {visit.layer!r}" if visit.name else repr(visit.layer)
-
-
-def origins_of(visits: list[Visit]) -> dict[Tensor, Visit]:
-    """The layer that made each node. Inner layers are visited first, so the first match wins."""
-    origins: dict[Tensor, Visit] = {}
-    for visit in visits:
-        stack, seen = leaves(visit.output), set(leaves(visit.input))
-        while stack:
-            if (node := stack.pop()) not in seen:
-                seen.add(node)
-                origins.setdefault(node, visit)
-                stack.extend(node.inputs)
-    return origins
-
-
-@dataclass
-class Trace:
-    """Everything that one pass over a net declared. Without `slots`, all offsets are 0.
-
-    `noise` has a placeholder for each draw of uniform random numbers. `taps` are the values that
-    have a name, in order: those that layers gave one, and each layer's output.
-    """
-
-    slots: Mapping[str, Slot] | None = None
-    is_bfloat16: bool = False
-    variables: dict[str, Variable] = field(default_factory=dict)
-    updates: dict[Stored, Tensor] = field(default_factory=dict)
-    moments: list[Moments] = field(default_factory=list)
-    visits: list[Visit] = field(default_factory=list)
-    statistics: dict[Tensor, Stored] = field(default_factory=dict)
-    noise: list[Tensor] = field(default_factory=list)
-    taps: list[tuple[str, Value]] = field(default_factory=list)
-    declarations: int = 0
-
-    @property
-    def parameters(self) -> list[Variable]:
-        return [v for v in self.variables.values() if v.place.arena == PARAMS]
+from minidx.layers.trace import (
+    PARAMS,
+    STATISTICS,
+    Estimate,
+    Initial,
+    Moments,
+    Structure,
+    Trace,
+    Traceable,
+    Variable,
+    Visit,
+)
+from minidx.shapes import Shape
+from minidx.shapes.nested import map_leaves, shape_of
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from minidx.compiler.graph.noise import Noise
 from minidx.compiler.graph.origins import tame
 from minidx.compiler.graph.tensor import Tensor, Value, as_float
 from minidx.errors import ConfigError, DataError, ShapeError
-from minidx.layers.scope import Variable
+from minidx.layers.trace import Variable
 from minidx.losses.base import Loss, Targets
 from minidx.models.calling import as_tensors, call, without_unweighted_rows
 from minidx.models.engine import Engine

@@ -17,7 +17,7 @@ from minidx.functions.arrays import ArraySpec
 from minidx.functions.rows import Rows
 from minidx.gradients import Path
 from minidx.layers.padding import lengths_by_sequence
-from minidx.layers.scope import Moments, Variable, Visit
+from minidx.layers.trace import Moments, Variable, Visit
 from minidx.models.calling import call
 from minidx.models.dataset import Dataset, counted, with_array_like
 from minidx.models.engine import Engine

@@ -18,7 +18,7 @@ from minidx.compiler.storage import aligned_zeros
 from minidx.errors import ConfigError, DataError, ShapeError
 from minidx.functions.arrays import ArraySpec, as_numbers, user_arrays
 from minidx.functions.executable import Executable
-from minidx.layers.scope import Visit, describe, origins_of
+from minidx.layers.trace import Visit, describe, origins_of
 from minidx.models.engine import Engine
 from minidx.models.traced import INPUT, OUTPUT
 from minidx.shapes import Array, FloatArray, NestedShape, PartialShape, show

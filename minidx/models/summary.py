@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Self
 
-from minidx.layers.scope import Visit
+from minidx.layers.trace import Visit
 from minidx.models.traced import TracedNet
 from minidx.shapes.nested import shape_of
 

@@ -25,11 +25,11 @@ from minidx.gradients import (
     Gradients,
     Path,
 )
-from minidx.layers.scope import (
+from minidx.layers.scope import Scope
+from minidx.layers.trace import (
     PARAMS,
     STATISTICS,
     Moments,
-    Scope,
     Structure,
     Trace,
     Traceable,

@@ -13,7 +13,7 @@ from minidx.compiler.graph.rules import total
 from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.compiler.graph.traversal import rewritten, topological
 from minidx.compiler.tracer import Units
-from minidx.layers.scope import Moments, Trace
+from minidx.layers.trace import Moments, Trace
 from minidx.shapes import Array
 from minidx.shapes.nested import leaves
 

@@ -11,7 +11,7 @@ from mypy.types import Instance, Type, UnpackType, get_proper_type
 from minidx.compiler.graph.tensor import Tensor
 from minidx.errors import ConfigError
 from minidx.layers.base import AnyLayer, with_leading
-from minidx.layers.scope import origins_of
+from minidx.layers.trace import origins_of
 from minidx.models.stream import fits, misfit, stream_graph_for
 from minidx.models.traced import INPUT, TracedNet
 from minidx.mypy import data, writing

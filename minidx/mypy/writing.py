@@ -26,7 +26,8 @@ from minidx import gradients
 from minidx.compiler.graph.program import feeds
 from minidx.errors import ShapeError
 from minidx.layers.gradient_types import marker_of
-from minidx.layers.scope import Scope, Structure
+from minidx.layers.scope import Scope
+from minidx.layers.trace import Structure
 from minidx.mypy.notes import with_note
 from minidx.mypy.reading import (
     LAYER,

@@ -8,7 +8,8 @@ from minidx.compiler.graph.program import feeds
 from minidx.compiler.graph.traversal import topological
 from minidx.errors import ConfigError, MinidxError
 from minidx.layers.base import AnyLayer
-from minidx.layers.scope import Scope, Trace
+from minidx.layers.scope import Scope
+from minidx.layers.trace import Trace
 from minidx.shapes import NestedShape, is_known
 from minidx.shapes.nested import array_shapes, leaves, shape_of
 

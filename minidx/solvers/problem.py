@@ -16,7 +16,7 @@ from minidx.compiler.graph.traversal import mixes_rows, topological
 from minidx.config import cached_property
 from minidx.errors import ConfigError
 from minidx.functions.traced import Call, Traced
-from minidx.layers.scope import PARAMS, Variable
+from minidx.layers.trace import PARAMS, Variable
 from minidx.models import passes
 from minidx.models.dataset import Dataset
 from minidx.models.engine import Engine

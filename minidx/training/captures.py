@@ -11,7 +11,7 @@ from minidx.compiler.arenas import Arena
 from minidx.compiler.tracer import Tracer
 from minidx.errors import ConfigError
 from minidx.gradients import Gradients
-from minidx.layers.scope import PARAMS
+from minidx.layers.trace import PARAMS
 from minidx.models.model import Model, engine_of
 from minidx.training.trainer import Trainer
 

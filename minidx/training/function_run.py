@@ -12,7 +12,7 @@ from minidx.errors import CheckpointError, ConfigError
 from minidx.functions.arguments import Fed, Template, map_values
 from minidx.functions.layout import Layout, Member, layout_for
 from minidx.gradients import GradClass
-from minidx.layers.scope import PARAMS
+from minidx.layers.trace import PARAMS
 from minidx.models.file import Contents
 from minidx.models.loading import FUNCTION
 from minidx.models.saved import fitted

@@ -25,7 +25,7 @@ from minidx.errors import ConfigError, DivergenceError, ShapeError
 from minidx.functions.arguments import Arguments
 from minidx.functions.arrays import extremes
 from minidx.gradients import Gradients, tensors_of
-from minidx.layers.scope import PARAMS
+from minidx.layers.trace import PARAMS
 from minidx.losses import Loss
 from minidx.models import passes, saved
 from minidx.models.calling import store_statistics

@@ -13,7 +13,7 @@ from minidx.compiler.graph.tensor import Tensor
 from minidx.compiler.graph.traversal import topological
 from minidx.compiler.tracer import Tracer
 from minidx.errors import ConfigError
-from minidx.layers.scope import Variable
+from minidx.layers.trace import Variable
 from minidx.optimizers.base import STATE_PREFIX, Optimizer, Step, Weight, chained
 from minidx.training.sparse_update import GRADS, NamedRows, on_named_rows, sparse_values
 

@@ -23,7 +23,7 @@ from minidx.export.integers.grids import HEADROOM, Grids
 from minidx.export.integers.moves import moved
 from minidx.export.integers.plan import MOVES, Plan, is_linear, with_simpler_choices
 from minidx.export.integers.weights import Matrices
-from minidx.layers.scope import Visit
+from minidx.layers.trace import Visit
 from minidx.shapes import Array
 
 # A table's error, in its steps: about as much as the weights' rounding brings.

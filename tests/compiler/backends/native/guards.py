@@ -9,7 +9,7 @@ import numpy as np
 
 from minidx.compiler.backends.native import executable
 from minidx.compiler.storage import LINE
-from minidx.layers.scope import PARAMS, STATISTICS
+from minidx.layers.trace import PARAMS, STATISTICS
 from minidx.optimizers.base import STATE_PREFIX
 from minidx.shapes.strides import round_up
 
