@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast, overload
+from typing import Any, Protocol, cast, overload
 
 import numpy as np
 
@@ -29,12 +29,21 @@ from minidx.layers.trace import (
     Moments,
     Structure,
     Trace,
-    Traceable,
     Variable,
     Visit,
+    Visited,
 )
-from minidx.shapes import Shape
+from minidx.shapes import NestedShape, Shape
 from minidx.shapes.nested import map_leaves, shape_of
+
+
+class Traceable(Visited, Protocol):
+    """What models need of a layer. They can't import `AnyLayer`, whose `build` imports them."""
+
+    def input_shape(self) -> NestedShape | None: ...
+    def _shape_after(self, shape: NestedShape | None) -> NestedShape | None: ...
+    def _parts(self) -> Sequence[tuple[str, Traceable]]: ...
+    def _trace(self, x: Value, scope: Scope) -> tuple[Value, Structure]: ...
 
 
 @dataclass(frozen=True)

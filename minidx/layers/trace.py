@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, TypeAlias
+from typing import ClassVar, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +13,8 @@ from minidx.compiler.graph.opset import Stored
 from minidx.compiler.graph.tensor import Tensor, Value
 from minidx.compiler.storage import Slot
 from minidx.gradients import GradClass
-from minidx.shapes import NestedShape, Shape
+from minidx.shapes import Shape
 from minidx.shapes.nested import leaves
-
-if TYPE_CHECKING:
-    from minidx.layers.scope import Scope
 
 PARAMS = "params"
 STATISTICS = "statistics"
@@ -62,15 +59,10 @@ class Moments:
     estimate: Estimate = "plain"
 
 
-class Traceable(Protocol):
-    """What models need of a layer. They can't import `AnyLayer`, whose `build` imports them."""
+class Visited(Protocol):
+    """A layer, to the readers of a trace."""
 
     _output_kind: ClassVar[str]
-
-    def input_shape(self) -> NestedShape | None: ...
-    def _shape_after(self, shape: NestedShape | None) -> NestedShape | None: ...
-    def _parts(self) -> Sequence[tuple[str, Traceable]]: ...
-    def _trace(self, x: Value, scope: Scope) -> tuple[Value, Structure]: ...
 
 
 @dataclass(frozen=True)
@@ -82,7 +74,7 @@ class Visit:
     """
 
     name: str
-    layer: Traceable
+    layer: Visited
     input: Value
     output: Value
     parameters: tuple[Variable, ...]

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from minidx.compiler.graph.tensor import Tensor, Value, broadcast
 from minidx.errors import ConfigError
-from minidx.layers.scope import Scope
-from minidx.layers.trace import Structure, Traceable
+from minidx.layers.scope import Scope, Traceable
+from minidx.layers.trace import Structure
 from minidx.shapes import NestedShape
 from minidx.shapes.nested import shape_of
 

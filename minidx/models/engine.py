@@ -21,7 +21,8 @@ from minidx.functions.arguments import Arguments
 from minidx.functions.arrays import check_columns, user_arrays
 from minidx.functions.function import Function
 from minidx.functions.rows import Rows
-from minidx.layers.trace import PARAMS, STATISTICS, Traceable, Variable
+from minidx.layers.scope import Traceable
+from minidx.layers.trace import PARAMS, STATISTICS, Variable
 from minidx.models.traced import INPUT, TracedNet
 from minidx.shapes import Array, NestedShape
 

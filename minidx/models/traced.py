@@ -25,14 +25,13 @@ from minidx.gradients import (
     Gradients,
     Path,
 )
-from minidx.layers.scope import Scope
+from minidx.layers.scope import Scope, Traceable
 from minidx.layers.trace import (
     PARAMS,
     STATISTICS,
     Moments,
     Structure,
     Trace,
-    Traceable,
     Variable,
     Visit,
     describe,
