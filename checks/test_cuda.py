@@ -55,10 +55,10 @@ def with_asan():
     }
 
 
-def machine_code(path, *options):
+def machine_code(path):
     program = nvrtc.createProgram(path.read_text(), path.name, [], [])
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, *options])
+        nvrtc.compileProgram(program, OPTIONS)
         return nvrtc.getCUBIN(program)
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
@@ -78,10 +78,8 @@ def test_device_tests_pass_on_the_cpu_and_their_kernels_compile(share, tmp_path)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[:5000]
     sources = sorted(tmp_path.glob("*.cu"))
     assert sources and "skipped" not in result.stdout
-    # Optimizing takes most of NVRTC's time, so it is left to the share with every kind of kernel.
-    options = [] if share == "kernels" else ["--Ofast-compile=max"]
     for path in sources:
-        assert machine_code(path, *options).startswith(b"\x7fELF")
+        assert machine_code(path).startswith(b"\x7fELF")
 
 
 def test_the_sanitizer_sees_a_kernel_pass_the_end_of_a_value():
